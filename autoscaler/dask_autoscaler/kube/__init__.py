@@ -1,0 +1,1 @@
+"""Talking to Kubernetes: requests, watch caches, ownership, Events and the leader lease."""

@@ -1,0 +1,194 @@
+"""Requests to the API server. Each has a time limit, and each failure is an `ApiError`."""
+
+import ssl
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+import anyio
+import httpx
+import msgspec
+
+from dask_autoscaler.errors import SetupError
+from dask_autoscaler.kube.credentials import Credentials, Login
+from dask_autoscaler.kube.objects import Json, Key, Resource, T
+
+REQUEST_TIMEOUT = 20.0
+CREDENTIALS_LIFETIME = 600.0
+ATTEMPTS = 4
+LONGEST_RETRY_AFTER = 10.0
+
+Params = Mapping[str, str | int]
+
+
+class ApiError(Exception):
+    """A failed request. `status` is 0 where no reply came."""
+
+    def __init__(self, status: int, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.status = status
+        self.reason = reason
+
+    @property
+    def rejected(self) -> bool:
+        """Whether the request itself is at fault, so that sending it again would not help."""
+        return self.status in (400, 403, 413, 422)
+
+    @classmethod
+    def from_reply(cls, status: int, body: bytes) -> "ApiError":
+        try:
+            details = msgspec.json.decode(body, type=Json)
+        except msgspec.DecodeError:
+            details = {}
+        message = details.get("message") or f"HTTP {status}: {body[:200].decode(errors='replace')}"
+        return cls(status, message, details.get("reason", ""))
+
+
+class Api:
+    def __init__(self, login: Login, credentials: Credentials, connections: int) -> None:
+        self.login = login
+        self.credentials = credentials
+        self.may_write: Callable[[], bool] = lambda: True
+        self._read_at = anyio.current_time()
+        self._renewing = anyio.Lock()
+        self._slots = anyio.Semaphore(connections, fast_acquire=True)
+        self._spare: list[tuple[httpx.AsyncClient, Credentials]] = []
+
+    @classmethod
+    @asynccontextmanager
+    async def connect(cls, kubeconfig: Path | None = None, connections: int = 8) -> AsyncIterator["Api"]:
+        login = Login(kubeconfig)
+        api = cls(login, await login.read(), connections)
+        try:
+            yield api
+        finally:
+            await api.aclose()
+
+    def with_own_connection(self) -> "Api":
+        """For requests that must not queue behind the others. The caller closes it."""
+        return Api(self.login, self.credentials, connections=1)
+
+    async def aclose(self) -> None:
+        with anyio.CancelScope(shield=True):
+            while self._spare:
+                await self._spare.pop()[0].aclose()
+
+    async def get(self, resource: Resource[T], key: Key) -> T | None:
+        try:
+            body = await self.request("GET", resource.path(*key))
+        except ApiError as error:
+            if error.status == 404:
+                return None
+            raise
+        return msgspec.json.decode(body, type=resource.model)
+
+    async def create(self, resource: Resource[T], manifest: Json) -> T:
+        path = resource.path(manifest["metadata"].get("namespace", ""))
+        body = {"apiVersion": resource.api_version, "kind": resource.kind} | manifest
+        return msgspec.json.decode(await self.request("POST", path, body), type=resource.model)
+
+    async def patch(
+        self, resource: Resource[T], key: Key, change: Json | list[Json], subresource: str = ""
+    ) -> T:
+        """Apply a merge patch (a mapping) or a JSON patch (a list of operations)."""
+        body = await self.request("PATCH", resource.path(*key, subresource), change)
+        return msgspec.json.decode(body, type=resource.model)
+
+    async def request(self, method: str, path: str, body: Any = None, params: Params | None = None) -> bytes:
+        attempts_left = ATTEMPTS
+        while True:
+            attempts_left -= 1
+            credentials = await self._current_credentials()
+            reply = await self._send(credentials, method, path, body, params)
+            if reply.is_success:
+                return reply.content
+            if reply.status_code == 401 and attempts_left == ATTEMPTS - 1:
+                await self._renew(credentials)
+            elif reply.status_code == 429 and attempts_left:
+                await anyio.sleep(_retry_after(reply))
+            else:
+                raise ApiError.from_reply(reply.status_code, reply.content)
+
+    @asynccontextmanager
+    async def stream(self, path: str, params: Params) -> AsyncIterator[AsyncIterator[bytes]]:
+        """A long reply, on a connection of its own. The caller sets the time limit."""
+        credentials = await self._current_credentials()
+        try:
+            async with (
+                credentials.open_client() as client,
+                client.stream("GET", path, params=params, extensions=_extensions(credentials)) as reply,
+            ):
+                if reply.status_code == 401:
+                    await self._renew(credentials)
+                if not reply.is_success:
+                    raise ApiError.from_reply(reply.status_code, await reply.aread())
+                yield reply.aiter_bytes()
+        except (httpx.HTTPError, ssl.SSLError) as error:
+            raise _unreachable(credentials, error) from error
+
+    async def _send(
+        self, credentials: Credentials, method: str, path: str, body: Any, params: Params | None
+    ) -> httpx.Response:
+        async with self._slots:
+            client = await self._take_client(credentials)
+            try:
+                # Checked after the wait for a slot, during which a lease can run out.
+                if method != "GET" and not self.may_write():
+                    raise ApiError(0, "this replica no longer holds the leader lease")
+                with anyio.fail_after(REQUEST_TIMEOUT):
+                    return await client.request(
+                        method,
+                        path,
+                        params=params,
+                        content=None if body is None else msgspec.json.encode(body),
+                        headers={"Content-Type": _content_type(method, body), "Accept-Encoding": "identity"},
+                        extensions=_extensions(credentials),
+                    )
+            except (httpx.HTTPError, ssl.SSLError, TimeoutError) as error:
+                raise _unreachable(credentials, error) from error
+            finally:
+                self._spare.append((client, credentials))
+
+    async def _take_client(self, credentials: Credentials) -> httpx.AsyncClient:
+        while self._spare:
+            client, opened_with = self._spare.pop()
+            if opened_with is credentials:
+                return client
+            await client.aclose()
+        return credentials.open_client()
+
+    async def _current_credentials(self) -> Credentials:
+        if anyio.current_time() - self._read_at > CREDENTIALS_LIFETIME:
+            await self._renew(self.credentials)
+        return self.credentials
+
+    async def _renew(self, stale: Credentials) -> None:
+        async with self._renewing:
+            if self.credentials is not stale:
+                return
+            self._read_at = anyio.current_time()
+            try:
+                self.credentials = await self.login.read()
+            except SetupError as error:
+                raise ApiError(401, str(error)) from error
+
+
+def _content_type(method: str, body: Any) -> str:
+    if method != "PATCH":
+        return "application/json"
+    return "application/json-patch+json" if isinstance(body, list) else "application/merge-patch+json"
+
+
+def _extensions(credentials: Credentials) -> Json:
+    return {"sni_hostname": credentials.tls_server_name} if credentials.tls_server_name else {}
+
+
+def _retry_after(reply: httpx.Response) -> float:
+    header = reply.headers.get("Retry-After", "")
+    return min(float(header), LONGEST_RETRY_AFTER) if header.isdecimal() else 1.0
+
+
+def _unreachable(credentials: Credentials, error: Exception) -> ApiError:
+    cause = str(error) or type(error).__name__
+    return ApiError(0, f"no answer from the API server at {credentials.server}: {cause}")

@@ -1,0 +1,187 @@
+"""A watched copy of one kind of object, which also shows our own writes at once."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Generic
+
+import anyio
+import msgspec
+
+from dask_autoscaler.kube.api import Api, ApiError
+from dask_autoscaler.kube.objects import Json, Key, Resource, T
+from dask_autoscaler.kube.watch import Watch, list_objects
+
+ALL_NAMESPACES = ("",)
+
+
+def _controller_uid(found: T) -> Hashable:
+    controller = found.controller
+    return controller and controller.uid
+
+
+class Cache(Generic[T]):
+    """Reads cost no request. Writes go through the cache, so a lagging watch cannot make us act twice.
+
+    `index` files each object under one value, by default the UID of its controller; `under` looks it up.
+    """
+
+    def __init__(
+        self,
+        api: Api,
+        resource: Resource[T],
+        namespaces: Sequence[str] = ALL_NAMESPACES,
+        *,
+        labels: str = "",
+        fields: str = "",
+        index: Callable[[T], Hashable] = _controller_uid,
+    ) -> None:
+        self.resource = resource
+        self._api, self._labels, self._index_of = api, labels, index
+        self._objects: dict[Key, T] = {}
+        self._index: dict[Hashable, dict[Key, T]] = {}
+        self._listeners: list[Callable[[T], None]] = []
+        self._deleted: dict[Key, str] = {}  # by us, and the watch has yet to say so
+        self._in_doubt: set[Key] = set()
+        self._watches = {
+            namespace: Watch(api, resource, namespace, labels, fields, self._replace, self._observe)
+            for namespace in namespaces
+        }
+
+    async def run(self) -> None:
+        async with anyio.create_task_group() as tasks:
+            for watch in self._watches.values():
+                tasks.start_soon(watch.run)
+
+    async def wait_until_listed(self) -> None:
+        for watch in self._watches.values():
+            await watch.listed.wait()
+
+    def seconds_failing(self) -> float:
+        now = anyio.current_time()
+        return max(now - (watch.failing_since or now) for watch in self._watches.values())
+
+    def listen(self, listener: Callable[[T], None]) -> None:
+        """Call `listener` with each object that appears, changes or goes."""
+        self._listeners.append(listener)
+
+    def __iter__(self) -> Iterator[T]:
+        return iter(list(self._objects.values()))
+
+    def get(self, key: Key) -> T | None:
+        return self._objects.get(key)
+
+    def under(self, value: Hashable) -> list[T]:
+        return list(self._index.get(value, {}).values())
+
+    async def create(self, manifest: Json) -> T:
+        with self._writing(Key(manifest["metadata"].get("namespace", ""), manifest["metadata"]["name"])):
+            return self._remember(await self._api.create(self.resource, manifest))
+
+    async def patch(self, target: T, change: Json, *, if_unchanged: bool = False) -> T:
+        """Merge `change` into this very object, never into a later one of the same name."""
+        guard = {"uid": target.uid}
+        if if_unchanged:
+            guard["resourceVersion"] = target.metadata.resource_version
+        change = change | {"metadata": change.get("metadata", {}) | guard}
+        with self._writing(target.key):
+            return self._remember(await self._api.patch(self.resource, target.key, change))
+
+    async def edit(self, target: T, operations: list[Json], subresource: str = "") -> T:
+        """Apply a JSON patch to this very object: unlike a merge, it can replace a field whole."""
+        guard = {"op": "test", "path": "/metadata/uid", "value": target.uid}
+        with self._writing(target.key):
+            edited = await self._api.patch(self.resource, target.key, [guard, *operations], subresource)
+        return self._remember(edited)
+
+    async def delete(self, target: T, **options: object) -> None:
+        """Delete this very object. One that is already gone is no error."""
+        body = {"preconditions": {"uid": target.uid}, "propagationPolicy": "Background"} | options
+        try:
+            with self._writing(target.key):
+                reply = await self._api.request("DELETE", self.resource.path(*target.key), body)
+        except ApiError as error:
+            if error.status not in (404, 409):
+                raise
+        else:
+            if msgspec.json.decode(reply, type=Json).get("kind") != "Status":
+                lingering = msgspec.json.decode(reply, type=self.resource.model)
+                if lingering.deleting:
+                    self._remember(lingering)
+                    return
+        self._bury(target)
+
+    async def settle(self, namespace: str) -> None:
+        """Read back whatever a failed write may have changed: its reply, not the write, may have been lost."""
+        for key in [key for key in self._in_doubt if key.namespace == namespace]:
+            known = self._objects.get(key)
+            fields = f"metadata.name={key.name}"
+            found, _ = await list_objects(self._api, self.resource, namespace, self._labels, fields)
+            if found:
+                self._remember(found[0])
+            elif known:
+                self._bury(known)
+            self._in_doubt.discard(key)
+
+    @contextmanager
+    def _writing(self, key: Key) -> Iterator[None]:
+        try:
+            yield
+        except ApiError as error:
+            if not error.rejected:
+                self._in_doubt.add(key)
+            raise
+
+    def _remember(self, written: T) -> T:
+        watch = self._watches.get(written.namespace) or self._watches[""]
+        # Once the watch has passed this version it has the last word, which may be that the object is gone.
+        if written.version > watch.version:
+            self._put(written)
+        return written
+
+    def _bury(self, gone: T) -> None:
+        known = self._objects.get(gone.key)
+        if known and known.uid == gone.uid:
+            self._deleted[gone.key] = gone.uid
+            self._drop(known)
+
+    def _observe(self, seen: T, deleted: bool) -> None:
+        if not deleted:
+            self._put(seen)
+            return
+        if self._deleted.get(seen.key) == seen.uid:
+            del self._deleted[seen.key]
+        known = self._objects.get(seen.key)
+        if known and known.version <= seen.version:
+            self._drop(known)
+
+    def _replace(self, namespace: str, listed: list[T], version: int) -> None:
+        present = {found.key for found in listed}
+        for known in self:
+            if namespace in ("", known.namespace) and known.key not in present and known.version <= version:
+                self._drop(known)
+        for key in [key for key in self._deleted if namespace in ("", key.namespace) and key not in present]:
+            del self._deleted[key]
+        for found in listed:
+            self._put(found)
+
+    def _put(self, found: T) -> None:
+        known = self._objects.get(found.key)
+        if self._deleted.get(found.key) == found.uid or (known and known.version >= found.version):
+            return
+        if known and self._index_of(known) != self._index_of(found):
+            self._drop(known)
+        self._objects[found.key] = found
+        self._index.setdefault(self._index_of(found), {})[found.key] = found
+        self._announce(found)
+
+    def _drop(self, known: T) -> None:
+        del self._objects[known.key]
+        value = self._index_of(known)
+        del self._index[value][known.key]
+        if not self._index[value]:
+            del self._index[value]
+        self._announce(known)
+
+    def _announce(self, changed: T) -> None:
+        for listener in self._listeners:
+            listener(changed)

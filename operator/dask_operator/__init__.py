@@ -1,0 +1,1 @@
+"""The Kubernetes operator: custom resources, their controllers and the command line."""
