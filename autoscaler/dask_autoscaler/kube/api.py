@@ -47,7 +47,7 @@ class ApiError(Exception):
 
 class Api:
     def __init__(self, login: Login, credentials: Credentials, connections: int) -> None:
-        self.login = login
+        self._login = login
         self.credentials = credentials
         self.may_write: Callable[[], bool] = lambda: True
         self._read_at = anyio.current_time()
@@ -67,7 +67,7 @@ class Api:
 
     def with_own_connection(self) -> "Api":
         """For requests that must not queue behind the others. The caller closes it."""
-        return Api(self.login, self.credentials, connections=1)
+        return Api(self._login, self.credentials, connections=1)
 
     async def aclose(self) -> None:
         with anyio.CancelScope(shield=True):
@@ -88,9 +88,7 @@ class Api:
         body = {"apiVersion": resource.api_version, "kind": resource.kind} | manifest
         return msgspec.json.decode(await self.request("POST", path, body), type=resource.model)
 
-    async def patch(
-        self, resource: Resource[T], key: Key, change: Json | list[Json], subresource: str = ""
-    ) -> T:
+    async def patch(self, resource: Resource[T], key: Key, change: Json | list[Json], subresource: str = "") -> T:
         """Apply a merge patch (a mapping) or a JSON patch (a list of operations)."""
         body = await self.request("PATCH", resource.path(*key, subresource), change)
         return msgspec.json.decode(body, type=resource.model)
@@ -117,7 +115,7 @@ class Api:
         try:
             async with (
                 credentials.open_client() as client,
-                client.stream("GET", path, params=params, extensions=_extensions(credentials)) as reply,
+                client.stream("GET", path, params=params, extensions=credentials.request_extensions()) as reply,
             ):
                 if reply.status_code == 401:
                     await self._renew(credentials)
@@ -143,7 +141,7 @@ class Api:
                         params=params,
                         content=None if body is None else msgspec.json.encode(body),
                         headers={"Content-Type": _content_type(method, body), "Accept-Encoding": "identity"},
-                        extensions=_extensions(credentials),
+                        extensions=credentials.request_extensions(),
                     )
             except (httpx.HTTPError, ssl.SSLError, TimeoutError) as error:
                 raise _unreachable(credentials, error) from error
@@ -169,7 +167,7 @@ class Api:
                 return
             self._read_at = anyio.current_time()
             try:
-                self.credentials = await self.login.read()
+                self.credentials = await self._login.read()
             except SetupError as error:
                 raise ApiError(401, str(error)) from error
 
@@ -178,10 +176,6 @@ def _content_type(method: str, body: Any) -> str:
     if method != "PATCH":
         return "application/json"
     return "application/json-patch+json" if isinstance(body, list) else "application/merge-patch+json"
-
-
-def _extensions(credentials: Credentials) -> Json:
-    return {"sni_hostname": credentials.tls_server_name} if credentials.tls_server_name else {}
 
 
 def _retry_after(reply: httpx.Response) -> float:

@@ -8,21 +8,16 @@ import anyio
 import msgspec
 
 from dask_autoscaler.kube.api import Api, ApiError
-from dask_autoscaler.kube.objects import Json, Key, Resource, T
+from dask_autoscaler.kube.objects import Json, Key, Object, Resource, T
 from dask_autoscaler.kube.watch import Watch, list_objects
 
 ALL_NAMESPACES = ("",)
 
 
-def _controller_uid(found: T) -> Hashable:
-    controller = found.controller
-    return controller and controller.uid
-
-
 class Cache(Generic[T]):
     """Reads cost no request. Writes go through the cache, so a lagging watch cannot make us act twice.
 
-    `index` files each object under one value, by default the UID of its controller; `under` looks it up.
+    `under` finds objects by the UID of their controller, and by the value that `index` gives them.
     """
 
     def __init__(
@@ -33,7 +28,7 @@ class Cache(Generic[T]):
         *,
         labels: str = "",
         fields: str = "",
-        index: Callable[[T], Hashable] = _controller_uid,
+        index: Callable[[T], Hashable] = lambda _: None,
     ) -> None:
         self.resource = resource
         self._api, self._labels, self._index_of = api, labels, index
@@ -43,7 +38,7 @@ class Cache(Generic[T]):
         self._deleted: dict[Key, str] = {}  # by us, and the watch has yet to say so
         self._in_doubt: set[Key] = set()
         self._watches = {
-            namespace: Watch(api, resource, namespace, labels, fields, self._replace, self._observe)
+            namespace: Watch(api, resource, namespace, labels, fields, self._swap_in, self._observe)
             for namespace in namespaces
         }
 
@@ -79,28 +74,27 @@ class Cache(Generic[T]):
 
     async def patch(self, target: T, change: Json, *, if_unchanged: bool = False) -> T:
         """Merge `change` into this very object, never into a later one of the same name."""
-        guard = {"uid": target.uid}
-        if if_unchanged:
-            guard["resourceVersion"] = target.metadata.resource_version
-        change = change | {"metadata": change.get("metadata", {}) | guard}
+        change = change | {"metadata": change.get("metadata", {}) | _guard(target, if_unchanged)}
         with self._writing(target.key):
             return self._remember(await self._api.patch(self.resource, target.key, change))
 
-    async def edit(self, target: T, operations: list[Json], subresource: str = "") -> T:
-        """Apply a JSON patch to this very object: unlike a merge, it can replace a field whole."""
-        guard = {"op": "test", "path": "/metadata/uid", "value": target.uid}
+    async def replace(self, target: T, fields: Json, *, subresource: str = "") -> T:
+        """Set whole the fields at these JSON pointers, where a merge would keep what they no longer have."""
+        operations = [{"op": "test", "path": "/metadata/uid", "value": target.uid}]
+        if not subresource:
+            fields = fields | {"/metadata/resourceVersion": target.metadata.resource_version}
+        operations += [{"op": "add", "path": path, "value": value} for path, value in fields.items()]
         with self._writing(target.key):
-            edited = await self._api.patch(self.resource, target.key, [guard, *operations], subresource)
-        return self._remember(edited)
+            return self._remember(await self._api.patch(self.resource, target.key, operations, subresource))
 
-    async def delete(self, target: T, **options: object) -> None:
+    async def delete(self, target: T, *, if_unchanged: bool = False) -> None:
         """Delete this very object. One that is already gone is no error."""
-        body = {"preconditions": {"uid": target.uid}, "propagationPolicy": "Background"} | options
+        body = {"preconditions": _guard(target, if_unchanged), "propagationPolicy": "Background"}
         try:
             with self._writing(target.key):
                 reply = await self._api.request("DELETE", self.resource.path(*target.key), body)
         except ApiError as error:
-            if error.status not in (404, 409):
+            if error.status != 404 and (error.status != 409 or if_unchanged):
                 raise
         else:
             if msgspec.json.decode(reply, type=Json).get("kind") != "Status":
@@ -109,6 +103,10 @@ class Cache(Generic[T]):
                     self._remember(lingering)
                     return
         self._bury(target)
+
+    def doubt(self, key: Key) -> None:
+        """Have `settle` read this object back, after a write that went round the cache."""
+        self._in_doubt.add(key)
 
     async def settle(self, namespace: str) -> None:
         """Read back whatever a failed write may have changed: its reply, not the write, may have been lost."""
@@ -154,7 +152,7 @@ class Cache(Generic[T]):
         if known and known.version <= seen.version:
             self._drop(known)
 
-    def _replace(self, namespace: str, listed: list[T], version: int) -> None:
+    def _swap_in(self, namespace: str, listed: list[T], version: int) -> None:
         present = {found.key for found in listed}
         for known in self:
             if namespace in ("", known.namespace) and known.key not in present and known.version <= version:
@@ -168,20 +166,29 @@ class Cache(Generic[T]):
         known = self._objects.get(found.key)
         if self._deleted.get(found.key) == found.uid or (known and known.version >= found.version):
             return
-        if known and self._index_of(known) != self._index_of(found):
+        if known and self._filings(known) != self._filings(found):
             self._drop(known)
         self._objects[found.key] = found
-        self._index.setdefault(self._index_of(found), {})[found.key] = found
+        for value in self._filings(found):
+            self._index.setdefault(value, {})[found.key] = found
         self._announce(found)
 
     def _drop(self, known: T) -> None:
         del self._objects[known.key]
-        value = self._index_of(known)
-        del self._index[value][known.key]
-        if not self._index[value]:
-            del self._index[value]
+        for value in self._filings(known):
+            del self._index[value][known.key]
+            if not self._index[value]:
+                del self._index[value]
         self._announce(known)
+
+    def _filings(self, found: T) -> set[Hashable]:
+        controller = found.controller
+        return {controller and controller.uid, self._index_of(found)} - {None}
 
     def _announce(self, changed: T) -> None:
         for listener in self._listeners:
             listener(changed)
+
+
+def _guard(target: Object, if_unchanged: bool) -> Json:
+    return {"uid": target.uid} | ({"resourceVersion": target.metadata.resource_version} if if_unchanged else {})

@@ -1,7 +1,6 @@
 """Where the API server is and who we are to it, from a kubeconfig or the pod's service account."""
 
 import ssl
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +23,9 @@ class Credentials:
     proxy: str | None
     in_pod: bool
 
+    def request_extensions(self) -> dict[str, str]:
+        return {"sni_hostname": self.tls_server_name} if self.tls_server_name else {}
+
     def open_client(self) -> httpx.AsyncClient:
         """A client of one connection: httpx's pool costs more CPU with each connection that it holds."""
         return httpx.AsyncClient(
@@ -42,12 +44,11 @@ class Login:
     """Reads the credentials afresh on each call, because tokens and certificates rotate."""
 
     def __init__(self, kubeconfig: Path | None = None) -> None:
-        with warnings.catch_warnings(action="ignore"):
-            # kr8s' factory would ask the server for its version, with no time limit.
-            self.kr8s = kr8s.asyncio.Api(kubeconfig=kubeconfig and str(kubeconfig), bypass_factory=True)
+        # kr8s' factory would ask the server for its version, with no time limit.
+        self._auth = kr8s.asyncio.Api(kubeconfig=kubeconfig and str(kubeconfig), bypass_factory=True).auth
 
     async def read(self) -> Credentials:
-        auth = self.kr8s.auth
+        auth = self._auth
         try:
             with anyio.fail_after(60):
                 await auth.reauthenticate()

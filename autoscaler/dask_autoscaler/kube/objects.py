@@ -137,6 +137,7 @@ class PodSpec(Model, frozen=True):
     node_name: str = ""
     host_network: bool = False
     restart_policy: str = "Always"
+    active_deadline_seconds: int | None = None
     scheduling_gates: tuple[Json, ...] = ()
 
 

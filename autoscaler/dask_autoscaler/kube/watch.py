@@ -90,9 +90,7 @@ class Watch(Generic[T]):
                 await anyio.sleep(min(0.1 * 2 ** min(failures, 9), LONGEST_BACKOFF) * random.uniform(0.5, 1))
 
     async def _list(self) -> None:
-        objects, version = await list_objects(
-            self._api, self._resource, self._namespace, self._labels, self._fields
-        )
+        objects, version = await list_objects(self._api, self._resource, self._namespace, self._labels, self._fields)
         self.version = version
         self._on_list(self._namespace, objects, version)
         self.listed.set()

@@ -1,0 +1,63 @@
+"""Checks permissions at start-up, so that a missing one is one clear line and not a 403 later."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import anyio
+import msgspec
+
+from dask_autoscaler.errors import SetupError
+from dask_autoscaler.kube.api import Api, ApiError
+from dask_autoscaler.text import some_of
+
+READ = ("get", "list", "watch")
+
+
+@dataclass(frozen=True)
+class Permission:
+    group: str
+    resource: str
+    verbs: tuple[str, ...]
+    name: str = ""
+
+
+async def is_allowed(api: Api, permission: Permission, namespace: str = "") -> bool:
+    return not await _denied(api, [permission], namespace)
+
+
+async def require(api: Api, permissions: Sequence[Permission], namespace: str, mend: str) -> None:
+    if denied := await _denied(api, permissions, namespace):
+        where = f"in namespace {namespace}" if namespace else "across all namespaces"
+        raise SetupError(f"missing RBAC permission to {some_of(denied, 6)} {where}: {mend}")
+
+
+async def _denied(api: Api, permissions: Sequence[Permission], namespace: str) -> list[str]:
+    denied: list[str] = []
+    failures: list[ApiError] = []
+
+    async def review(permission: Permission, verb: str) -> None:
+        resource, _, subresource = permission.resource.partition("/")
+        attributes = {
+            "namespace": namespace,
+            "verb": verb,
+            "group": permission.group,
+            "resource": resource,
+            "subresource": subresource,
+            "name": permission.name,
+        }
+        path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+        try:
+            reply = await api.request("POST", path, {"spec": {"resourceAttributes": attributes}})
+        except ApiError as error:
+            failures.append(error)
+            return
+        if not msgspec.json.decode(reply)["status"]["allowed"]:
+            denied.append(f"{verb} {permission.resource}")
+
+    async with anyio.create_task_group() as tasks:
+        for permission in permissions:
+            for verb in permission.verbs:
+                tasks.start_soon(review, permission, verb)
+    if failures:
+        raise failures[0]
+    return sorted(denied)

@@ -1,0 +1,96 @@
+"""Kubernetes Events, posted in the background so that none can hold up or fail a pass."""
+
+import logging
+import uuid
+from collections import deque
+from dataclasses import dataclass
+from time import time
+from typing import NoReturn
+
+import anyio
+
+from dask_autoscaler.kube.api import Api, ApiError
+from dask_autoscaler.kube.objects import EVENTS, Json, Resource, T, instant
+from dask_autoscaler.text import plain
+
+logger = logging.getLogger(__name__)
+
+BACKLOG = 5000
+REPEAT_AFTER = 600.0
+ATTEMPTS = 3
+
+
+@dataclass(frozen=True)
+class Notice:
+    reason: str
+    message: str
+    warning: bool = False
+
+
+class Recorder:
+    def __init__(self, api: Api, *, log_only: bool = False) -> None:
+        self._api, self._log_only = api, log_only
+        self._backlog: deque[Json] = deque(maxlen=BACKLOG)
+        self._arrived = anyio.Event()
+        self._last: dict[tuple[str, str], tuple[str, float]] = {}
+
+    def post(self, resource: Resource[T], about: T, notice: Notice) -> None:
+        """Log the notice and post it as an Event, unless it is the same as the last of its reason."""
+        message, now = plain(notice.message), time()
+        last_message, last_time = self._last.pop((about.uid, notice.reason), ("", 0.0))
+        repeated = message == last_message and now < last_time + REPEAT_AFTER
+        self._last[about.uid, notice.reason] = (message, last_time if repeated else now)
+        if len(self._last) > BACKLOG:
+            del self._last[next(iter(self._last))]
+        if repeated:
+            return
+        logger.log(
+            logging.WARNING if notice.warning else logging.INFO,
+            "%s %s: %s",
+            resource.kind,
+            about.key,
+            message,
+        )
+        if self._log_only:
+            return
+        self._backlog.append(
+            {
+                "metadata": {
+                    "namespace": about.namespace,
+                    "name": f"{about.name[:200].rstrip('.-')}.{uuid.uuid4().hex[:16]}",
+                },
+                "involvedObject": {
+                    "apiVersion": resource.api_version,
+                    "kind": resource.kind,
+                    "namespace": about.namespace,
+                    "name": about.name,
+                    "uid": about.uid,
+                },
+                "type": "Warning" if notice.warning else "Normal",
+                "reason": notice.reason,
+                "message": message,
+                "source": {"component": "dask-autoscaler"},
+                "firstTimestamp": instant(now),
+                "lastTimestamp": instant(now),
+                "count": 1,
+            }
+        )
+        self._arrived.set()
+
+    async def run(self) -> NoReturn:
+        while True:
+            await self._arrived.wait()
+            self._arrived = anyio.Event()
+            while self._backlog:
+                await self._send(self._backlog.popleft())
+
+    async def _send(self, event: Json) -> None:
+        for attempt in range(ATTEMPTS):
+            try:
+                await self._api.create(EVENTS, event)
+                return
+            except ApiError as error:
+                if error.rejected or error.status == 404 or error.reason == "AlreadyExists":
+                    logger.debug("an Event was not posted: %s", error)
+                    return
+                await anyio.sleep(attempt)

@@ -1,0 +1,83 @@
+"""Reaches a pod's port through the API server, for an operator that runs outside the cluster."""
+
+import ipaddress
+import logging
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import anyio
+import httpx_ws
+from anyio.abc import SocketAttribute, SocketStream
+
+from dask_autoscaler.kube.api import Api
+from dask_autoscaler.kube.objects import PODS, Key
+
+logger = logging.getLogger(__name__)
+
+LOOPBACK = "127.0.0.1"
+_DATA, _ERROR = 0, 1
+
+
+def shares_network_with(pod_ip: str) -> bool:
+    """Whether this machine is on the pod's network. It sends nothing: elsewhere, the address is a stranger's."""
+    address = ipaddress.ip_address(pod_ip)
+    if address.is_loopback:
+        return True
+    family, prefix = (socket.AF_INET, 16) if address.version == 4 else (socket.AF_INET6, 64)
+    try:
+        with socket.socket(family, socket.SOCK_DGRAM) as route:
+            route.connect((pod_ip, 9))
+            return address in ipaddress.ip_network((route.getsockname()[0], prefix), strict=False)
+    except OSError:
+        return False
+
+
+@asynccontextmanager
+async def forward_port(api: Api, pod: Key, port: int) -> AsyncIterator[int]:
+    """Yields a port on loopback whose connections reach `port` in the pod."""
+
+    async def handle(local: SocketStream) -> None:
+        async with local:
+            try:
+                await _relay(api, pod, port, local)
+            except Exception as error:  # whichever side broke, the caller sees its connection close
+                logger.debug("the port-forward to %s ended: %r", pod, error)
+
+    listener = await anyio.create_tcp_listener(local_host=LOOPBACK)
+    async with listener, anyio.create_task_group() as tasks:
+        tasks.start_soon(listener.serve, handle)
+        yield listener.extra(SocketAttribute.local_port)
+        tasks.cancel_scope.cancel()
+
+
+async def _relay(api: Api, pod: Key, port: int, local: SocketStream) -> None:
+    remote: httpx_ws.AsyncWebSocketSession
+    async with (
+        api.credentials.open_client() as client,
+        httpx_ws.aconnect_ws(
+            PODS.path(*pod, "portforward"),
+            client,
+            params={"ports": port},
+            extensions=api.credentials.request_extensions(),
+            keepalive_ping_interval_seconds=None,
+        ) as remote,
+        anyio.create_task_group() as tasks,
+    ):
+
+        async def send() -> None:
+            async for chunk in local:
+                await remote.send_bytes(bytes([_DATA]) + chunk)
+            tasks.cancel_scope.cancel()
+
+        tasks.start_soon(send)
+        # Each message starts with its channel, and the first on each channel only repeats the port.
+        opened = set()
+        while True:
+            message = await remote.receive_bytes()
+            if message[0] not in opened:
+                opened.add(message[0])
+            elif message[0] == _ERROR:
+                raise ConnectionError(message[1:].decode(errors="replace"))
+            elif len(message) > 1:
+                await local.send(message[1:])

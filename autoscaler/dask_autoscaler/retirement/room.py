@@ -1,0 +1,58 @@
+"""Whether the results of leaving workers fit in those that stay. Dask itself does not check."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dask_autoscaler.fleet import Member
+from dask_autoscaler.scheduler.reports import Snapshot, Worker
+
+# Shares of a worker's memory limit. By default Dask spills when its process reaches 0.7, and pauses at 0.8.
+COMFORTABLE = 0.6
+TOLERABLE = 0.75
+NEGLIGIBLE = 0.01
+
+
+@dataclass(frozen=True)
+class Room:
+    recipients: Sequence[Worker]
+    incoming_bytes: int
+
+    @classmethod
+    def left_by(cls, leaving: Sequence[Member], survey: Snapshot) -> "Room":
+        """Counts the workers that other groups are draining, too."""
+        going = {address for member in leaving for address in member.addresses}
+        recipients = [worker for worker in survey.workers if worker.accepting and worker.address not in going]
+        incoming = sum(each.held_bytes for each in survey.workers if each.cordoned or each.address in going)
+        return cls(sorted(recipients, key=_used), incoming)
+
+    def without(self, member: Member) -> "Room":
+        going = member.addresses
+        uncounted = sum(worker.held_bytes for worker in member.workers if not worker.cordoned)
+        recipients = [worker for worker in self.recipients if worker.address not in going]
+        return Room(recipients, self.incoming_bytes + uncounted)
+
+    def fits(self, share: float = COMFORTABLE) -> bool:
+        if not self.incoming_bytes:
+            return True
+        if not self.recipients:
+            return False
+        level = self._level()
+        return all(
+            level <= share * worker.memory_limit or level - _used(worker) <= NEGLIGIBLE * worker.memory_limit
+            for worker in self.recipients
+            if worker.memory_limit
+        )
+
+    def _level(self) -> float:
+        """Dask gives each result to the worker that uses least memory, whatever its limit: they fill evenly."""
+        total, level = self.incoming_bytes, float("inf")
+        for filled, worker in enumerate(self.recipients, start=1):
+            if _used(worker) >= level:
+                break
+            total += _used(worker)
+            level = total / filled
+        return level
+
+
+def _used(worker: Worker) -> int:
+    return max(worker.process_bytes, worker.held_bytes)

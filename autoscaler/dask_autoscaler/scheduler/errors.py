@@ -1,0 +1,43 @@
+"""The ways that asking a scheduler can fail. A refusal to retire is an answer, not an error."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import msgspec
+
+from dask_autoscaler.text import plain
+
+
+class SchedulerError(Exception):
+    kind = "unreachable"
+
+    def __init__(self, message: str) -> None:
+        super().__init__(plain(message, 400))
+
+
+class NotListening(SchedulerError):
+    kind = "not_listening"
+
+
+class Slow(SchedulerError):
+    """It accepted the connection, and did not reply in time."""
+
+    kind = "slow"
+
+
+class BadReply(SchedulerError):
+    kind = "bad_reply"
+
+
+class Unsupported(SchedulerError):
+    """The route is off, or the handler is blocked or failed."""
+
+    kind = "unsupported"
+
+
+@contextmanager
+def decoding(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, OverflowError) as error:
+        raise BadReply(f"unreadable reply to {what}: {error}") from error

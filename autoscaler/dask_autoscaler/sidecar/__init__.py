@@ -1,0 +1,1 @@
+"""`dask-autoscaler adapt`: the engine beside a scheduler, with no operator."""

@@ -1,0 +1,40 @@
+"""Which pods Kubernetes removes when a Deployment is scaled down. Nothing here does I/O.
+
+A ReplicaSet takes unscheduled pods, then pending ones, then unready ones. Only among equals does it heed the
+deletion cost, which is all that we can set.
+"""
+
+import math
+from collections.abc import Sequence
+
+from dask_autoscaler.fleet import Member
+from dask_autoscaler.kube.objects import Deployment, Pod, ReplicaSet
+
+DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
+LOWEST_COST = str(-(2**31) + 1)
+NO_POD_TIER = -1
+
+
+def tier_of(pod: Pod) -> int:
+    if not pod.spec.node_name:
+        return 0
+    return 1 if not pod.running else 3 if pod.ready else 2
+
+
+def certain_to_go(chosen: Sequence[Member], members: Sequence[Member]) -> list[Member]:
+    """Those of the chosen that no other pod would be taken before."""
+    uids = {member.uid for member in chosen}
+    others = (each for each in members if each.uid not in uids and not (each.pod and each.pod.deleting))
+    first_other = min((member.tier for member in others), default=math.inf)
+    return [member for member in chosen if member.tier <= first_other]
+
+
+def unsettled(deployment: Deployment, replica_sets: Sequence[ReplicaSet], pods: Sequence[Pod], failing: bool) -> str:
+    """Why there is no telling which pod a lower count would remove, if that is so."""
+    if sum(each.spec.replicas > 0 for each in replica_sets) > 1 or len({pod.controller for pod in pods}) > 1:
+        return "a rollout of the Deployment is under way"
+    missing = deployment.spec.replicas - len(pods)
+    behind = deployment.status.observed_generation < deployment.metadata.generation
+    if behind or missing < 0 or (missing and not failing):
+        return "Kubernetes is still carrying out the last change"
+    return ""

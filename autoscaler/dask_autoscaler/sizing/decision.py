@@ -1,0 +1,100 @@
+"""From a target to a size: up at once, down only to the highest target seen within the delay."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+from dask_autoscaler.fleet import Wish
+from dask_autoscaler.sizing.peaks import Peaks
+from dask_autoscaler.sizing.policy import LONGEST_AUTO_DELAY, SizingPolicy
+from dask_autoscaler.sizing.target import Target
+from dask_autoscaler.text import format_duration
+
+STEP_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class History:
+    targets: Peaks = field(default_factory=Peaks)
+    sizes: Peaks = field(default_factory=Peaks)
+    negated_sizes: Peaks = field(default_factory=Peaks)
+
+    @classmethod
+    def starting_from(cls, replicas: int) -> "History":
+        """Pods that were there before we looked get the full delay too."""
+        return cls(targets=Peaks(((replicas, math.inf),)))
+
+    def with_target(self, target: int, now: float, keep_for: float) -> "History":
+        return replace(self, targets=self.targets.after(target, now, keep_for))
+
+    def with_size(self, size: int, now: float) -> "History":
+        return History(
+            self.targets,
+            self.sizes.after(size, now, STEP_SECONDS),
+            self.negated_sizes.after(-size, now, STEP_SECONDS),
+        )
+
+
+@dataclass(frozen=True)
+class Decision:
+    # The count to store now: higher to grow, and lower only for a lowered maximum. Shrinking is by `wish`.
+    replicas: int
+    wish: Wish
+    reason: str
+    why: str
+    # When the decision will change of itself.
+    review_at: float = math.inf
+
+    @property
+    def desired(self) -> int:
+        return self.wish.size
+
+
+def decide(
+    now: float,
+    policy: SizingPolicy,
+    history: History,
+    replicas: int,
+    target: Target,
+    *,
+    startup: float | None = None,
+    cannot_grow: str = "",
+) -> tuple[Decision, History]:
+    delay = policy.delay(startup)
+    data_delay = max(delay, policy.data_scale_down_delay)
+    history = history.with_size(replicas, now).with_target(target.pods, now, max(data_delay, LONGEST_AUTO_DELAY))
+    size, reason, why = _grow(now, policy, history, replicas, target, cannot_grow)
+    step_floor = history.sizes.highest(now, STEP_SECONDS) - (policy.max_step_down or math.inf)
+
+    def floor_within(window: float) -> int:
+        return int(min(size, max(history.targets.highest(now, window), step_floor, policy.minimum)))
+
+    wish = Wish(floor_within(delay), floor_within(data_delay), min(target.pods, size))
+    if wish.size > target.pods:
+        capped = step_floor > history.targets.highest(now, delay)
+        wait = "maxStepDown allows no more for now" if capped else f"waiting {format_duration(delay)} before shrinking"
+        reason, why = "Delay", f"{wait}; {why}"
+    review_at = min(
+        history.targets.next_fall(now, delay),
+        history.targets.next_fall(now, data_delay),
+        history.sizes.next_fall(now, STEP_SECONDS),
+        history.negated_sizes.next_fall(now, STEP_SECONDS),
+    )
+    return Decision(size, wish, reason, why, review_at), history
+
+
+def _grow(
+    now: float, policy: SizingPolicy, history: History, replicas: int, target: Target, cannot_grow: str
+) -> tuple[int, str, str]:
+    bounded = min(max(replicas, policy.minimum), policy.maximum)
+    if target.pods <= bounded:
+        return bounded, target.reason, target.why
+    if cannot_grow:
+        return bounded, "Blocked", f"not growing while {cannot_grow}; {target.why}"
+    ceiling = -history.negated_sizes.highest(now, STEP_SECONDS) + (policy.max_step_up or target.pods)
+    if ceiling < target.pods:
+        return (
+            max(bounded, ceiling),
+            target.reason,
+            f"growing by maxStepUp towards {target.pods}; {target.why}",
+        )
+    return target.pods, target.reason, target.why

@@ -1,0 +1,43 @@
+"""Durations, memory sizes and CPU counts as people write them."""
+
+import math
+import re
+
+_NUMBER = r"[0-9]+(\.[0-9]+)?"
+DURATION_PATTERN = rf"({_NUMBER}|({_NUMBER}(ms|s|m|h|d))+)"
+LONGEST_DURATION = 10 * 365 * 86400
+
+_SECONDS_IN = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_BYTES_IN = {"": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgtp", start=1)
+    for suffix, base in (("", 1000), ("i", 1024))
+}
+
+
+def parse_duration(value: str | float) -> float:
+    """Seconds in `90`, `"90s"` or `"1m30s"`."""
+    seconds = math.nan
+    if not isinstance(value, str):
+        seconds = value
+    elif re.fullmatch(DURATION_PATTERN, value):
+        seconds = sum(float(n) * _SECONDS_IN[unit] for n, unit in re.findall(r"([0-9.]+)([a-z]*)", value))
+    if not 0 <= seconds <= LONGEST_DURATION:
+        raise ValueError(f"{value!r} is not a duration of up to ten years: write it like 90, 90s or 1m30s")
+    return seconds
+
+
+def parse_bytes(value: str | float) -> int:
+    """Bytes in Dask's spelling (`4GB`, `4 GiB`, `4e9`) or in Kubernetes' (`4Gi`)."""
+    match = re.fullmatch(r"([0-9]*\.?[0-9]+(?:e\+?[0-9]{1,2})?) *([kmgtp]i?|)b?", str(value).strip().lower())
+    size = float(match[1]) * _BYTES_IN[match[2]] if match else math.inf
+    if size > 2**63:
+        raise ValueError(f"{value!r} is not a memory size: write it like 4GB or 4Gi")
+    return int(size)
+
+
+def parse_cores(value: str | float) -> float:
+    text = str(value)
+    if not re.fullmatch(r"[0-9]{0,9}\.?[0-9]{1,9}m?", text):
+        raise ValueError(f"{value!r} is not a CPU quantity: write it like 2 or 500m")
+    return float(text[:-1]) / 1000 if text.endswith("m") else float(text)

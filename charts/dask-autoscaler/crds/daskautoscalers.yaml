@@ -1,0 +1,100 @@
+---
+# Generated from the models in dask_operator.resources by `make generate`.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata: {name: daskautoscalers.kubernetes.dask.org}
+spec:
+  group: kubernetes.dask.org
+  scope: Namespaced
+  names:
+    kind: DaskAutoscaler
+    plural: daskautoscalers
+    singular: daskautoscaler
+    categories: [dask]
+  versions:
+  - name: v1
+    served: true
+    storage: true
+    additionalPrinterColumns:
+    - {name: Cluster, type: string, jsonPath: .spec.cluster}
+    - {name: Minimum, type: integer, jsonPath: .spec.minimum}
+    - {name: Maximum, type: integer, jsonPath: .spec.maximum}
+    - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+    - {name: Current, type: integer, jsonPath: .status.currentReplicas}
+    - {name: Desired, type: integer, jsonPath: .status.desiredReplicas}
+    - {name: Reason, type: string, jsonPath: .status.reason}
+    subresources:
+      status: {}
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: Sizes one worker group to its load.
+        required: [spec]
+        properties:
+          spec:
+            type: object
+            properties:
+              drainTimeout: {x-kubernetes-int-or-string: true, description: 'How long an ordered removal waits for tasks,
+                  shuffles and results. 10m if unset.', minimum: 0, pattern: '^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+)$'}
+              fallback:
+                type: string
+                description: 'What an order does once the scheduler has been unusable for 30s: `LIFO` (if unset) removes the
+                  newest pods, `Never` waits.'
+                enum: [LIFO, Never]
+              minimum: {type: integer, description: The fewest pods., default: 0, minimum: 0, maximum: 10000}
+              maximum: {type: integer, description: 'The most pods. If unset: 100, or `minimum` where that is higher.', minimum: 0,
+                maximum: 10000}
+              minimumWhileConnected: {type: integer, description: 'The fewest pods while a client is connected. At 1, `scatter`
+                  works on an empty cluster.', minimum: 0, maximum: 10000}
+              targetDuration: {x-kubernetes-int-or-string: true, description: 'Add pods until the work that is ready would
+                  take this long. Default: `5s`.', minimum: 0, pattern: '^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+)$'}
+              scaleDownDelay: {x-kubernetes-int-or-string: true, description: 'How long a pod must be surplus before it goes.
+                  `auto` is twice the measured start-up time, within 10s to 5m. Default: `auto`.', minimum: 0, pattern: '^(auto|([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+))$'}
+              dataScaleDownDelay: {x-kubernetes-int-or-string: true, description: 'The same, for a pod that holds results.
+                  Default: `5m`.', minimum: 0, pattern: '^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+)$'}
+              maxStepUp: {type: integer, description: The most pods added in one step of 5s. No cap if unset., minimum: 1,
+                maximum: 10000}
+              maxStepDown: {type: integer, description: The most pods removed in one step of 5s. No cap if unset., minimum: 1,
+                maximum: 10000}
+              mode:
+                type: string
+                description: '`Recommend` reports decisions and changes nothing. Default: `Auto`.'
+                enum: [Auto, Recommend]
+              workerProcesses: {type: integer, description: 'Worker processes in a pod, in place of the number detected.',
+                minimum: 1, maximum: 10000}
+              workerThreads: {type: integer, description: 'Threads in each worker process, in place of the number detected.',
+                minimum: 1, maximum: 10000}
+              workerMemory: {x-kubernetes-int-or-string: true, description: 'Memory of each worker process, such as `4GB`,
+                  in place of that detected.'}
+              workerResources:
+                type: object
+                additionalProperties: {type: number}
+                description: Dask resources of each worker process, in place of those detected.
+              cluster: {type: string, description: 'The DaskCluster, in this namespace.'}
+              workerGroup: {type: string, description: The DaskWorkerGroup to size. `<cluster>-default` if unset.}
+            required: [cluster]
+            x-kubernetes-validations:
+            - {rule: '!has(self.minimum) || !has(self.maximum) || self.minimum <= self.maximum', message: minimum must not
+                be above maximum}
+          status:
+            type: object
+            properties:
+              observedGeneration: {type: integer, description: The generation that this status describes.}
+              conditions:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    type: {type: string}
+                    status: {type: string}
+                    reason: {type: string}
+                    message: {type: string}
+                    lastTransitionTime: {type: string, format: date-time}
+                    observedGeneration: {type: integer}
+                  required: [type, status]
+                description: Standard Kubernetes conditions.
+              workerGroup: {type: string, description: The group that it sizes.}
+              currentReplicas: {type: integer, description: The group's size.}
+              desiredReplicas: {type: integer, description: The size that it wants.}
+              maximum: {type: integer, description: The maximum in force.}
+              reason: {type: string, description: 'Why, in words.'}

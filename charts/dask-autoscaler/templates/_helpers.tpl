@@ -1,0 +1,47 @@
+{{- define "dask-autoscaler.name" -}}
+{{ .Values.nameOverride | default .Chart.Name | trunc 63 | trimSuffix "-" }}
+{{- end }}
+
+{{/* Short enough to take the suffixes that the templates add. */}}
+{{- define "dask-autoscaler.fullname" -}}
+{{- $name := include "dask-autoscaler.name" . -}}
+{{- $joined := contains $name .Release.Name | ternary .Release.Name (printf "%s-%s" .Release.Name $name) -}}
+{{ .Values.fullnameOverride | default $joined | trunc 52 | trimSuffix "-" }}
+{{- end }}
+
+{{- define "dask-autoscaler.serviceAccount" -}}
+{{ .Values.serviceAccount.name | default (.Values.serviceAccount.create | ternary (include "dask-autoscaler.fullname" .) "default") }}
+{{- end }}
+
+{{- define "dask-autoscaler.selector" -}}
+app.kubernetes.io/name: {{ include "dask-autoscaler.name" . | quote }}
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "dask-autoscaler.labels" -}}
+{{ include "dask-autoscaler.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | quote }}
+{{- end }}
+
+{{/* Takes the root, and optionally a suffix, a namespace ("" for a cluster-wide object) and more labels. */}}
+{{- define "dask-autoscaler.metadata" -}}
+metadata:
+  name: {{ include "dask-autoscaler.fullname" .root }}{{ .suffix }}
+  {{- with hasKey . "namespace" | ternary .namespace .root.Release.Namespace }}
+  namespace: {{ . | quote }}
+  {{- end }}
+  labels:
+    {{- merge (dict) (.labels | default dict) (include "dask-autoscaler.labels" .root | fromYaml) | toYaml | nindent 4 }}
+{{- end }}
+
+{{/* A JSON list, which is empty when the operator is cluster-wide. */}}
+{{- define "dask-autoscaler.namespaces" -}}
+{{ .Values.watchNamespaces | default (.Values.rbac.cluster | ternary list (list .Release.Namespace)) | uniq | toJson }}
+{{- end }}
+
+{{- define "dask-autoscaler.namespaceSelector" -}}
+{{- $watched := include "dask-autoscaler.namespaces" .root | fromJsonArray -}}
+namespaceSelector: {{ .own | default (empty $watched | ternary (dict "any" true) (dict "matchNames" $watched)) | toJson }}
+{{- end }}

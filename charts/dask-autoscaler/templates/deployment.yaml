@@ -1,0 +1,78 @@
+apiVersion: apps/v1
+kind: Deployment
+{{ include "dask-autoscaler.metadata" (dict "root" .) }}
+spec:
+  replicas: {{ .Values.replicas }}
+  selector:
+    matchLabels: {{- include "dask-autoscaler.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- merge (include "dask-autoscaler.labels" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
+      annotations: {{ toJson .Values.podAnnotations }}
+    spec:
+      serviceAccountName: {{ include "dask-autoscaler.serviceAccount" . }}
+      enableServiceLinks: false
+      securityContext: {{ toJson .Values.podSecurityContext }}
+      containers:
+        - name: operator
+          image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion | toString) | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args:
+            - operator
+            - --listen=:8080
+            # Also with one replica, since a rolling update runs two for a moment.
+            - --leader-lease={{ include "dask-autoscaler.fullname" . }}
+            - --log-format={{ .Values.logging.format }}
+            - --log-level={{ .Values.logging.level }}
+            {{- range include "dask-autoscaler.namespaces" . | fromJsonArray }}
+            - --namespace={{ . }}
+            {{- end }}
+            {{- with .Values.workerAllocation.size }}
+            - --worker-batch-size={{ int . }}
+            {{- end }}
+            {{- with .Values.workerAllocation.delay }}
+            - --worker-batch-delay={{ . }}
+            {{- end }}
+          env: {{ toJson .Values.extraEnv }}
+          ports:
+            - {name: metrics, containerPort: 8080}
+          startupProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 1
+            failureThreshold: 120
+          livenessProbe: {{ merge (dict) .Values.livenessProbe (dict "httpGet" (dict "path" "/healthz" "port" "metrics")) | toJson }}
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          resources: {{ toJson .Values.resources }}
+          securityContext: {{ toJson .Values.securityContext }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts: {{ append .Values.volumeMounts (dict "name" "scratch" "mountPath" "/tmp") | toJson }}
+      # Python reads a scheduler's client key only from a file, which is kept off the disk.
+      volumes: {{ append .Values.volumes (dict "name" "scratch" "emptyDir" (dict "medium" "Memory" "sizeLimit" "8Mi")) | toJson }}
+      {{- range $field := list "imagePullSecrets" "nodeSelector" "tolerations" "topologySpreadConstraints" "priorityClassName" "affinity" }}
+      {{- with get $.Values $field }}
+      {{ $field }}: {{ toJson . }}
+      {{- end }}
+      {{- end }}
+      {{- if not .Values.affinity }}
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels: {{- include "dask-autoscaler.selector" . | nindent 20 }}
+      {{- end }}
+{{- if gt (int .Values.replicas) 1 }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+{{ include "dask-autoscaler.metadata" (dict "root" .) }}
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {{- include "dask-autoscaler.selector" . | nindent 6 }}
+{{- end }}

@@ -1,0 +1,3 @@
+from dask_operator.cli import main
+
+main(prog_name="dask-autoscaler")

@@ -1,0 +1,95 @@
+"""`dask-autoscaler adapt`."""
+
+import re
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec.inspect
+
+from dask_autoscaler.logs import configure_logging
+from dask_autoscaler.service import Health, run_service
+from dask_autoscaler.settings import AutoscalerSettings, InvalidSetting
+from dask_autoscaler.sidecar.address import endpoint_at
+from dask_autoscaler.sidecar.deployment import DEPLOYMENT
+from dask_autoscaler.sidecar.loop import TargetKind
+from dask_autoscaler.sidecar.service import Assignment, run_sidecar
+from dask_autoscaler.text import plain
+from dask_operator.cli.common import F, checked_name, run, service_options, setting
+from dask_operator.group_target import WORKER_GROUP
+from dask_operator.resources.schema import schema_of
+
+_KINDS: tuple[TargetKind[Any], ...] = (DEPLOYMENT, WORKER_GROUP)
+
+
+def flag_for(field: str) -> str:
+    return "--" + re.sub("[A-Z]", lambda capital: "-" + capital[0].lower(), field)
+
+
+def _resources(text: str) -> dict[str, float]:
+    try:
+        return {name: float(amount) for name, amount in (pair.split("=") for pair in text.replace(",", " ").split())}
+    except ValueError:
+        raise ValueError(f"{text!r} is not a list of resources: write it like GPU=1,MEMORY=4e9") from None
+
+
+def _setting_options(command: F) -> F:
+    """One option for each field of a DaskAutoscaler, so that the two cannot drift apart."""
+    schemas = schema_of(AutoscalerSettings)["properties"]
+    for field in reversed(msgspec.structs.fields(AutoscalerSettings)):
+        schema = schemas[field.encode_name]
+        kind, metavar = {"integer": (int, "N"), "object": (_resources, "NAME=N,...")}.get(
+            schema.get("type"), (str, "TEXT")
+        )
+        command = setting(flag_for(field.encode_name), type=kind, metavar=metavar, help=schema["description"])(command)
+    return command
+
+
+@click.command()
+@setting("--scheduler", default="tcp://localhost:8786", help="The scheduler's address.")
+@setting("--target", metavar="KIND/NAME", help="What to size: deployment/NAME or daskworkergroup/NAME.")
+@setting("-n", "--namespace", help="The target's namespace. If unset: the pod's own, or the kubeconfig's.")
+@setting("--dry-run", is_flag=True, help="Log decisions and change nothing, as --mode Recommend does.")
+@_setting_options
+@service_options
+def adapt(
+    scheduler: str,
+    target: str | None,
+    namespace: str | None,
+    dry_run: bool,
+    kubeconfig: Path | None,
+    listen: str | None,
+    log_format: str,
+    log_level: str,
+    **fields: Any,
+) -> None:
+    """Autoscale one Deployment or DaskWorkerGroup from beside its scheduler."""
+    configure_logging(log_format, log_level)
+    kind, name = _parse_target(target or "")
+    settings = _parse_settings(fields | ({"mode": "Recommend"} if dry_run else {}))
+    namespace = namespace and checked_name("--namespace", namespace)
+
+    async def main(health: Health) -> None:
+        await run_sidecar(Assignment(endpoint_at(scheduler), kind, name, namespace, settings, kubeconfig), health)
+
+    run(partial(run_service, listen, main))
+
+
+def _parse_target(target: str) -> tuple[TargetKind[Any], str]:
+    spelling, _, name = target.partition("/")
+    kind = next((kind for kind in _KINDS if spelling.lower() in kind.names), None)
+    if kind is None or not name:
+        complaint = f"--target {target!r} is not supported" if target else "--target is missing"
+        raise click.ClickException(plain(f"{complaint}: give {' or '.join(f'{k.names[0]}/NAME' for k in _KINDS)}"))
+    return kind, checked_name("--target", name)
+
+
+def _parse_settings(fields: dict[str, Any]) -> AutoscalerSettings:
+    settings = AutoscalerSettings(**{name: value for name, value in fields.items() if value is not None})
+    try:
+        settings.sizing_policy()
+        settings.drain_policy()
+    except InvalidSetting as error:
+        raise click.ClickException(plain(f"{flag_for(error.field)}: {error.problem}")) from None
+    return settings

@@ -1,0 +1,12 @@
+"""`dask-autoscaler crds`."""
+
+import click
+
+from dask_operator.resources.crds import DEFINITIONS
+
+
+@click.command()
+def crds() -> None:
+    """Print the CustomResourceDefinitions, for `kubectl apply --server-side -f -`."""
+    for definition in DEFINITIONS:
+        click.echo(definition.as_yaml(), nl=False)

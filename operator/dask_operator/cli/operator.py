@@ -1,0 +1,52 @@
+"""`dask-autoscaler operator`."""
+
+from functools import partial
+from pathlib import Path
+
+import click
+
+from dask_autoscaler.kube.cache import ALL_NAMESPACES
+from dask_autoscaler.logs import configure_logging
+from dask_autoscaler.service import run_service
+from dask_autoscaler.units import parse_duration
+from dask_operator.cli.common import checked_name, run, service_options, setting
+from dask_operator.runtime.options import SCHEDULER_ACCESS, Options
+
+
+@click.command()
+@setting("-n", "--namespace", "namespaces", multiple=True, help="Watch only this namespace. May be repeated.")
+@setting("--leader-lease", metavar="NAME", help="Act only while holding this Lease, so that replicas can stand by.")
+@setting(
+    "--scheduler-access",
+    type=click.Choice(SCHEDULER_ACCESS),
+    default="auto",
+    help="How to reach schedulers. `auto` uses pod IPs from the pod network, and port-forwards from elsewhere.",
+)
+@setting(
+    "--worker-batch-size",
+    type=click.IntRange(min=0),
+    default=0,
+    help="Create a group's workers this many at a time. 0 is all at once.",
+)
+@setting("--worker-batch-delay", type=parse_duration, metavar="DURATION", default="0", help="The wait between batches.")
+@service_options
+def operator(
+    namespaces: tuple[str, ...],
+    leader_lease: str | None,
+    scheduler_access: str,
+    worker_batch_size: int,
+    worker_batch_delay: float,
+    kubeconfig: Path | None,
+    listen: str | None,
+    log_format: str,
+    log_level: str,
+) -> None:
+    """Run the controllers for DaskClusters, DaskWorkerGroups, DaskAutoscalers and DaskJobs."""
+    from dask_operator.runtime.operator import run_operator  # the other commands need not hold it in memory
+
+    configure_logging(log_format, log_level)
+    names = {checked_name("--namespace", name) for given in namespaces for name in given.split(",")}
+    watched = tuple(sorted(names)) or ALL_NAMESPACES
+    lease = leader_lease and checked_name("--leader-lease", leader_lease)
+    options = Options(kubeconfig, watched, lease, scheduler_access, worker_batch_size, worker_batch_delay)
+    run(partial(run_service, listen, partial(run_operator, options)))

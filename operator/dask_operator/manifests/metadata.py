@@ -1,0 +1,95 @@
+"""The labels and annotations of children: ours, and those handed down from their parents."""
+
+import hashlib
+import re
+from collections.abc import Collection, Mapping
+
+import msgspec
+
+from dask_autoscaler.kube.objects import Json, Key, Metadata, Object
+from dask_operator.resources.common import ChildMetadata
+
+CLUSTER_LABEL = "dask.org/cluster-name"
+GROUP_LABEL = "dask.org/workergroup-name"
+COMPONENT_LABEL = "dask.org/component"
+WORKER_LABEL = "dask.org/worker-id"
+NO_ISTIO = ChildMetadata(labels={"sidecar.istio.io/inject": "false"})
+
+SPEC_HASH = "autoscaler.dask.org/spec-hash"
+INHERITED = "autoscaler.dask.org/inherited"
+
+_BOOKKEEPING = re.compile(
+    r"([^/]*\.)?(kubectl\.kubernetes\.io|applyset\.kubernetes\.io|kopf\.zalando\.org|argocd\.argoproj\.io"
+    r"|fluxcd\.io|helm\.sh|autoscaler\.dask\.org)/.*|app\.kubernetes\.io/managed-by"
+)
+_IDENTITY = (CLUSTER_LABEL, GROUP_LABEL, COMPONENT_LABEL, WORKER_LABEL)
+
+
+class _Inherited(msgspec.Struct, omit_defaults=True):
+    """The keys that we handed down, so that we can take away those and no others."""
+
+    labels: list[str] = []
+    annotations: list[str] = []
+
+
+def digest(*values: object) -> str:
+    """Stored on children to tell whether they are out of date: its result for a given spec must never change."""
+    return hashlib.sha256(msgspec.json.encode(values, order="sorted")).hexdigest()[:16]
+
+
+def identity(cluster: str, component: str, group: str = "") -> dict[str, str]:
+    return {CLUSTER_LABEL: cluster, COMPONENT_LABEL: component} | ({GROUP_LABEL: group} if group else {})
+
+
+def inherit(*sources: Metadata | ChildMetadata, own: Mapping[str, str]) -> ChildMetadata:
+    """Later sources win, and `own` labels over all. Tools' bookkeeping on a parent stays with the parent."""
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+    for source in sources:
+        of_parent = isinstance(source, Metadata)
+        for merged, entries in ((labels, source.labels), (annotations, source.annotations)):
+            merged |= {key: value for key, value in entries.items() if not (of_parent and _BOOKKEEPING.fullmatch(key))}
+    return ChildMetadata({key: labels[key] for key in labels if key not in _IDENTITY} | dict(own), annotations)
+
+
+def template_metadata(wanted: ChildMetadata) -> Json:
+    inherited = _Inherited(sorted(wanted.labels.keys() - _IDENTITY), sorted(wanted.annotations))
+    record = {INHERITED: msgspec.json.encode(inherited).decode()} if inherited != _Inherited() else {}
+    return {"labels": dict(wanted.labels), "annotations": wanted.annotations | record}
+
+
+def child_metadata(name: str, parent: Object, owner: Json, wanted: ChildMetadata, stamps: Mapping[str, str]) -> Json:
+    metadata = template_metadata(wanted)
+    metadata["annotations"] |= stamps
+    return {"name": name, "namespace": parent.namespace, "ownerReferences": [owner], **metadata}
+
+
+def metadata_change(child: Object, wanted: ChildMetadata, fixed: Collection[str] = ()) -> Json | None:
+    """The merge patch that brings a child's metadata to `wanted`, leaving alone the `fixed` labels."""
+    have, target = child.metadata, template_metadata(wanted)
+    try:
+        before = msgspec.json.decode(have.annotations.get(INHERITED, "{}"), type=_Inherited)
+    except msgspec.DecodeError:
+        before = _Inherited()
+    labels = _difference(have.labels, target["labels"], before.labels)
+    labels = {key: value for key, value in labels.items() if key not in fixed}
+    annotations = _difference(have.annotations, target["annotations"], [*before.annotations, INHERITED])
+    return {"metadata": {"labels": labels, "annotations": annotations}} if labels or annotations else None
+
+
+def annotations_with(child: Object, stamps: Mapping[str, str]) -> Json:
+    """For `Cache.replace`, so that a stamp is written together with what it describes."""
+    return {"/metadata/annotations": child.metadata.annotations | dict(stamps)}
+
+
+def _difference(have: Mapping[str, str], wanted: Mapping[str, str], ours: list[str]) -> dict[str, str | None]:
+    removed: dict[str, str | None] = {key: None for key in ours if key in have and key not in wanted}
+    return removed | {key: value for key, value in wanted.items() if have.get(key) != value}
+
+
+def cluster_of(child: Object) -> Key:
+    return Key(child.namespace, child.metadata.labels.get(CLUSTER_LABEL, ""))
+
+
+def group_selector(group: str) -> str:
+    return f"{GROUP_LABEL}={group},{COMPONENT_LABEL}=worker"

@@ -1,0 +1,130 @@
+"""The scheduler's Deployment and Service."""
+
+import ast
+from dataclasses import dataclass
+
+from dask_autoscaler.command import find_command
+from dask_autoscaler.kube.objects import Json, Key
+from dask_autoscaler.kube.ownership import reference_to
+from dask_operator.manifests.metadata import (
+    NO_ISTIO,
+    SPEC_HASH,
+    child_metadata,
+    digest,
+    identity,
+    inherit,
+    template_metadata,
+)
+from dask_operator.manifests.pods import container_named, prepare_pod, single_pod_deployment
+from dask_operator.manifests.ports import comm_service_port, scheduler_ports, service_ports
+from dask_operator.resources.cluster import CLUSTERS, Cluster, SchedulerSpec
+from dask_operator.resources.common import ChildMetadata, read_pod_spec
+
+_ROUTES_VARIABLE = "DASK_DISTRIBUTED__SCHEDULER__HTTP__ROUTES"
+_API_ROUTE = "distributed.http.scheduler.api"
+# Setting the variable replaces Dask's whole list.
+_DEFAULT_ROUTES = [
+    f"distributed.http.{route}"
+    for route in ("scheduler.prometheus", "scheduler.info", "scheduler.json", "health", "proxy", "statics")
+]
+
+
+@dataclass(frozen=True)
+class SchedulerAddress:
+    scheme: str
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.host}:{self.port}"
+
+
+def scheduler_key(cluster: Key) -> Key:
+    return Key(cluster.namespace, f"{cluster.name}-scheduler")
+
+
+def scheduler_address(cluster: Key, scheduler: SchedulerSpec) -> SchedulerAddress:
+    pod = read_pod_spec("spec.scheduler.spec", scheduler.spec)
+    tls = scheduler.tls is not None or scheduler_ports(pod, scheduler.service).tls
+    # The pod's DNS search list completes the name, whatever the cluster's domain.
+    host = f"{scheduler_key(cluster).name}.{cluster.namespace}.svc"
+    return SchedulerAddress("tls" if tls else "tcp", host, comm_service_port(scheduler, pod))
+
+
+def scheduler_hash(cluster: Cluster) -> str:
+    scheduler = cluster.spec.scheduler
+    return digest(scheduler.spec, *(["httpApi"] if scheduler.http_api else []))
+
+
+def scheduler_metadata(cluster: Cluster) -> ChildMetadata:
+    own = identity(cluster.name, "scheduler")
+    return inherit(NO_ISTIO, cluster.metadata, cluster.spec.scheduler.metadata, own=own)
+
+
+def scheduler_deployment(cluster: Cluster) -> Json:
+    scheduler, wanted = cluster.spec.scheduler, scheduler_metadata(cluster)
+    pod = prepare_pod(scheduler.spec, "Always", {})
+    if scheduler.http_api:
+        command = find_command(read_pod_spec("spec.scheduler.spec", scheduler.spec), "scheduler")
+        _turn_on_http_api(container_named(pod, command.container.name))
+    return single_pod_deployment(
+        _metadata(cluster, wanted, scheduler_hash(cluster)),
+        identity(cluster.name, "scheduler"),
+        {"metadata": template_metadata(wanted), "spec": pod},
+    )
+
+
+def service_hash(cluster: Cluster) -> str:
+    scheduler = cluster.spec.scheduler
+    ports = scheduler_ports(read_pod_spec("spec.scheduler.spec", scheduler.spec), scheduler.service)
+    return digest(scheduler.service, ports.comm, ports.dashboard)
+
+
+def service_metadata(cluster: Cluster) -> ChildMetadata:
+    return inherit(cluster.metadata, cluster.spec.scheduler.metadata, own=identity(cluster.name, "scheduler"))
+
+
+def scheduler_service(cluster: Cluster) -> Json:
+    scheduler = cluster.spec.scheduler
+    # Whatever selector was given, this Service is for the scheduler's pod.
+    spec = scheduler.service | {
+        "selector": identity(cluster.name, "scheduler"),
+        "ports": service_ports(scheduler, read_pod_spec("spec.scheduler.spec", scheduler.spec)),
+    }
+    return {"metadata": _metadata(cluster, service_metadata(cluster), service_hash(cluster)), "spec": spec}
+
+
+def keeping_allocations(wanted: Json, live: Json) -> Json:
+    """A Service spec to put in place of `live`. Kubernetes itself keeps cluster IPs, and node ports by name."""
+    kind = wanted.get("type", "ClusterIP")
+    if kind not in ("NodePort", "LoadBalancer"):
+        return wanted
+    claimed = {port.get("nodePort") for port in wanted["ports"]} | {None}
+    names = {port["name"] for port in wanted["ports"]}
+    of_renamed = {
+        port["port"]: {"nodePort": port["nodePort"]}
+        for port in live.get("ports", ())
+        if port.get("name") not in names and port.get("nodePort") not in claimed
+    }
+    # A cloud's webhook may have set the class, which cannot change.
+    kept = {key: live[key] for key in ("loadBalancerClass",) if key in live and kind == "LoadBalancer"}
+    return kept | wanted | {"ports": [of_renamed.pop(port["port"], {}) | port for port in wanted["ports"]]}
+
+
+def _metadata(cluster: Cluster, wanted: ChildMetadata, spec_hash: str) -> Json:
+    name, owner = scheduler_key(cluster.key).name, reference_to(CLUSTERS, cluster)
+    return child_metadata(name, cluster, owner, wanted, {SPEC_HASH: spec_hash})
+
+
+def _turn_on_http_api(container: Json) -> None:
+    env = container.setdefault("env", [])
+    own = next((variable for variable in env if variable["name"] == _ROUTES_VARIABLE), None)
+    if own is None:
+        env.append({"name": _ROUTES_VARIABLE, "value": repr([*_DEFAULT_ROUTES, _API_ROUTE])})
+        return
+    try:
+        routes = list(ast.literal_eval(own.get("value", "")[:10_000]))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return  # it comes from a ConfigMap or the like, and is the user's to extend
+    if _API_ROUTE not in routes:
+        own["value"] = repr([*routes, _API_ROUTE])

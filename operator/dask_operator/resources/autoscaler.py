@@ -1,0 +1,42 @@
+"""DaskAutoscaler: sizes one worker group to its load."""
+
+from typing import Annotated
+
+from dask_autoscaler.kube.objects import Key, Object, Resource
+from dask_autoscaler.settings import AutoscalerSettings, doc
+from dask_operator.resources.common import API_VERSION, Status
+from dask_operator.resources.workergroup import default_group_name
+
+
+class AutoscalerSpec(AutoscalerSettings, frozen=True, kw_only=True):
+    cluster: Annotated[str, doc("The DaskCluster, in this namespace.")]
+    worker_group: Annotated[str, doc("The DaskWorkerGroup to size. `<cluster>-default` if unset.")] = ""
+
+
+class AutoscalerStatus(Status, frozen=True, kw_only=True):
+    worker_group: Annotated[str, doc("The group that it sizes.")] = ""
+    current_replicas: Annotated[int | None, doc("The group's size.")] = None
+    desired_replicas: Annotated[int | None, doc("The size that it wants.")] = None
+    maximum: Annotated[int | None, doc("The maximum in force.")] = None
+    reason: Annotated[str, doc("Why, in words.")] = ""
+
+
+class Autoscaler(Object, frozen=True, kw_only=True):
+    spec: AutoscalerSpec
+    status: AutoscalerStatus = AutoscalerStatus()
+
+    @property
+    def cluster_key(self) -> Key:
+        return Key(self.namespace, self.spec.cluster)
+
+    @property
+    def group_key(self) -> Key:
+        return Key(self.namespace, self.spec.worker_group or default_group_name(self.spec.cluster))
+
+    def is_sizing(self, group: Key) -> bool:
+        """Whether, by its last status, it has this group in hand."""
+        accepted = self.group_key == group and self.status.worker_group == group.name
+        return accepted and not self.deleting and not self.spec.recommends_only
+
+
+AUTOSCALERS = Resource(API_VERSION, "DaskAutoscaler", "daskautoscalers", Autoscaler)

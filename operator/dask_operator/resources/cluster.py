@@ -1,0 +1,96 @@
+"""DaskCluster: a scheduler, its Service, and a default group of workers."""
+
+from datetime import datetime
+from typing import Annotated
+
+from dask_autoscaler.kube.objects import Json, Object, Resource
+from dask_autoscaler.settings import DURATION, InvalidSetting, doc, read_choice, read_duration
+from dask_operator.resources.common import (
+    API_VERSION,
+    CLUSTER_NAME_PATTERN,
+    CLUSTER_NAME_RULE,
+    ChildMetadata,
+    Part,
+    PodSpecJson,
+    Status,
+    check_name,
+    kubernetes_schema,
+    read_pod_spec,
+)
+from dask_operator.resources.workergroup import WorkerSpec
+
+UPDATE_POLICIES = ["WhenIdle", "WhenDisconnected", "Immediate"]
+
+
+class SchedulerTls(Part, frozen=True):
+    secret_name: Annotated[
+        str, doc("A Secret in this namespace with `ca.crt`, `tls.crt` and `tls.key`, for the operator to connect with.")
+    ]
+
+
+class SchedulerSpec(Part, frozen=True, kw_only=True):
+    metadata: Annotated[ChildMetadata, doc("For the scheduler's Deployment, pod and Service.")] = ChildMetadata()
+    spec: PodSpecJson
+    service: Annotated[
+        Json, kubernetes_schema("ServiceSpec", "A Kubernetes Service spec. The selector and port names are filled in.")
+    ] = {}
+    http_api: Annotated[bool, doc("Turn on the scheduler's HTTP API, which has no authentication.")] = False
+    update_policy: Annotated[
+        str,
+        doc(
+            "When a changed scheduler is replaced: `WhenIdle` (no task and no result), `WhenDisconnected` "
+            "(no client either) or `Immediate`.",
+            enum=UPDATE_POLICIES,
+        ),
+    ] = "WhenIdle"
+    tls: Annotated[SchedulerTls | None, doc("For a scheduler that requires TLS.")] = None
+
+
+class ClusterSpec(Part, frozen=True, kw_only=True):
+    scheduler: Annotated[SchedulerSpec, doc("The scheduler.")]
+    worker: Annotated[WorkerSpec, doc("The default worker group.")]
+    idle_timeout: Annotated[
+        int | str,
+        doc("Delete the cluster once no task has run or waited for this long. 0 is never.", default=0, **DURATION),
+    ] = 0
+    shutdown_grace_period: Annotated[
+        int | str, doc("How long deleting the cluster waits for running work. 0 is not at all.", **DURATION)
+    ] = 0
+
+    @property
+    def idle_seconds(self) -> float:
+        return read_duration("idleTimeout", self.idle_timeout)
+
+    @property
+    def shutdown_seconds(self) -> float:
+        return read_duration("shutdownGracePeriod", self.shutdown_grace_period)
+
+    def check_at(self, path: str) -> None:
+        try:
+            read_duration("idleTimeout", self.idle_timeout)
+            read_duration("shutdownGracePeriod", self.shutdown_grace_period)
+            read_choice("scheduler.updatePolicy", self.scheduler.update_policy, UPDATE_POLICIES)
+            read_pod_spec("scheduler.spec", self.scheduler.spec)
+            self.worker.policy_at("worker")
+        except InvalidSetting as error:
+            raise error.under(path) from None
+
+
+class ClusterStatus(Status, frozen=True, kw_only=True):
+    phase: Annotated[str, doc("`Pending`, then `Running` once the children exist; `Error` for an invalid spec.")] = ""
+    replicas: Annotated[int | None, doc("Worker Deployments of the default group.")] = None
+    joined_replicas: Annotated[int | None, doc("Pods of all groups whose workers have joined.")] = None
+    selector: Annotated[str, doc("Selects the default group's pods, for the scale subresource.")] = ""
+    idle_deletion_time: Annotated[datetime | None, doc("When `idleTimeout` will delete the cluster.")] = None
+
+
+class Cluster(Object, frozen=True, kw_only=True):
+    spec: ClusterSpec
+    status: ClusterStatus = ClusterStatus()
+
+    def check(self) -> None:
+        check_name(self.name, CLUSTER_NAME_PATTERN, CLUSTER_NAME_RULE)
+        self.spec.check_at("spec")
+
+
+CLUSTERS = Resource(API_VERSION, "DaskCluster", "daskclusters", Cluster)

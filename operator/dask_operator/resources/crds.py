@@ -1,0 +1,152 @@
+"""The CustomResourceDefinitions."""
+
+from dataclasses import dataclass
+from typing import Any, get_type_hints
+
+import yaml
+
+from dask_autoscaler.kube.objects import Json, Resource
+from dask_operator.resources.autoscaler import AUTOSCALERS
+from dask_operator.resources.cluster import CLUSTERS
+from dask_operator.resources.common import (
+    API_GROUP,
+    CLUSTER_NAME_PATTERN,
+    CLUSTER_NAME_RULE,
+    GROUP_NAME_PATTERN,
+    GROUP_NAME_RULE,
+)
+from dask_operator.resources.job import JOBS
+from dask_operator.resources.schema import schema_of
+from dask_operator.resources.workergroup import WORKER_GROUPS
+
+_SCALE = {
+    "specReplicasPath": ".spec.worker.replicas",
+    "statusReplicasPath": ".status.replicas",
+    "labelSelectorPath": ".status.selector",
+}
+
+
+def _column(name: str, kind: str, path: str) -> Json:
+    return {"name": name, "type": kind, "jsonPath": path}
+
+
+def _condition_column(name: str, condition: str, field: str) -> Json:
+    return _column(name, "string", f'.status.conditions[?(@.type=="{condition}")].{field}')
+
+
+_AGE = _column("Age", "date", ".metadata.creationTimestamp")
+_WORKERS = _column("Workers", "integer", ".spec.worker.replicas")
+_JOINED = _column("Joined", "integer", ".status.joinedReplicas")
+
+
+@dataclass(frozen=True)
+class Definition:
+    resource: Resource[Any]
+    description: str
+    # dask-kubernetes' columns come first, for the scripts that read them.
+    columns: tuple[Json, ...]
+    short_names: tuple[str, ...] = ()
+    name_rule: tuple[str, str] | None = None
+    scalable: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.resource.plural}.{API_GROUP}"
+
+    def schema(self) -> Json:
+        parts = get_type_hints(self.resource.model)
+        schema: Json = {
+            "type": "object",
+            "description": self.description,
+            "required": ["spec"],
+            "properties": {"spec": schema_of(parts["spec"]), "status": schema_of(parts["status"])},
+        }
+        if self.name_rule:
+            # Only on creation: a stored object with a bad name must still take a status, and be deletable.
+            rule = f"oldSelf.hasValue() || self.metadata.name.matches('{self.name_rule[0]}')"
+            schema["x-kubernetes-validations"] = [{"rule": rule, "message": self.name_rule[1], "optionalOldSelf": True}]
+        return schema
+
+    def manifest(self) -> Json:
+        kind = self.resource.kind
+        names = {"kind": kind, "plural": self.resource.plural, "singular": kind.lower(), "categories": ["dask"]}
+        version = {
+            "name": "v1",
+            "served": True,
+            "storage": True,
+            "additionalPrinterColumns": list(self.columns),
+            "subresources": {"status": {}} | ({"scale": _SCALE} if self.scalable else {}),
+            "schema": {"openAPIV3Schema": self.schema()},
+        }
+        return {
+            "apiVersion": "apiextensions.k8s.io/v1",
+            "kind": "CustomResourceDefinition",
+            "metadata": {"name": self.name},
+            "spec": {
+                "group": API_GROUP,
+                "scope": "Namespaced",
+                "names": names | ({"shortNames": list(self.short_names)} if self.short_names else {}),
+                "versions": [version],
+            },
+        }
+
+    def as_yaml(self) -> str:
+        header = "# Generated from the models in dask_operator.resources by `make generate`.\n"
+        body = yaml.dump(self.manifest(), Dumper=_Dumper, sort_keys=False, default_flow_style=None, width=120)
+        return f"---\n{header}{body}"
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+
+DEFINITIONS = (
+    Definition(
+        CLUSTERS,
+        "A Dask scheduler, its Service, and a default group of workers.",
+        (
+            _WORKERS,
+            _column("Status", "string", ".status.phase"),
+            _AGE,
+            _condition_column("Ready", "Ready", "status"),
+            _JOINED,
+        ),
+        short_names=("daskcluster", "dsk"),
+        name_rule=(CLUSTER_NAME_PATTERN, CLUSTER_NAME_RULE),
+        scalable=True,
+    ),
+    Definition(
+        WORKER_GROUPS,
+        "A set of identical Dask worker pods.",
+        (_WORKERS, _AGE, _JOINED, _condition_column("Reason", "WorkersReady", "reason")),
+        short_names=("daskworkers",),
+        name_rule=(GROUP_NAME_PATTERN, GROUP_NAME_RULE),
+        scalable=True,
+    ),
+    Definition(
+        AUTOSCALERS,
+        "Sizes one worker group to its load.",
+        (
+            _column("Cluster", "string", ".spec.cluster"),
+            _column("Minimum", "integer", ".spec.minimum"),
+            _column("Maximum", "integer", ".spec.maximum"),
+            _AGE,
+            _column("Current", "integer", ".status.currentReplicas"),
+            _column("Desired", "integer", ".status.desiredReplicas"),
+            _column("Reason", "string", ".status.reason"),
+        ),
+    ),
+    Definition(
+        JOBS,
+        "A runner pod, with a Dask cluster that lasts as long as it does.",
+        (
+            _column("Status", "string", ".status.jobStatus"),
+            _column("Number Of Workers", "integer", ".spec.cluster.spec.worker.replicas"),
+            _AGE,
+            _condition_column("Reason", "Ready", "reason"),
+        ),
+        short_names=("djb",),
+        name_rule=(CLUSTER_NAME_PATTERN, CLUSTER_NAME_RULE),
+    ),
+)

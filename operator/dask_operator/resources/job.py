@@ -1,0 +1,92 @@
+"""DaskJob: a runner pod, with a cluster that lasts as long as it does."""
+
+from datetime import datetime
+from typing import Annotated
+
+from dask_autoscaler.kube.objects import Object, Resource
+from dask_autoscaler.settings import AutoscalerSettings, InvalidSetting, doc
+from dask_operator.resources.cluster import ClusterSpec
+from dask_operator.resources.common import (
+    API_VERSION,
+    CLUSTER_NAME_PATTERN,
+    CLUSTER_NAME_RULE,
+    ChildMetadata,
+    Part,
+    PodSpecJson,
+    Status,
+    check_name,
+    read_pod_spec,
+)
+
+STAGES = ("JobCreated", "ClusterCreated", "Running", "Successful", "Failed")
+_INT32 = 2**31 - 1
+
+
+class RunnerSpec(Part, frozen=True, kw_only=True):
+    metadata: Annotated[ChildMetadata, doc("For the runner pod.")] = ChildMetadata()
+    spec: PodSpecJson = {}
+
+
+class JobCluster(Part, frozen=True, kw_only=True):
+    metadata: Annotated[ChildMetadata, doc("For the DaskCluster.")] = ChildMetadata()
+    spec: Annotated[ClusterSpec, doc("A DaskCluster's spec. Its `idleTimeout` is ignored.")]
+
+
+class JobSpec(Part, frozen=True, kw_only=True):
+    job: Annotated[RunnerSpec, doc("The runner pod. Its `restartPolicy` is `OnFailure` if unset.")]
+    cluster: Annotated[JobCluster, doc("The job's cluster.")]
+    autoscaler: Annotated[AutoscalerSettings | None, doc("Autoscale the job's cluster with these settings.")] = None
+    suspend: Annotated[bool, doc("While true, the job has no runner and no cluster.")] = False
+    backoff_limit: Annotated[
+        int | None,
+        doc(
+            "Failures of the runner that are retried. If unset: any number of restarts, but no second pod.",
+            minimum=0,
+            maximum=_INT32,
+        ),
+    ] = None
+    active_deadline_seconds: Annotated[
+        int | None, doc("The job fails after being active for this long.", minimum=1, maximum=_INT32)
+    ] = None
+    ttl_seconds_after_finished: Annotated[
+        int | None, doc("The job is deleted this long after it ends.", minimum=0, maximum=_INT32)
+    ] = None
+
+
+class JobStatus(Status, frozen=True, kw_only=True):
+    job_status: Annotated[
+        str | None, doc("`JobCreated`, `ClusterCreated`, `Running`, then `Successful` or `Failed`.")
+    ] = None
+    cluster_name: Annotated[str | None, doc("The job's DaskCluster.")] = None
+    job_runner_pod_name: Annotated[str | None, doc("The runner pod.")] = None
+    start_time: Annotated[datetime | None, doc("When the runner first started.")] = None
+    end_time: Annotated[datetime | None, doc("When the job ended.")] = None
+    active_since: Annotated[datetime | None, doc("When the job was last started or resumed.")] = None
+    failed: Annotated[int, doc("Failures of earlier runner pods.")] = 0
+    retry_time: Annotated[datetime | None, doc("When the next runner pod is due.")] = None
+    runner_uid: Annotated[str, doc("The runner pod in use, so that its deletion is noticed.")] = ""
+    dismissed_runner_uid: Annotated[str, doc("The runner pod that failed or was suspended last.")] = ""
+
+    @property
+    def finished(self) -> bool:
+        return self.job_status in ("Successful", "Failed")
+
+
+class Job(Object, frozen=True, kw_only=True):
+    spec: JobSpec
+    status: JobStatus = JobStatus()
+
+    def check(self) -> None:
+        check_name(self.name, CLUSTER_NAME_PATTERN, CLUSTER_NAME_RULE)
+        read_pod_spec("spec.job.spec", self.spec.job.spec)
+        if self.spec.job.spec.get("restartPolicy") == "Always":
+            raise InvalidSetting("spec.job.spec.restartPolicy", "Always would never end: use OnFailure or Never")
+        self.spec.cluster.spec.check_at("spec.cluster.spec")
+        try:
+            if self.spec.autoscaler:
+                self.spec.autoscaler.sizing_policy()
+        except InvalidSetting as error:
+            raise error.under("spec.autoscaler") from None
+
+
+JOBS = Resource(API_VERSION, "DaskJob", "daskjobs", Job)

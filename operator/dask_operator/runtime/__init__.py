@@ -1,0 +1,1 @@
+"""What the controllers run on: start-up checks, status writes, start and stop."""

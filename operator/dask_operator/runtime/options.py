@@ -1,0 +1,19 @@
+"""How the operator was asked to run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from dask_autoscaler.kube.cache import ALL_NAMESPACES
+
+SCHEDULER_ACCESS = ("auto", "direct", "port-forward")
+
+
+@dataclass(frozen=True)
+class Options:
+    kubeconfig: Path | None = None
+    namespaces: tuple[str, ...] = ALL_NAMESPACES
+    # The Lease that replicas compete for; with None, this one simply acts.
+    lease: str | None = None
+    scheduler_access: str = "auto"
+    worker_batch_size: int = 0
+    worker_batch_delay: float = 0

@@ -1,0 +1,55 @@
+"""Rewrites the generated files: `make generate`. With --kubernetes, the pod and Service schemas too."""
+
+import json
+import sys
+from pathlib import Path
+
+from dask_autoscaler.kube.objects import Json
+from dask_operator.resources.crds import DEFINITIONS
+from dask_operator.resources.schema import KUBERNETES_SCHEMAS
+from dask_operator.sandbox.control_plane import open_sandbox
+
+ROOT = Path(__file__).parent.parent
+ANY_SCALAR = {"x-kubernetes-preserve-unknown-fields": True}
+
+
+def structural(schema: Json, known: Json) -> Json:
+    """Inline references, and keep only the structure: enums and defaults would go stale, or be stored."""
+    if reference := schema.get("$ref") or schema.get("allOf", [{}])[0].get("$ref"):
+        name = reference.rpartition("/")[2]
+        if name.endswith((".Quantity", ".FieldsV1")):
+            return ANY_SCALAR  # `cpu: 0.5` is neither an integer nor a string
+        if name.endswith(".IntOrString"):
+            return {"x-kubernetes-int-or-string": True}
+        inlined = structural(known[name], known)
+        if name.endswith(".EnvVar"):
+            inlined["properties"]["value"] = ANY_SCALAR  # the operator turns numbers and booleans into text
+        return inlined
+    kept = {key: schema[key] for key in ("type", "format", "required") if key in schema}
+    if "properties" in schema:
+        kept["properties"] = {name: structural(field, known) for name, field in schema["properties"].items()}
+    return kept | {key: structural(schema[key], known) for key in ("items", "additionalProperties") if key in schema}
+
+
+def kubernetes_schemas(openapi: Json) -> Json:
+    known = openapi["components"]["schemas"]
+    return {name: structural(known[f"io.k8s.api.core.v1.{name}"], known) for name in ("PodSpec", "ServiceSpec")}
+
+
+def generated_files() -> dict[Path, str]:
+    crds = ROOT / "charts/dask-autoscaler/crds"
+    return {crds / f"{each.resource.plural}.yaml": each.as_yaml() for each in DEFINITIONS}
+
+
+def main() -> None:
+    if "--kubernetes" in sys.argv:
+        with open_sandbox(crds=False) as sandbox, sandbox.client() as client:
+            schemas = kubernetes_schemas(client.get("/openapi/v3/api/v1").json())
+        stored = ROOT / "operator/dask_operator/resources" / KUBERNETES_SCHEMAS
+        stored.write_text(json.dumps(schemas, separators=(",", ":")) + "\n")
+    for path, text in generated_files().items():
+        path.write_text(text)
+
+
+if __name__ == "__main__":
+    main()
