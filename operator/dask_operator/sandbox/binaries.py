@@ -10,35 +10,36 @@ import anyio
 from dask_autoscaler.errors import SetupError
 
 KUBERNETES = "1.34"
-PACKAGES = (f"kubernetes-server={KUBERNETES}", f"kubernetes-client={KUBERNETES}", "kubernetes-helm", "etcd")
 
 
-def ensure_binaries() -> Path:
+def ensure_kubernetes() -> Path:
     """The directory that holds etcd, kube-apiserver, kube-controller-manager, kubectl and helm."""
+    pinned = (f"{package} {KUBERNETES}.*" for package in ("kubernetes-server", "kubernetes-client"))
+    return ensure_packages(f"kubernetes-{KUBERNETES}", [*pinned, "kubernetes-helm", "etcd"])
+
+
+def ensure_packages(name: str, specs: list[str]) -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dask-autoscaler"
-    prefix = cache / f"kubernetes-{KUBERNETES}"
+    prefix = cache / name
     complete = prefix / ".complete"
     try:
         cache.mkdir(parents=True, exist_ok=True)
         with (cache / ".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not complete.exists():
-                print(f"Downloading Kubernetes {KUBERNETES} from conda-forge into {prefix}, once", file=sys.stderr)
-                anyio.run(_install, prefix, cache / "packages")
+                print(f"Downloading {name} from conda-forge into {prefix}, once", file=sys.stderr)
+                anyio.run(_install, specs, prefix, cache / "packages")
                 complete.touch()
                 print("Downloaded", file=sys.stderr)
     except Exception as error:  # py-rattler's errors share no base class
         cause = " ".join(str(error).split())
-        raise SetupError(
-            f"could not fetch Kubernetes into {cache} ({cause}): check the network and the disk"
-        ) from error
+        raise SetupError(f"could not fetch {name} into {cache} ({cause}): check the network and the disk") from error
     return prefix / "bin"
 
 
-async def _install(prefix: Path, downloads: Path) -> None:
+async def _install(specs: list[str], prefix: Path, downloads: Path) -> None:
     import rattler
 
-    specs = [spec.replace("=", " ") + ".*" if "=" in spec else spec for spec in PACKAGES]
     records = await rattler.solve(["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect())
     megabytes = sum(record.size or 0 for record in records) >> 20
     print(f"Fetching {len(records)} packages, {megabytes} MB", file=sys.stderr)
@@ -46,4 +47,4 @@ async def _install(prefix: Path, downloads: Path) -> None:
 
 
 if __name__ == "__main__":
-    print(ensure_binaries())
+    print(ensure_kubernetes())

@@ -18,7 +18,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from dask_autoscaler.errors import SetupError
 from dask_operator.resources.crds import DEFINITIONS
-from dask_operator.sandbox.binaries import ensure_binaries
+from dask_operator.sandbox.binaries import ensure_kubernetes
 from dask_operator.sandbox.processes import Process, free_port, kill_tree, running, spawn, wait_until_up
 
 # A socket file in the sandbox's private directory: etcd has no authentication of its own.
@@ -35,7 +35,7 @@ _AUDIT_POLICY = {
 class Sandbox:
     def __init__(self, directory: Path, network: str) -> None:
         self.directory, self.network = directory, network
-        self.binaries = ensure_binaries()
+        self.binaries = ensure_kubernetes()
         self.server = f"https://127.0.0.1:{free_port()}"
         self.token = secrets.token_hex(16)
         self.authority = directory / "apiserver.crt"

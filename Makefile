@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+# Other releases, which the tests run beside the installed one.
+OTHERS := $(addprefix $(VENV)/others/,distributed-2024.1.0 distributed-2025.1.0 dask-kubernetes-2026.3.0)
+
+.PHONY: demo test soak lint generate
+
+demo: $(VENV)/has-demo
+	@$(BIN)/dask-autoscaler demo
+
+test: $(VENV)/has-dev $(OTHERS)
+	$(BIN)/python -m dask_operator.sandbox.binaries
+	$(BIN)/pytest --numprocesses 4 --dist worksteal -m "not soak"
+
+soak: $(VENV)/has-dev
+	$(BIN)/pytest --numprocesses 4 --dist worksteal -m soak
+
+lint: $(VENV)/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	"$$($(BIN)/python -m dask_operator.sandbox.binaries)/helm" lint --strict charts/dask-autoscaler
+
+generate: $(VENV)/has-dev
+	$(BIN)/python -m tools.generate --kubernetes
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/has-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --editable '.[$*]'
+	@touch $@
+
+# Old schedulers borrow the installed release's dependencies.
+$(VENV)/others/distributed-%: | $(BIN)/pip
+	rm -rf $@.part && $(BIN)/pip install --quiet --no-deps --target $@.part dask==$* distributed==$* && mv $@.part $@
+
+$(VENV)/others/dask-kubernetes-%: | $(BIN)/pip
+	rm -rf $@.part && $(BIN)/pip install --quiet --target $@.part dask-kubernetes==$* && mv $@.part $@

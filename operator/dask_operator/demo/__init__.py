@@ -1,0 +1,1 @@
+"""`dask-autoscaler demo`: the real operator and a real Dask workload, in the sandbox."""

@@ -1,0 +1,1 @@
+../../../examples/adaptive-cluster.yaml
