@@ -38,8 +38,8 @@ def take_headcount(members: Sequence[Member], goal: Goal) -> Headcount:
     arriving = [member for member in staying if not member.outdated and not member.joined]
     extra = {member.uid for member in arriving[:surge]}
     filled = min(len(staying) - surge, wanted)
-    # Only pods that have joined make an out-of-date one replaceable.
-    spare_joined = sum(member.joined for member in staying) - max(wanted - goal.max_unavailable, 0)
+    # Only pods that have joined make an out-of-date one replaceable, and a recall may yet come too late.
+    spare_joined = sum(member.joined and member.staying for member in members) - max(wanted - goal.max_unavailable, 0)
     return Headcount(
         seated=[member for member in staying if member.staying and member.uid not in extra],
         recalled=recalled,

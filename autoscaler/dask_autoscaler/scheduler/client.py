@@ -12,7 +12,7 @@ import msgspec
 
 from dask_autoscaler.scheduler import probe
 from dask_autoscaler.scheduler.endpoint import Endpoint
-from dask_autoscaler.scheduler.errors import BadReply, SchedulerError, Slow, Unsupported
+from dask_autoscaler.scheduler.errors import BadReply, NotListening, SchedulerError, Slow, Unsupported
 from dask_autoscaler.scheduler.frames import array_length
 from dask_autoscaler.scheduler.http import HttpApi
 from dask_autoscaler.scheduler.replies import (
@@ -189,7 +189,7 @@ class SchedulerClient:
 def _both(rpc_error: SchedulerError, http_error: SchedulerError) -> SchedulerError:
     """One error for two failed ways. If either was only slow, the scheduler is there."""
     kind = Slow if isinstance(http_error, Slow) else type(rpc_error)
-    return kind(f"{rpc_error}; {http_error}")
+    return rpc_error if kind is NotListening else kind(f"{rpc_error}; {http_error}")
 
 
 def _load_from_target(target: int, last: Snapshot) -> Load:

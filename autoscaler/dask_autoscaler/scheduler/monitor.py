@@ -49,6 +49,11 @@ class Monitor:
         self._snapshot_due = self._load_due = self._rested_at = 0.0
         self._alarm = anyio.CancelScope()
 
+    @property
+    def asking(self) -> bool:
+        """Whether the first poll has yet to end, so that nothing is known either way."""
+        return self.snapshot is None and self.outage is None
+
     def want_load(self, asker: Hashable, target_duration: float | None) -> None:
         """Poll the load for `asker` from now on, or with None stop doing so."""
         if target_duration is None:

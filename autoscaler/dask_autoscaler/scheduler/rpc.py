@@ -72,9 +72,10 @@ class Rpc:
             # Half a reply may still be on its way, so the connection is of no further use.
             await self.aclose()
             if isinstance(error, _BROKEN):
+                if _was_refused(error.__cause__):
+                    raise NotListening(f"nothing listens at {where}") from error
                 cause = str(error.__cause__ or "") or str(error) or "the connection was closed"
-                kind = NotListening if isinstance(error.__cause__, ConnectionRefusedError) else SchedulerError
-                raise kind(f"RPC at {where}: {cause}") from error
+                raise SchedulerError(f"RPC at {where}: {cause}") from error
             raise
 
     async def _connect(self, where: str) -> ByteStream:
@@ -91,6 +92,12 @@ class Rpc:
         await stream.send(pack_message(_HANDSHAKE))
         await read_message(replies)
         return stream, replies
+
+
+def _was_refused(cause: BaseException | None) -> bool:
+    """A name with several addresses, such as `localhost`, gives an error for each."""
+    causes = cause.exceptions if isinstance(cause, BaseExceptionGroup) else [cause]
+    return any(isinstance(each, ConnectionRefusedError) for each in causes)
 
 
 @functools.cache

@@ -26,7 +26,7 @@ def explain(decision: Decision, replicas: int, waits: Sequence[Wait]) -> str:
     """The reason for the size that the group has, which is the drain's where pods outstay the wish."""
     kept = [wait for wait in waits if wait.member.staying]
     if kept and decision.desired < replicas:
-        return f"holding {replicas}: {kept[0].why}"
+        return f"holding {min(decision.desired + len(kept), replicas)}: {kept[0].why}"
     return decision.why
 
 

@@ -78,7 +78,8 @@ class AutoscalerController(Controller[Autoscaler]):
             self.notify(autoscaler, notice)
         if autoscaler.spec.maximum is None and autoscaler.status.maximum != policy.maximum:
             self.notify(autoscaler, Notice("DefaultMaximum", f"No maximum was given, so it is {policy.maximum}"))
-        self._report(autoscaler, policy, group, state, sizer, decision)
+        if sizer.has_answer or monitor.outage or monitor.load_failure:
+            self._report(autoscaler, policy, group, state, sizer, decision)
         return decision.review_at
 
     def _engage(self, autoscaler: Autoscaler, state: GroupState, monitor: Monitor) -> Sizer:

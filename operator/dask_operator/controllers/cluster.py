@@ -160,4 +160,7 @@ class ClusterController(Controller[Cluster]):
     ) -> None:
         groups = {group.name: self.world.group_states.get(group.key) for group in self.world.groups.under(cluster.key)}
         status = cluster_status.describe(cluster, children, monitor, groups, blocked, up_to_date, idle_due)
-        self.statuses.publish(cluster, status, urgent=status.phase != cluster.status.phase)
+        new_phase = status.phase != cluster.status.phase
+        # Just after our own start, the stored status knows more than we do.
+        if new_phase or blocked or not (monitor.asking or any(each and not each.conditions for each in groups.values())):
+            self.statuses.publish(cluster, status, urgent=new_phase)

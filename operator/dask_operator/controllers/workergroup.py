@@ -102,7 +102,9 @@ class WorkerGroupController(Controller[WorkerGroup]):
 
         state.census.refusal = blocked.reason if blocked else ""
         state.census.publish(goal.wish.size if goal.wish else goal.replicas)
-        self._report(group, state, group_status.describe(template, state, roster, monitor, spec_hash is None, blocked))
+        if not monitor.asking:  # just after our own start, the stored status knows more than we do
+            status = group_status.describe(template, state, roster, monitor, spec_hash is None, blocked)
+            self._report(group, state, status)
         if monitor.snapshot and state.census.expects_arrival(now):
             monitor.refresh(state, partial(self.world.wake_group, group.key), ARRIVAL_POLL_INTERVAL)
         if blocked:

@@ -1,0 +1,139 @@
+"""The autoscaler follows load, says why, and costs no work."""
+
+import json
+
+from tests.support.program import Service, run
+from tests.support.specs import BLOCKED_HANDLERS, scheduler, unplaced_workers, workers
+from tests.support.waiting import until
+from tests.support.work import finish, lost, scatter
+
+QUICK = {"scaleDownDelay": 1, "dataScaleDownDelay": 1}
+
+
+def test_it_follows_load_from_zero_and_back_and_keeps_the_last_copy(space, operator, gate):
+    space.cluster(workers(0))
+    space.autoscale(0, 2, **QUICK)
+    client = space.connect(0)
+    tasks = gate.submit(client, 40)
+    until("two at work", lambda: gate.starts == 2)
+    assert space.wait_for_reason("at the maximum")["desiredReplicas"] == 2
+    finish(gate, tasks)
+
+    space.wait_for_size(1)
+    space.wait_for_reason("holding 1: it has the only copy of")
+    assert (gate.starts, lost(client, tasks), space.replicas()) == (40, 0, 1)
+    header, row = space.kubectl("get", "daskautoscalers").splitlines()
+    assert header.split() == ["NAME", "CLUSTER", "MINIMUM", "MAXIMUM", "AGE", "CURRENT", "DESIRED", "REASON"]
+    assert "holding 1" in row
+
+    client.cancel(tasks)
+    space.wait_for_size(0)
+    assert space.replicas() == 0
+    assert operator.metric("retirements_total", cause="idle", outcome="retired") == 2
+    assert operator.metric("startup_seconds_count") == operator.metric("drain_seconds_count") == 2
+    assert operator.metric("decisions_total", reason="Maximum") == 1
+    assert space.events("ResizedByOrder") == []
+
+    space.delete("daskclusters", "c")
+    until("its series to go", lambda: not any("cluster" in each.labels for each in operator.samples()))
+
+
+def test_held_results_wait_for_their_own_delay_and_status_says_so(space, tmp_path):
+    space.cluster(workers(3))
+    client = space.connect(3)
+    holders = list(client.nthreads())[:2]
+    results = [client.scatter(bytes(2_000), workers=[each], hash=False) for each in holders]
+    space.autoscale(0, 3, scaleDownDelay=2)
+    space.wait_for_size(2)
+    space.wait_for_reason("waits for dataScaleDownDelay")
+    assert (sorted(client.nthreads()), lost(client, results)) == (sorted(holders), 0)
+
+    asking = ("status", "c", "-n", space.name, "--kubeconfig", space.sandbox.kubeconfig)
+    space.wait_until_quiet(1)
+    text = run(*asking).stdout
+    assert "c-default  size 2, joined 2, desired 0  holding 2: it holds 2.0 kB of results" in text
+    (group,) = json.loads(run(*asking, "-o", "json").stdout)["clusters"][0]["groups"]
+    assert [pod["state"] for pod in group["pods"]] == ["Held", "Held"]
+
+
+def test_only_the_group_that_offers_a_resource_grows(space, gate):
+    space.cluster(workers(0))
+    space.group("gpu", workers(0, "--resources", "GPU=1"))
+    space.autoscale(0, 3)
+    space.autoscale(0, 1, name="gpu", workerGroup="gpu")
+    client = space.connect(0)
+    hopeless = client.submit(abs, -1, resources={"TPU": 1})
+    space.wait_for("daskautoscalers", "c", "TasksRunnable", False, "NoGroupFits", "TPU=1 for 1 task")
+    assert space.replicas("gpu") == 0
+    tasks = gate.submit(client, 20, resources={"GPU": 1})
+    finish(gate, tasks)
+    assert (space.replicas(), space.replicas("gpu"), hopeless.done()) == (0, 1, False)
+
+    space.autoscale(2, 2, name="second", workerGroup="gpu")
+    space.wait_for("daskautoscalers", "second", "Accepted", False, "Duplicate", "DaskAutoscaler gpu")
+    assert space.replicas("gpu") == 1
+
+
+def test_a_connected_client_gets_a_worker_to_scatter_to(space):
+    space.cluster(workers(0))
+    space.autoscale(0, 2, minimumWhileConnected=1, **QUICK)
+    space.wait_for_reason("no task needs a pod")
+    client = space.connect(0)
+    assert client.scatter(1, timeout=90).result() == 1
+    client.close()
+    space.wait_for_size(0)
+
+
+def test_recommend_changes_nothing_and_a_missing_maximum_is_announced(space):
+    space.cluster(unplaced_workers(0))
+    space.autoscale(None, None, mode="Recommend")
+    tasks = space.connect(0).map(abs, range(30))
+    assert space.wait_for_reason("30 tasks")["desiredReplicas"] == 3
+    assert "Would go from 0 to 3" in space.wait_for_events("Recommendation")[-1]
+    assert space.events("DefaultMaximum") == ["No maximum was given, so it is 100"]
+    assert space.replicas() == 0
+
+    space.patch("daskautoscalers", "c", {"spec": {"mode": "Auto"}})
+    space.wait_for_size(len(tasks) // 10)
+
+
+def test_orders_win_over_the_autoscaler_and_deleting_it_keeps_the_size(space):
+    space.cluster(unplaced_workers(4))
+    space.autoscale(0, 4, scaleDownDelay="1h")
+    space.wait_for_reason("waiting 1h before shrinking")
+    space.scale(3)
+    assert "set the count to 3" in space.wait_for_events("ResizedByOrder")[0]
+    space.wait_for_size(3)
+    space.patch("daskautoscalers", "c", {"spec": {"maximum": 2}})
+    space.wait_for_size(2)
+    space.delete("daskautoscalers", "c")
+    space.wait_until_quiet(1)
+    assert space.replicas() == len(space.deployments()) == 2
+
+
+def test_it_still_sizes_when_the_scheduler_blocks_the_probe(space, gate):
+    space.cluster(workers(0), scheduler(env={BLOCKED_HANDLERS: '["run_function"]'}))
+    space.autoscale(0, 1, **QUICK)
+    client = space.connect(0)
+    tasks = gate.submit(client, 2)
+    finish(gate, tasks)
+    client.cancel(tasks)
+    space.wait_for_size(0)
+    assert gate.starts == 2
+
+
+def test_adapt_sizes_a_group_from_outside_and_yields_to_an_autoscaler(space, gate, tmp_path):
+    space.cluster(workers(0))
+    client = space.connect(0)
+    flags = ("--maximum=2", "--scale-down-delay=1", "--data-scale-down-delay=1", f"--namespace={space.name}")
+    where = (f"--scheduler={space.scheduler_ip()}", f"--kubeconfig={space.sandbox.kubeconfig}")
+    space.enter_context(Service(tmp_path / "adapt.log", "adapt", "--target=daskworkergroup/c-default", *flags, *where))
+    tasks = gate.submit(client, 40)
+    until("two at work", lambda: gate.starts == 2)
+    results = scatter(client)
+    finish(gate, tasks)
+    space.wait_for_size(1)
+    assert (gate.starts, lost(client, results + tasks), space.replicas()) == (40, 0, 1)
+
+    space.autoscale(1, 1)
+    assert "DaskAutoscaler c already governs" in space.wait_for_events("AlreadyGoverned")[0]

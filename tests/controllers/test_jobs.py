@@ -1,0 +1,86 @@
+"""A DaskJob runs to a result, whatever its runner does."""
+
+import pytest
+
+from tests.support.specs import ROOT, pod, scheduler, sleeper, unplaced_scheduler, unplaced_workers
+from tests.support.waiting import until
+
+JOB = ("daskjobs", "j")
+
+
+def start_job(space, runner, cluster=None, **fields):
+    cluster = cluster or {"worker": unplaced_workers(1), "scheduler": unplaced_scheduler()}
+    space.create("DaskJob", "j", {"job": {"spec": runner}, "cluster": {"spec": cluster}, **fields})
+
+
+def wait_for_stage(space, stage, name="j"):
+    until(stage, lambda: space.status("daskjobs", name).get("jobStatus") == stage)
+    return space.status("daskjobs", name)
+
+
+def wait_for_clean_up(space):
+    until("the cluster to go", lambda: not space.list("daskclusters") and not space.list("deployments"))
+
+
+def test_the_example_job_computes_on_a_cluster_that_grows_for_it(space):
+    space.kubectl("apply", "-f", str(ROOT / "examples/job.yaml"))
+    status = wait_for_stage(space, "Successful", "squares")
+    assert (status["clusterName"], status["jobRunnerPodName"]) == ("squares", "squares-runner")
+    assert status["startTime"] <= status["endTime"]
+    assert "285" in (space.sandbox.directory / "pods" / space.name / "squares-runner/job.log").read_text().split()
+    wait_for_clean_up(space)
+
+
+def test_a_runner_that_ends_at_once_succeeds_and_the_ttl_removes_the_job(space):
+    start_job(space, pod("job", ["true"]))
+    wait_for_stage(space, "Successful")
+    wait_for_clean_up(space)
+    space.patch(*JOB, {"spec": {"ttlSecondsAfterFinished": 1}})
+    until("the job and its runner to go", lambda: not space.list("daskjobs") and not space.list("pods"))
+
+
+def test_a_sidecar_that_never_exits_does_not_hold_the_job(space):
+    start_job(space, {"containers": sleeper("proxy")["containers"] + pod("job", ["true"])["containers"]})
+    wait_for_stage(space, "Successful")
+    wait_for_clean_up(space)
+    until("the sidecar to stop", lambda: space.status("pods", "j-runner")["phase"] != "Running")
+
+
+def test_a_deleted_runner_fails_the_job(space):
+    start_job(space, sleeper("job"))
+    wait_for_stage(space, "Running")
+    space.delete("pods", "j-runner")
+    space.wait_for(*JOB, "Failed", True, "RunnerDeleted")
+    wait_for_clean_up(space)
+
+
+@pytest.mark.parametrize("policy", ["Never", "OnFailure"])
+def test_failures_are_retried_up_to_the_backoff_limit(space, tmp_path, policy):
+    runs = tmp_path / "runs"
+    start_job(space, pod("job", ["sh", "-c", f"echo >> {runs}; exit 3"]) | {"restartPolicy": policy}, backoffLimit=1)
+    space.wait_for(*JOB, "Failed", True, "BackoffLimitExceeded", "code 3")
+    assert wait_for_stage(space, "Failed")["failed"] == 2
+    assert len(runs.read_text()) >= 2
+
+
+def test_a_job_can_be_suspended_resumed_and_given_a_deadline(space):
+    start_job(space, sleeper("job"), suspend=True)
+    space.wait_for(*JOB, "Suspended", True)
+    assert space.list("pods") == space.list("daskclusters") == []
+    space.patch(*JOB, {"spec": {"suspend": False}})
+    wait_for_stage(space, "Running")
+    space.patch(*JOB, {"spec": {"suspend": True}})
+    until("the runner and the cluster to go", lambda: not space.list("pods") and not space.list("daskclusters"))
+    assert space.status(*JOB)["jobStatus"] == "Running"
+    space.patch(*JOB, {"spec": {"suspend": False, "activeDeadlineSeconds": 2}})
+    space.wait_for(*JOB, "Failed", True, "DeadlineExceeded")
+    wait_for_clean_up(space)
+
+
+def test_the_runner_and_the_scheduler_get_the_quota_before_the_workers(space):
+    space.post("resourcequotas", {"metadata": {"name": "tight"}, "spec": {"hard": {"pods": "3"}}})
+    until("the quota", lambda: space.status("resourcequotas", "tight").get("used"))
+    start_job(space, sleeper("job"), {"worker": unplaced_workers(5), "scheduler": scheduler()})
+    space.wait_for(*JOB, "Ready", False, "QuotaExceeded")
+    components = sorted(each["metadata"]["labels"]["dask.org/component"] for each in space.list("pods"))
+    assert components == ["job-runner", "scheduler", "worker"]

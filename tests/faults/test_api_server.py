@@ -1,0 +1,87 @@
+"""The API server fails, lags, forgets and restarts."""
+
+import random
+
+import pytest
+
+from tests.faults.stories import PATIENCE, STORIES, create, drain, job, play, rollout, scale_up
+from tests.support import api_proxy, chart
+from tests.support.api_proxy import fail, lose_reply
+from tests.support.specs import unplaced_scheduler, unplaced_workers
+from tests.support.waiting import until
+
+WRITE_FAULTS = {"409": fail(409), "429": fail(429), "500": fail(500), "lost-reply": lose_reply()}
+WATCH_FAULTS = {"lag": api_proxy.lag, "410": api_proxy.expire_at_next_change, "silent": api_proxy.go_silent}
+
+
+def sweep(faults, quick):
+    """Every story with every fault; all but the `quick` pairs are for `make soak`."""
+    return [
+        pytest.param(story, fault, marks=() if (story, fault) in quick else pytest.mark.soak)
+        for story in STORIES
+        for fault in faults
+    ]
+
+
+@pytest.mark.parametrize(("story", "fault"), sweep([*WRITE_FAULTS, "mixed"], [(create, "lost-reply"), (drain, "mixed"), (job, "mixed")]))
+def test_half_of_all_writes_fail(story, fault, space, proxy, operator):
+    chance, faults = random.Random(story.__name__), list(WRITE_FAULTS.values()) if fault == "mixed" else [WRITE_FAULTS[fault]]
+
+    def fault_for(request):
+        return chance.choice(faults) if request.is_write and (not proxy.faults or chance.random() < 0.5) else None
+
+    play(story, space, lambda: setattr(proxy, "fault_for", fault_for))
+    assert proxy.faults
+
+
+@pytest.mark.parametrize(("story", "fault"), sweep(WATCH_FAULTS, [(rollout, "lag"), (scale_up, "410")]))
+def test_every_watch_goes_wrong(story, fault, space, proxy, operator):
+    spoilt = set()
+
+    def fault_for(request):
+        watched = request.path.partition("?")[0]
+        if not request.is_watch or (fault == "silent" and watched in spoilt):
+            return None
+        spoilt.add(watched)
+        return WATCH_FAULTS[fault]
+
+    def switch_on():
+        proxy.fault_for = fault_for
+        operator.restart()  # so that its watches are opened afresh
+        until("every watch", lambda: len(spoilt) == 8)
+
+    play(story, space, switch_on)
+
+
+@pytest.mark.parametrize(("story", "fault"), sweep(["rotation"], [(create, "rotation")]))
+def test_the_token_rotates(story, fault, space, proxy, operator, operator_token):
+    def rotate():
+        token = space.sandbox.kubectl("create", "token", chart.RELEASE).strip()
+        space.sandbox.write_kubeconfig(operator.kubeconfig, token, server=proxy.url)
+        proxy.fault_for = lambda request: fail(401) if request.token == operator_token else None
+
+    play(story, space, rotate)
+    assert proxy.faults
+
+
+@pytest.mark.parametrize(("story", "fault"), sweep(["restart"], [(drain, "restart")]))
+def test_the_api_server_restarts(story, fault, space, start_operator):
+    operator = start_operator()
+
+    def restart():
+        space.sandbox.stop_api_server()
+        operator.wait_for_log("cannot watch")
+        space.sandbox.start_api_server()
+
+    play(story, space, restart)
+    assert operator.probe("/healthz") == 200
+
+
+def test_healthz_fails_while_the_watches_cannot_recover(space, proxy, operator):
+    proxy.fault_for = lambda request: fail(500) if request.is_watch else None
+    operator.restart()
+    until("/healthz to fail", lambda: operator.probe("/healthz") == 503, PATIENCE, every=1)
+    proxy.fault_for = lambda request: None
+    space.cluster(unplaced_workers(1), unplaced_scheduler())
+    space.wait_for_size(1)
+    until("/healthz to pass", lambda: operator.probe("/healthz") == 200)

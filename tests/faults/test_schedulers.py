@@ -1,0 +1,67 @@
+"""One tenant's scheduler misbehaves."""
+
+import os
+
+import psutil
+import pytest
+
+from tests.support.specs import ROOT, pod, unplaced_workers, workers
+from tests.support.waiting import until
+from tests.support.work import lost, scatter
+
+ERRORS = {"reset": "unreachable", "garbage": "bad_reply", "wrong-shape": "bad_reply", "gigabyte": "bad_reply", "hang": "slow"}
+
+
+@pytest.fixture
+def mode(space, tmp_path):
+    """Cluster c, whose scheduler the operator reaches only through a proxy that obeys this file."""
+    path = tmp_path / "mode"
+    path.write_text("")
+    # The operator cannot see through the arithmetic, so it calls the default port.
+    real = pod("scheduler", ["sh", "-c", "exec dask scheduler --port $((8785)) --dashboard-address :$((8788))"])
+    proxy = pod("proxy", ["python", str(ROOT / "tests/support/scheduler_proxy.py"), "8786", "8785", str(path)])
+    ports = [{"name": "tcp-comm", "port": 8786}, {"name": "direct", "port": 8785, "targetPort": 8785}]
+    scheduler = {"spec": {"containers": real["containers"] + proxy["containers"]}, "service": {"ports": ports}}
+    space.cluster(workers(2, "c-scheduler:8785"), scheduler)
+    return path
+
+
+def test_it_harms_no_other_cluster_and_loses_nothing_of_its_own(space, operator, mode):
+    space.cluster(unplaced_workers(0), name="other")
+    space.autoscale(0, 9, name="other", cluster="other", minimumWhileConnected=1)
+    space.autoscale(2, 2, scaleDownDelay=0, dataScaleDownDelay=0)
+    client = space.connect(2, address="tcp://{}:8785")
+    results = scatter(client)
+    space.connect(0, "other")
+
+    for size, (fault, kind) in enumerate(ERRORS.items(), start=2):
+        space.wait_for("daskclusters", "c", "Ready", True)
+        before = operator.metric("scheduler_errors_total", cluster="c", kind=kind)
+        mode.write_text(fault)
+        space.patch("daskautoscalers", "other", {"spec": {"minimumWhileConnected": size}})
+        space.wait_for_size(size, "other-default")
+        until(kind, lambda: operator.metric("scheduler_errors_total", cluster="c", kind=kind) > before)  # noqa: B023
+        space.wait_for_reason("holding 2: the scheduler does not answer")
+        mode.write_text("")
+
+    mode.write_text("absurd-target")
+    space.patch("daskautoscalers", "c", {"spec": {"maximum": 3}})
+    assert space.wait_for_reason("at the maximum")["desiredReplicas"] == 3
+    assert lost(client, results) == 0
+    assert operator.metric("scheduler_errors_total", cluster="other", kind="slow") == 0
+
+
+def test_it_restarts_in_the_middle_of_a_drain(space, operator, gate):
+    space.cluster(workers(2))
+    client = space.connect(2)
+    tasks, before = gate.occupy(client), space.deployments()
+    space.scale(1)
+    space.wait_for("daskworkergroups", "c-default", "Draining", True, "Draining", "running 1 task")
+    psutil.Process(client.run_on_scheduler(os.getpid)).kill()
+    client.close()
+    gate.open()
+
+    until("one of the two", lambda: len(space.deployments()) == 1)
+    assert space.connect(1).submit(abs, -len(tasks)).result(timeout=90) == 2
+    assert space.deployments() < before
+    assert space.events("LifoFallback") == []

@@ -1,0 +1,81 @@
+"""The chart, installed by Helm into a real API server."""
+
+import json
+
+import pytest
+
+from tests.support import chart
+from tests.support.program import Service
+from tests.support.specs import CHART, pod, unplaced_scheduler, unplaced_workers
+from tests.support.waiting import until
+
+MONITORS = {"operator": "serviceMonitor", "scheduler": "serviceMonitor", "worker": "podMonitor"}
+
+
+def exercise(space):
+    """Something of each kind, to its end."""
+    cluster = {"spec": {"worker": unplaced_workers(1), "scheduler": unplaced_scheduler()}}
+    space.create("DaskCluster", "c", cluster["spec"])
+    space.autoscale(2, 2)
+    space.create("DaskJob", "j", {"job": {"spec": pod("job", ["true"])}, "cluster": cluster})
+    space.wait_for_size(2)
+    space.wait_for("daskjobs", "j", "Complete", True)
+    space.wait_for_events("ScaledUp")
+    assert [each["requestURI"] for each in space.requests() if each["responseStatus"]["code"] == 403] == []
+
+
+def test_helm_installs_a_working_operator_with_roles_only_under_the_restricted_level(space):
+    home = f"{space.name}-system"
+    labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+    space.call("POST", "/api/v1/namespaces", {"metadata": {"name": home, "labels": labels}})
+    where = (f"--namespace={home}", f"--kubeconfig={space.sandbox.kubeconfig}")
+    space.callback(space.sandbox.kubectl, "delete", "deployments", "--all", f"--namespace={home}")
+    values = {"watchNamespaces": [space.name], "logging": {"format": "json"}}
+    installed = chart.helm("install", "roles", CHART, "--wait", *where, values=values)
+    assert installed.returncode == 0, installed.stderr
+    assert "NOTES" in installed.stdout
+
+    exercise(space)
+    assert space.sandbox.kubectl("get", "clusterroles", "-l", "app.kubernetes.io/instance=roles") == ""
+    (log,) = (space.sandbox.directory / "pods" / home).glob("*/operator.log")
+    assert {json.loads(line)["level"] for line in log.read_text().splitlines()} <= {"info", "warning"}
+
+
+def test_cluster_wide_it_meets_no_refusal(space, operator_token, tmp_path):
+    kubeconfig = space.sandbox.write_kubeconfig(tmp_path / "config", operator_token)
+    space.enter_context(Service(tmp_path / "operator.log", "operator", f"--kubeconfig={kubeconfig}"))
+    exercise(space)
+
+
+@pytest.mark.usefixtures("operator_token")
+def test_the_usual_roles_take_in_the_dask_resources(space):
+    def may(role, verb):
+        attributes = {"namespace": space.name, "verb": verb, "group": "kubernetes.dask.org", "resource": "daskjobs"}
+        review = {"spec": {"user": role, "resourceAttributes": attributes}}
+        return space.call("POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews", review)["status"]["allowed"]
+
+    for role in ("view", "edit", "admin"):
+        space.kubectl("create", "rolebinding", role, f"--clusterrole={role}", f"--user={role}")
+    until("the roles", lambda: may("view", "list") and may("edit", "create") and may("admin", "delete"))
+    assert not may("view", "create")
+
+
+def test_no_secret_can_be_read_by_default():
+    rules = [rule for each in chart.render() for rule in each.get("rules", ())]
+    assert rules
+    assert not any({"secrets", "*"} & set(rule["resources"]) for rule in rules)
+
+
+def test_the_optional_parts_are_off_until_asked_for():
+    optional = {"ServiceMonitor", "PodMonitor", "PrometheusRule", "ConfigMap", "PodDisruptionBudget"}
+    metrics = {part: {kind: {"enabled": True}} for part, kind in MONITORS.items()}
+    metrics |= {"alerts": {"enabled": True}, "dashboard": {"enabled": True}}
+    assert optional.isdisjoint(each["kind"] for each in chart.render())
+    assert optional <= {each["kind"] for each in chart.render(metrics=metrics, replicas=2)}
+
+
+@pytest.mark.parametrize("values", [{"replica": 2}, {"replicas": "two"}, {"logging": {"format": "xml"}}], ids=str)
+def test_a_wrong_value_is_refused_by_name(values):
+    done = chart.helm("template", CHART, "--kube-version=1.34.0", values=values)
+    assert done.returncode
+    assert next(iter(values)) in done.stderr

@@ -1,0 +1,49 @@
+"""`dask-autoscaler demo`, from outside the checkout."""
+
+import os
+import signal
+import subprocess
+import uuid
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from tests.support.program import COMMAND
+from tests.support.waiting import until
+
+
+@pytest.fixture
+def demo(tmp_path):
+    """Afterwards no process, and no file, is left of it."""
+    scratch = tmp_path / uuid.uuid4().hex
+    scratch.mkdir()
+
+    def survivors():
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                found += [process] * (scratch.name in process.cwd())
+        return found
+
+    env = os.environ | {"TMPDIR": str(scratch)}
+    with subprocess.Popen([COMMAND, "demo"], cwd=scratch, env=env, stdout=subprocess.PIPE, text=True) as process:
+        yield process
+        process.kill()
+    until("its processes to end", lambda: not survivors())
+    assert list(scratch.glob("dask-sandbox-*")) == []
+
+
+def test_it_grows_shrinks_and_checks_its_result(demo):
+    output = demo.stdout.read()
+    assert demo.wait() == 0
+    assert "\x1b" not in output
+    assert "via http (idle)" in output
+    assert "Worker pods over time\n  4 |" in output
+    assert "Result checked" in output
+
+
+def test_ctrl_c_leaves_nothing_behind(demo):
+    assert any("Submitting" in line for line in demo.stdout)
+    demo.send_signal(signal.SIGINT)
+    assert demo.wait(90) == 130

@@ -1,0 +1,48 @@
+"""The chart's queries, run by a real Prometheus on a real operator's metrics."""
+
+import json
+import re
+import subprocess
+
+import httpx
+import yaml
+
+from dask_operator.sandbox.binaries import ensure_packages
+from dask_operator.sandbox.processes import free_port, running
+from tests.support.specs import CHART, workers
+from tests.support.waiting import until
+
+ALERTS = CHART / "files/alerts.yaml"
+# The outcomes that the alerts look for need a lost task; the rest of each selector is checked.
+RARE = re.compile(r'outcome=~"[^"]*"')
+
+
+def queries():
+    panels = json.loads((CHART / "files/dashboard.json").read_text())["panels"]
+    shown = (target["expr"] for panel in panels for target in panel["targets"])
+    alerting = (rule["expr"] for group in yaml.safe_load(ALERTS.read_text())["groups"] for rule in group["rules"])
+    return [re.sub(r"\$(namespace|cluster)", ".*", each).replace("$__rate_interval", "1m") for each in (*shown, *alerting)]
+
+
+def test_every_query_runs_and_every_series_that_it_names_exists(space, operator, tmp_path):
+    programs = ensure_packages("prometheus", ["prometheus"])
+    subprocess.run([programs / "promtool", "check", "rules", ALERTS], check=True)
+    job = {"job_name": "operator", "scrape_interval": "1s", "static_configs": [{"targets": [operator.address]}]}
+    (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+    address = f"127.0.0.1:{free_port()}"
+    space.enter_context(running([programs / "prometheus", f"--web.listen-address={address}"], tmp_path / "prometheus.log"))
+
+    space.cluster(workers(0))
+    space.autoscale(0, 1, scaleDownDelay=0)
+    assert space.connect(0).submit(abs, -1).result(timeout=90) == 1
+    space.wait_for_events("WorkerRetired")
+
+    with httpx.Client(base_url=f"http://{address}/api/v1", trust_env=False) as prometheus:
+
+        def ask(query):
+            return prometheus.get("/query", params={"query": query}).raise_for_status().json()["data"]["result"]
+
+        for query in queries():
+            ask(query)
+            for series in re.findall(r"dask_autoscaler_\w+(?:\{[^}]*\})?", RARE.sub('outcome="retired"', query)):
+                until(series, lambda series=series: ask(series))

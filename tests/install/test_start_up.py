@@ -1,0 +1,28 @@
+"""What stops the operator at the start is one line with the mend."""
+
+import json
+
+from dask_operator.sandbox.processes import free_port
+from tests.support.program import complaint, run
+
+LISTEN = "--listen=127.0.0.1:0"
+
+
+def test_no_kubeconfig(tmp_path):
+    assert "set KUBECONFIG" in complaint("operator", LISTEN, env={"HOME": str(tmp_path)})
+
+
+def test_no_api_server(sandbox, tmp_path):
+    kubeconfig = sandbox.write_kubeconfig(tmp_path / "config", "token", server=f"https://127.0.0.1:{free_port()}")
+    assert "check that the cluster is up" in complaint("operator", LISTEN, env={"KUBECONFIG": str(kubeconfig)})
+
+
+def test_no_permissions(space, tmp_path):
+    kubeconfig = space.sandbox.write_kubeconfig(tmp_path / "config", space.kubectl("create", "token", "default").strip())
+    assert "missing RBAC permission to create daskautoscalers" in complaint("operator", LISTEN, f"--kubeconfig={kubeconfig}")
+
+
+def test_status_of_nothing(space):
+    asking = ("status", f"--kubeconfig={space.sandbox.kubeconfig}", f"--namespace={space.name}")
+    assert "there is no DaskCluster 'absent'" in complaint(*asking, "absent")
+    assert json.loads(run(*asking, "--output=json").stdout) == {"clusters": []}

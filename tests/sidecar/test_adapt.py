@@ -1,0 +1,176 @@
+"""`adapt` on an ordinary Deployment, with no more than the Role of examples/sidecar.yaml."""
+
+import os
+import signal
+
+import psutil
+import pytest
+import yaml
+
+from tests.support import specs
+from tests.support.program import Service, complaint
+from tests.support.waiting import until
+from tests.support.work import finish, lost, scatter
+
+EXAMPLE = specs.ROOT / "examples/sidecar.yaml"
+QUICK = ("--scale-down-delay=1", "--data-scale-down-delay=1")
+
+
+def deploy(space, name, replicas, spec):
+    labels = {"app": f"dask-{name}"}
+    template = {"metadata": {"labels": labels}, "spec": spec}
+    body = {"replicas": replicas, "selector": {"matchLabels": labels}, "template": template}
+    space.post("deployments", {"metadata": {"name": name}, "spec": body})
+
+
+def worker_pods(space):
+    return space.list("pods", "app=dask-worker")
+
+
+def replicas(space):
+    return space.get("deployments", "worker")["spec"]["replicas"]
+
+
+def wait_for_size(space, size):
+    until(f"{size} pods", lambda: len(worker_pods(space)) == replicas(space) == size)
+
+
+def start_dask(space, size, *scheduler_flags, scheduler_env=None, **container):
+    deploy(space, "scheduler", 1, specs.scheduler(*scheduler_flags, env=scheduler_env)["spec"])
+    spec = specs.workers(size, "dask:8786", name=())["spec"]
+    spec["containers"][0] |= container
+    deploy(space, "worker", size, spec)
+    return space.connect(size, labels="app=dask-scheduler")
+
+
+@pytest.fixture
+def kubeconfig(space, tmp_path):
+    around = [each for each in yaml.safe_load_all(EXAMPLE.read_text()) if each["kind"] != "Deployment"]
+    space.kubectl("apply", "-f", "-", stdin=yaml.safe_dump_all(around))
+    token = space.kubectl("create", "token", "dask-adapt").strip()
+    return space.sandbox.write_kubeconfig(tmp_path / "kubeconfig", token, space.name)
+
+
+@pytest.fixture
+def adapt(space, kubeconfig, tmp_path):
+    def start(*flags, env=None):
+        scheduler = f"--scheduler={space.scheduler_ip(labels='app=dask-scheduler')}"
+        arguments = ("adapt", "--target=deployment/worker", scheduler, f"--kubeconfig={kubeconfig}", *flags)
+        return space.enter_context(Service(tmp_path / "adapt.log", *arguments, env=env))
+
+    return start
+
+
+def test_the_example_grows_and_shrinks_and_loses_nothing(space, gate):
+    space.kubectl("apply", "-f", str(EXAMPLE))
+    client = space.connect(1, labels="app=dask-scheduler")
+    tasks = gate.submit(client, 60)
+    until("three at work", lambda: gate.starts == 3)
+    results = scatter(client)
+    finish(gate, tasks)
+    wait_for_size(space, 1)
+    assert (gate.starts, lost(client, results + tasks)) == (60, 0)
+    assert len(space.wait_for_events("WorkerRetired", 2)) == 2
+    assert space.events("WrongPodRemoved") == []
+
+
+def test_it_removes_the_very_pod_that_retired_and_finds_the_http_api(space, adapt, gate):
+    routes = {specs.ROUTES: '["distributed.http.scheduler.api"]'}
+    client = start_dask(space, 3, "--dashboard-address=:9999", "--dashboard-prefix=/dask", scheduler_env=routes)
+    busy = sorted(client.nthreads())[1]
+    results, tasks = scatter(client), gate.submit(client, 1, workers=[busy])
+    until("the task", lambda: gate.starts)
+    sidecar = adapt(*QUICK, env={"DASK_AUTOSCALER_MAXIMUM": "3"})
+    wait_for_size(space, 1)
+    assert (list(client.nthreads()), lost(client, results), gate.starts, tasks[0].done()) == ([busy], 0, 1, False)
+    assert sidecar.metric("retirements_total", transport="http", outcome="retired") == 2
+    assert space.events("DefaultMaximum") == []
+
+
+def test_it_waits_while_kubernetes_would_take_an_unready_pod_that_is_at_work(space, adapt, gate):
+    probe = {"exec": {"command": ["sh", "-c", "! test -e $HOME/unready"]}}
+    client = start_dask(space, 2, readinessProbe=probe)
+    busy = next(iter(client.nthreads()))
+    tasks = gate.submit(client, 1, workers=[busy])
+    (home,) = client.run(os.getenv, "HOME", workers=[busy]).values()
+    os.mknod(f"{home}/unready")
+    until("one unready", lambda: sorted(each["status"]["conditions"][0]["status"] for each in worker_pods(space)) == ["False", "True"])
+    adapt(*QUICK).wait_for_log("holding 2: it is running 1 task")
+    os.unlink(f"{home}/unready")
+    wait_for_size(space, 1)
+    assert (list(client.nthreads()), gate.starts, tasks[0].done()) == ([busy], 1, False)
+
+
+def test_it_waits_for_a_rollout(space, adapt):
+    client = start_dask(space, 2)
+    results = scatter(client)
+    space.patch("deployments", "worker", {"spec": {"template": {"spec": specs.NOWHERE}}})
+    until("the new pod", lambda: len(worker_pods(space)) == 3)
+    adapt("--minimum=1", *QUICK).wait_for_log("a rollout of the Deployment is under way")
+    assert replicas(space) == 2
+    space.patch("deployments", "worker", {"spec": {"template": {"spec": {"nodeSelector": None}}}})
+    wait_for_size(space, 1)
+    assert lost(client, results) == 0
+
+
+def test_a_lower_maximum_waits_for_tasks_across_a_restart(space, adapt, gate):
+    client = start_dask(space, 2)
+    tasks = gate.occupy(client)
+    sidecar = adapt("--maximum=1")
+    until("a cordon", lambda: "closing_gracefully" in str(client.scheduler_info()["workers"]))
+    sidecar.process.send_signal(signal.SIGTERM)
+    assert sidecar.process.wait(60) == 0
+    sidecar.start()
+    finish(gate, tasks)
+    wait_for_size(space, 1)
+    assert (gate.starts, lost(client, tasks)) == (2, 0)
+
+
+def test_it_stays_ready_and_carries_on_through_scheduler_and_api_server_restarts(space, adapt):
+    client = start_dask(space, 0, image=specs.MISSING_IMAGE)
+    sidecar = adapt("--maximum=1")
+    sidecar.wait_for_log("no task needs a pod")
+    psutil.Process(client.run_on_scheduler(os.getpid)).kill()
+    client.close()
+    space.sandbox.stop_api_server()
+    sidecar.wait_for_log("lost the scheduler")
+    assert sidecar.probe("/readyz") == 200
+    space.sandbox.start_api_server()
+    waiting = space.connect(0, labels="app=dask-scheduler").submit(abs, -1)
+    until("a pod to be asked for", lambda: replicas(space) == 1)
+    assert not waiting.done()
+
+
+def test_it_changes_nothing_in_a_dry_run_or_beside_an_hpa(space, adapt):
+    tasks = start_dask(space, 0).map(abs, range(100))
+    dry = adapt("--dry-run", "--maximum=2")
+    dry.wait_for_log("Would go from 0 to 2")
+    dry.kill()
+    assert [each["verb"] for each in space.requests() if each["verb"] not in ("get", "list")] == []
+
+    target = {"apiVersion": "apps/v1", "kind": "Deployment", "name": "worker"}
+    space.post("horizontalpodautoscalers", {"metadata": {"name": "cpu"}, "spec": {"scaleTargetRef": target, "maxReplicas": 5}})
+    adapt("--maximum=2")
+    assert "HorizontalPodAutoscaler cpu" in space.wait_for_events("AlreadyGoverned")[0]
+    assert (replicas(space), tasks[0].done()) == (0, False)
+
+
+def test_a_missing_target_or_permission_is_one_line(space, kubeconfig):
+    start = ("adapt", "--target=deployment/worker", f"--kubeconfig={kubeconfig}", "--listen=127.0.0.1:0")
+    assert f"there is no Deployment 'worker' in namespace {space.name}: create it" in complaint(*start)
+    assert "missing RBAC permission to create events" in complaint(*start, "--namespace=default")
+
+
+@pytest.mark.parametrize(
+    ("flags", "mend"),
+    [
+        ([], "--target is missing: give deployment/NAME"),
+        (["--target=statefulset/a"], "not supported: give deployment/NAME or daskworkergroup/NAME"),
+        (["--target=deployment/a,b=c"], "not a Kubernetes name"),
+        (["--target=deployment/a", "--minimum=3", "--maximum=2"], "--minimum: 3 is above the maximum of 2"),
+        (["--target=deployment/a", "--drain-timeout=soon"], "--drain-timeout: 'soon' is not a duration"),
+        (["--target=deployment/a", "--scheduler=tls://localhost"], "needs a client certificate"),
+    ],
+)
+def test_a_bad_flag_is_one_line_that_names_the_mend(flags, mend):
+    assert mend in complaint("adapt", "--listen=127.0.0.1:0", *flags)

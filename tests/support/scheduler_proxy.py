@@ -1,0 +1,67 @@
+"""Runs in a scheduler's pod, on the port that the operator calls, and does to it what a file says.
+
+Usage: scheduler_proxy.py PORT REAL_PORT MODE_FILE. Workers and clients go to the real port.
+"""
+
+import asyncio
+import os
+import struct
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+IP = os.environ["SANDBOX_POD_IP"]
+
+
+def framed(message):
+    frame = msgspec.msgpack.encode(message)
+    return struct.pack("<QQQ", 16 + len(frame), 1, len(frame)) + frame
+
+
+async def read_frames(reader):
+    header = await reader.readexactly(8)
+    return header + await reader.readexactly(struct.unpack("<Q", header)[0])
+
+
+async def spoil(mode, request, reply, writer):
+    if mode == "hang":
+        await asyncio.Event().wait()
+    elif mode == "reset":
+        writer.transport.abort()
+    elif mode == "garbage":
+        writer.write(bytes(range(256)))
+    elif mode == "wrong-shape":
+        writer.write(framed({"workers": "many"}))
+    elif mode == "gigabyte":
+        writer.write(struct.pack("<QQQ", 16 + 2**30, 1, 2**30))
+        for _ in range(1024):
+            writer.write(bytes(2**20))
+            await writer.drain()
+    elif mode == "absurd-target" and b"dask_autoscaler_load" in request and b"run_function" not in request:
+        demand = {"tasks": 2**62, "seconds": 1e30, "resources": {}}
+        writer.write(framed({"demands": [demand], "clients": 1, "busy": [], "stranded": 0}))
+    else:
+        writer.write(reply)
+
+
+async def serve(reader, writer):
+    with suppress(OSError, asyncio.IncompleteReadError):
+        real_reader, real_writer = await asyncio.open_connection(IP, int(sys.argv[2]))
+        try:
+            while True:
+                real_writer.write(request := await read_frames(reader))
+                reply = await read_frames(real_reader)
+                await spoil(Path(sys.argv[3]).read_text(), request, reply, writer)  # noqa: ASYNC240
+        finally:
+            real_writer.close()
+    writer.close()
+
+
+async def main():
+    await (await asyncio.start_server(serve, IP, int(sys.argv[1]))).serve_forever()
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

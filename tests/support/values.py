@@ -1,0 +1,49 @@
+"""The engine's values, made briefly."""
+
+import msgspec
+
+from dask_autoscaler.fleet import Goal, Member
+from dask_autoscaler.kube.objects import Pod, PodSpec
+from dask_autoscaler.retirement.situation import Situation
+from dask_autoscaler.scheduler.reports import Snapshot, Worker
+
+GB = 10**9
+NOW = 10_000.0
+
+
+def pod_spec(*args, env=None, limits=None, **container):
+    variables = [{"name": key, "value": value} for key, value in (env or {}).items()]
+    own = {"name": "main", "args": args, "env": variables, "resources": {"limits": limits or {}}}
+    return msgspec.convert({"containers": [own | container]}, PodSpec)
+
+
+def pod(name, ip=None, spec=None, phase="Running", metadata=None, **status):
+    body = {
+        "metadata": {"name": name, "uid": name, **(metadata or {})},
+        "spec": msgspec.to_builtins(spec or PodSpec()),
+        "status": {"phase": phase, "podIPs": [{"ip": ip}] if ip else [], **status},
+    }
+    return msgspec.convert(body, Pod)
+
+
+def joined(name, created=0, *, tasks=0, held=0, cordoned=False, memory=10 * GB, **fields):
+    status = "closing_gracefully" if cordoned else "running"
+    worker = Worker(name, name, status, memory_limit=memory, held_bytes=held, running=tasks, assigned=tasks)
+    return Member(name, name, created, pod(name), (worker,), **fields)
+
+
+def unjoined(name, created=0, *, running=False, **fields):
+    return Member(name, name, created, pod(name, phase="Running" if running else "Pending"), **fields)
+
+
+def survey(members, protected=(), others=()):
+    """As a scheduler would answer: the idle and the emptiest rank first."""
+    workers = (*(worker for member in members for worker in member.workers), *others)
+    ranked = sorted(workers, key=lambda worker: (worker.busy, worker.held_bytes))
+    ranking = tuple(worker.address for worker in ranked if worker.address not in protected)
+    return Snapshot(NOW, workers, busy=any(worker.busy for worker in workers), surveyed=True, ranking=ranking)
+
+
+def situation(members, goal, **fields):
+    goal = Goal(goal) if isinstance(goal, int) else goal
+    return Situation(**{"now": NOW, "members": members, "goal": goal, "survey": survey(members)} | fields)

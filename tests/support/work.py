@@ -1,0 +1,69 @@
+"""Work whose loss or repetition can be counted."""
+
+import os
+import time
+import uuid
+
+from tests.support.waiting import until
+
+
+class Gate:
+    """Tasks that run until the test lets them end, and that leave a file each time that they start."""
+
+    def __init__(self, directory):
+        self._starts = directory / f"starts-{uuid.uuid4().hex}"
+        self._starts.mkdir()
+        self._opened = self._starts.with_suffix(".open")
+
+    def task(self, secede=False):
+        starts, opened = self._starts, self._opened
+
+        def wait(value):
+            import distributed
+
+            (starts / uuid.uuid4().hex).touch()
+            if secede:
+                distributed.secede()
+            while not opened.exists():
+                time.sleep(0.05)
+            return value
+
+        return wait
+
+    def submit(self, client, count, secede=False, **options):
+        return client.map(self.task(secede), range(count), pure=False, **options)
+
+    def occupy(self, client, secede=False):
+        """One running task on each worker, free to start again on any other."""
+        before, addresses = self.starts, list(client.nthreads())
+        tasks = []
+        for address in addresses:
+            tasks += self.submit(client, 1, secede, workers=[address], allow_other_workers=True)
+            until("the task to start", lambda: self.starts == before + len(tasks))
+        return tasks
+
+    def open(self):
+        self._opened.touch()
+
+    @property
+    def starts(self):
+        return len(list(self._starts.iterdir()))
+
+
+def scatter(client, each=3, size=10_000):
+    """Results that cannot be computed again, on every worker."""
+    return [
+        client.scatter(os.urandom(size), workers=[address], hash=False)
+        for address in client.nthreads()
+        for _ in range(each)
+    ]
+
+
+def lost(client, futures):
+    holders = client.who_has(futures)
+    return sum(not holders.get(future.key) for future in futures)
+
+
+def finish(gate, tasks):
+    gate.open()
+    until("the tasks to end", lambda: all(task.done() for task in tasks))

@@ -1,0 +1,86 @@
+"""From a spec to its children."""
+
+import ast
+
+import dask
+import distributed  # noqa: F401 (it loads Dask's default settings)
+import msgspec
+import pytest
+
+from dask_operator.manifests.default_group import default_group
+from dask_operator.manifests.ports import scheduler_ports
+from dask_operator.manifests.scheduler import scheduler_deployment, scheduler_service
+from dask_operator.manifests.workers import WorkerTemplate
+from dask_operator.resources.cluster import Cluster
+from dask_operator.resources.workergroup import WorkerGroup
+from tests.support.specs import ROUTES, env_of, scheduler, workers
+from tests.support.values import pod_spec
+
+
+def cluster(worker=None, scheduling=None, **metadata):
+    spec = {"worker": worker or workers(1), "scheduler": scheduling or scheduler()}
+    return msgspec.convert({"metadata": {"name": "c", "namespace": "n", "uid": "u", **metadata}, "spec": spec}, Cluster)
+
+
+def worker_deployment(of):
+    return WorkerTemplate(of, msgspec.convert(default_group(of), WorkerGroup)).deployment("0123456789")
+
+
+def hook_of(worker):
+    return worker_deployment(cluster(worker))["spec"]["template"]["spec"]["containers"][0].get("lifecycle")
+
+
+def test_a_worker_has_the_names_labels_and_variables_of_dask_kubernetes():
+    made = worker_deployment(cluster(labels={"team": "a", "helm.sh/chart": "x"}))
+    assert made["metadata"]["name"] == "c-default-worker-0123456789"
+    ours = {"dask.org/cluster-name": "c", "dask.org/workergroup-name": "c-default", "dask.org/component": "worker"}
+    ours["dask.org/worker-id"] = "0123456789"
+    assert made["spec"]["selector"]["matchLabels"] == ours
+    assert made["spec"]["template"]["metadata"]["labels"] == ours | {"team": "a", "sidecar.istio.io/inject": "false"}
+    assert list(env_of(made).items())[-2:] == [
+        ("DASK_WORKER_NAME", "c-default-worker-0123456789"),
+        ("DASK_SCHEDULER_ADDRESS", "tcp://c-scheduler.n.svc:8786"),
+    ]
+
+
+def test_the_users_own_variables_and_labels_win():
+    worker = workers(1, env={"DASK_WORKER_NAME": "mine"}, metadata={"labels": {"sidecar.istio.io/inject": "true"}})
+    made = worker_deployment(cluster(worker))
+    assert env_of(made)["DASK_WORKER_NAME"] == "mine"
+    assert made["spec"]["template"]["metadata"]["labels"]["sidecar.istio.io/inject"] == "true"
+
+
+def test_the_hand_over_hook_can_be_turned_off_and_displaces_no_other():
+    assert "preStop" in hook_of(workers(1))
+    assert hook_of(workers(1, handOverOnEviction=False)) is None
+    worker, own = workers(1), {"preStop": {"httpGet": {"port": 80}}}
+    worker["spec"]["containers"][0]["lifecycle"] = own
+    assert hook_of(worker) == own
+
+
+def test_the_http_api_is_off_unless_asked_for_and_keeps_the_other_routes():
+    def routes(**settings):
+        return env_of(scheduler_deployment(cluster(scheduling=scheduler(**settings)))).get(ROUTES)
+
+    api = "distributed.http.scheduler.api"
+    assert routes() is None
+    assert ast.literal_eval(routes(httpApi=True)) == [*dask.config.get("distributed.scheduler.http.routes"), api]
+    assert ast.literal_eval(routes(httpApi=True, env={ROUTES: '["mine"]'})) == ["mine", api]
+
+
+@pytest.mark.parametrize(
+    ("flags", "ports"),
+    [
+        ((), (8786, 8787, "")),
+        (("--port=9000", "--dashboard-address", ":9001", "--dashboard-prefix", "dask/"), (9000, 9001, "/dask")),
+        (("--host", "tcp://[::]:9000", "--dashboard-address", "[::]:9001"), (9000, 9001, "")),
+    ],
+)
+def test_the_schedulers_ports_come_from_its_command(flags, ports):
+    found = scheduler_ports(pod_spec("dask", "scheduler", *flags), {})
+    assert (found.comm, found.dashboard, found.http_prefix) == ports
+
+
+def test_a_service_always_has_a_port_for_dasks_protocol():
+    made = scheduler_service(cluster(scheduling=scheduler(service={"ports": [{"port": 80, "targetPort": 8787}]})))
+    assert [(port["name"], port["port"]) for port in made["spec"]["ports"]] == [("http-dashboard", 80), ("tcp-comm", 8786)]

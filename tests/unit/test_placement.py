@@ -1,0 +1,43 @@
+"""Worker -> pod, never by guessing."""
+
+import pytest
+from msgspec.structs import replace
+
+from dask_autoscaler.placement import place_workers
+from dask_autoscaler.scheduler.reports import Worker
+from tests.support.values import pod, pod_spec
+
+
+def named(name, host_network=False):
+    spec = pod_spec("dask", "worker", "--name", "$(DASK_WORKER_NAME)", env={"DASK_WORKER_NAME": name})
+    return replace(spec, host_network=host_network)
+
+
+@pytest.mark.parametrize(("ip", "address"), [("10.0.0.1", "tcp://10.0.0.1:1"), ("fd00::1", "tls://[fd00::1]:1")])
+def test_an_address_settles_it_whatever_the_name_says(ip, address):
+    worker = Worker(address, name="b")
+    assert place_workers([worker], [pod("a", ip, named("a")), pod("b", "10.0.0.2", named("b"))]).by_pod == {"a": [worker]}
+
+
+def test_on_the_hosts_network_the_name_decides_and_a_pods_workers_stay_together():
+    pods = [pod(name, "10.0.0.1", named(name, host_network=True)) for name in "ab"]
+    workers = [Worker("tcp://10.0.0.1:1", "b-0"), Worker("tcp://10.0.0.1:2", "b-1")]
+    assert place_workers(workers, pods).by_pod == {"b": workers}
+
+
+def test_a_stranger_is_left_alone_and_may_be_an_unnamed_pods_worker():
+    unnamed, other = pod("a", "10.0.0.1", pod_spec("dask", "worker")), pod("b", "10.0.0.2", named("b"))
+    placement = place_workers([Worker("tcp://gateway:1", "tcp://gateway:1")], [unnamed, other])
+    assert placement.by_pod == {}
+    assert placement.might_hide_in(unnamed)
+    assert not placement.might_hide_in(other)
+
+
+def test_another_groups_worker_casts_no_doubt():
+    unnamed = pod("a", "10.0.0.1", pod_spec("dask", "worker"))
+    assert not place_workers([Worker("tcp://10.0.0.9:1")], [unnamed], {"10.0.0.9"}).might_hide_in(unnamed)
+
+
+def test_a_finished_pod_does_not_claim_its_reused_address():
+    pods = [pod("old", "10.0.0.1", phase="Failed"), pod("new", "10.0.0.1")]
+    assert list(place_workers([Worker("tcp://10.0.0.1:1")], pods).by_pod) == ["new"]

@@ -1,0 +1,34 @@
+"""Rules of the tree itself."""
+
+import re
+
+import pytest
+import yaml
+
+from tests.support.program import run
+from tests.support.specs import CHART, ROOT
+from tools.generate import generated_files
+
+
+@pytest.mark.parametrize("path", generated_files(), ids=lambda path: path.name)
+def test_generated_files_match_the_code(path):
+    assert path.read_text() == generated_files()[path], "run `make generate`"
+
+
+def test_the_command_prints_the_charts_crds():
+    printed = {each["metadata"]["name"]: each for each in yaml.load_all(run("crds").stdout, yaml.CSafeLoader)}
+    committed = [yaml.load(path.read_text(), yaml.CSafeLoader) for path in (CHART / "crds").iterdir()]
+    assert printed == {each["metadata"]["name"]: each for each in committed}
+
+
+def test_the_engine_knows_nothing_of_the_operator():
+    sources = list((ROOT / "autoscaler").rglob("*.py"))
+    assert sources
+    assert [path for path in sources if re.search(r"(from|import) dask_operator", path.read_text())] == []
+
+
+def test_every_link_between_documents_leads_somewhere():
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+    links = [page.parent / link for page in pages for link in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())]
+    assert links
+    assert [link for link in links if not link.exists()] == []

@@ -1,0 +1,56 @@
+"""What a pod offers, read from its command."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dask_autoscaler.scheduler.reports import Worker
+from dask_autoscaler.sizing.shape import Shape, ShapeOverride, shape_from_spec
+from tests.support.values import GB, pod_spec
+
+FOUR = Shape(threads=4)
+
+
+@pytest.mark.parametrize(
+    ("spec", "shape"),
+    [
+        (pod_spec("dask", "worker", "--nthreads", "4"), FOUR),
+        (pod_spec("/opt/conda/bin/dask-worker", "--nthreads=4"), FOUR),
+        (pod_spec("worker", "--nthreads", "4"), FOUR),
+        (pod_spec("--nthreads", "4", command=["python", "-m", "distributed.cli.dask_worker"]), FOUR),
+        (pod_spec("sh", "-c", "pip install x --nthreads 9 && exec dask worker \\\n --nthreads 4; echo"), FOUR),
+        (pod_spec("bash", "-lc", "dask worker --nthreads ${N:-4}"), FOUR),
+        (pod_spec("sh", "-c", 'dask worker --nthreads "$N"', env={"N": 4}), FOUR),
+        (pod_spec("dask", "worker", "--nthreads", "$(N)", env={"N": "4"}), FOUR),
+        (pod_spec("dask", "worker", limits={"cpu": "3500m"}), FOUR),
+        (pod_spec("dask", "worker"), Shape()),
+        (pod_spec("dask", "worker", "--nworkers", "2", limits={"cpu": 8, "memory": "8G"}), Shape(2, 4, 4 * GB)),
+        (pod_spec("dask", "worker", "--nworkers", "auto", limits={"cpu": 8}), Shape(4, 2)),
+        (pod_spec("dask", "worker", "--memory-limit", "9GB", limits={"memory": "2G"}), Shape(memory=2 * GB)),
+        (pod_spec("dask", "worker", "--resources", "GPU=2 RAM=1e9"), Shape(resources={"GPU": 2, "RAM": 1e9})),
+        (pod_spec("dask", "worker", env={"DASK_DISTRIBUTED__WORKER__RESOURCES__GPU": 1}), Shape(resources={"gpu": 1})),
+    ],
+)
+def test_the_command_is_understood_however_it_is_written(spec, shape):
+    assert shape_from_spec(spec) == shape
+
+
+def test_workers_that_have_joined_know_better_and_a_field_better_still():
+    seen = Shape(threads=1).as_seen([Worker("a", threads=8, memory_limit=GB, resources={"GPU": 1})] * 2)
+    assert seen == Shape(2, 8, GB, {"GPU": 1})
+    assert seen.overridden(ShapeOverride(threads=3)) == Shape(2, 3, GB, {"GPU": 1})
+
+
+WORDS = st.one_of(
+    st.sampled_from(["dask", "worker", "sh", "-c", "--nthreads", "--nworkers", "--memory-limit", "--resources", "auto"]),
+    st.sampled_from(["-3", "0", "1e999", "nan", "GPU=inf", "$(A)", "${A:-", "'", ";", "0.0", "٣", "9" * 5000]),
+    st.text(),
+)
+
+
+@given(st.lists(WORDS, max_size=10), WORDS, WORDS, WORDS)
+def test_no_command_breaks_the_reader(words, variable, cpu, memory):
+    for args in (words, ["sh", "-c", " ".join(["dask", "worker", *words])]):
+        shape = shape_from_spec(pod_spec(*args, env={"A": variable}, limits={"cpu": cpu, "memory": memory}))
+        assert shape.slots({}) >= 1
+        assert shape.memory is None or shape.memory > 0
