@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Other releases, which the tests run beside the installed one.
 OTHERS := $(addprefix $(VENV)/others/,distributed-2024.1.0 distributed-2025.1.0 dask-kubernetes-2026.3.0)
 
-.PHONY: demo test soak lint generate
+.PHONY: demo test soak bench lint generate
 
 demo: $(VENV)/has-demo
 	@$(BIN)/dask-autoscaler demo
@@ -15,6 +15,9 @@ test: $(VENV)/has-dev $(OTHERS)
 
 soak: $(VENV)/has-dev
 	$(BIN)/pytest --numprocesses 4 --dist worksteal -m soak
+
+bench: $(VENV)/has-dev $(OTHERS)
+	$(BIN)/python -m benchmarks
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .

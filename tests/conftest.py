@@ -20,6 +20,7 @@ def pytest_runtest_makereport(item, call):
     report = yield
     if call.when == "call" and report.failed and "space" in item.funcargs:
         report.sections.append(("namespace", item.funcargs["space"].describe()))
+        report.sections += [(log.name, log.read_text()[-5000:]) for log in item.funcargs["tmp_path"].glob("*.log")]
     return report
 
 
@@ -40,7 +41,8 @@ def operator_token(sandbox):
 
 
 @pytest.fixture
-def space(sandbox):
+def space(sandbox, tmp_path):
+    """The logs in `tmp_path` are shown when the test fails."""
     with Space(sandbox) as made:
         yield made
 

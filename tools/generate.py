@@ -8,6 +8,7 @@ from dask_autoscaler.kube.objects import Json
 from dask_operator.resources.crds import DEFINITIONS
 from dask_operator.resources.schema import KUBERNETES_SCHEMAS
 from dask_operator.sandbox.control_plane import open_sandbox
+from tools import reference
 
 ROOT = Path(__file__).parent.parent
 ANY_SCALAR = {"x-kubernetes-preserve-unknown-fields": True}
@@ -37,8 +38,13 @@ def kubernetes_schemas(openapi: Json) -> Json:
 
 
 def generated_files() -> dict[Path, str]:
-    crds = ROOT / "charts/dask-autoscaler/crds"
-    return {crds / f"{each.resource.plural}.yaml": each.as_yaml() for each in DEFINITIONS}
+    chart, pages = ROOT / "charts/dask-autoscaler", ROOT / "docs/reference"
+    return {chart / f"crds/{each.resource.plural}.yaml": each.as_yaml() for each in DEFINITIONS} | {
+        pages / "resources.md": reference.resources_page(),
+        pages / "commands.md": reference.commands_page(),
+        pages / "chart.md": reference.chart_page(chart / "values.yaml"),
+        pages / "metrics.md": reference.metrics_page(),
+    }
 
 
 def main() -> None:

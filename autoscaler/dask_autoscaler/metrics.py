@@ -13,7 +13,7 @@ _GROUP = (*_CLUSTER, "group")
 _SECONDS = (1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)
 
 DESIRED_PODS = Gauge("dask_autoscaler_desired_pods", "Pods that the group should have.", _GROUP)
-PODS = Gauge("dask_autoscaler_pods", "Pods that the group has, by state.", (*_GROUP, "state"))
+PODS = Gauge("dask_autoscaler_pods", "Pods that the group has: joined, starting or leaving.", (*_GROUP, "state"))
 DECISIONS = Counter("dask_autoscaler_decisions", "Changes of the desired size, by reason.", (*_GROUP, "reason"))
 STARTUP = Histogram(
     "dask_autoscaler_startup_seconds",
@@ -24,11 +24,14 @@ STARTUP = Histogram(
 DRAIN = Histogram("dask_autoscaler_drain_seconds", "From choosing a pod until its removal.", _GROUP, buckets=_SECONDS)
 RETIREMENTS = Counter(
     "dask_autoscaler_retirements",
-    "Attempts to remove a pod, by the way taken and how they ended.",
+    "Attempts to remove a pod. Transport: http, rpc or lifo. Outcome: retired, never_joined, refused, timed_out or "
+    "unconfirmed. Cause: idle, order, rollout or eviction.",
     (*_GROUP, "transport", "outcome", "cause"),
 )
 SCHEDULER_ERRORS = Counter(
-    "dask_autoscaler_scheduler_errors", "Failed requests to a scheduler, by kind.", (*_CLUSTER, "kind")
+    "dask_autoscaler_scheduler_errors",
+    "Failed requests to a scheduler: not_listening, unreachable, slow, bad_reply or unsupported.",
+    (*_CLUSTER, "kind"),
 )
 WATCH_FAILURE = Gauge("dask_autoscaler_watch_failing_seconds", "How long the worst watch has been failing.")
 

@@ -24,7 +24,10 @@ def test_a_cluster_becomes_ready_and_then_costs_no_request_even_across_a_restart
 def test_clusters_made_at_once_are_running_without_waiting_for_pods(space):
     for number in range(12):
         space.cluster(unplaced_workers(1), unplaced_scheduler(), name=f"c{number}")
-    until("all Running", lambda: all(each.get("status", {}).get("phase") == "Running" for each in space.list("daskclusters")))
+    until(
+        "all Running",
+        lambda: all(each.get("status", {}).get("phase") == "Running" for each in space.list("daskclusters")),
+    )
     assert "didn't match" in space.wait_for("daskclusters", "c0", "Ready", False, "Unschedulable")
     until("24 Deployments", lambda: len(space.list("deployments")) == 24)
 
@@ -44,7 +47,11 @@ def test_deleted_children_come_back_and_go_with_their_cluster(space):
     (worker,) = until("a worker", space.deployments)
     space.delete("deployments", worker)
     until("another worker", lambda: len(space.deployments() - {worker}) == 1)
-    for plural, name in (("deployments", "c-scheduler"), ("services", "c-scheduler"), ("daskworkergroups", "c-default")):
+    for plural, name in (
+        ("deployments", "c-scheduler"),
+        ("services", "c-scheduler"),
+        ("daskworkergroups", "c-default"),
+    ):
         uid = space.get(plural, name)["metadata"]["uid"]
         space.delete(plural, name)
         until(f"{plural} back", lambda: uid not in str(space.find(plural, name) or uid))  # noqa: B023

@@ -53,7 +53,9 @@ def test_a_shuffle_is_waited_for_and_not_restarted(space, gate):
 
     ones = array.ones((8, 8), chunks=(1, 8)).map_blocks(hold_one_chunk, meta=np.empty((0, 0)))
     total = client.compute(ones.rechunk((8, 1), method="p2p").sum())
-    until("the shuffle", lambda: client.run_on_scheduler(lambda dask_scheduler: not dask_scheduler.workers_to_close(n=2)))
+    until(
+        "the shuffle", lambda: client.run_on_scheduler(lambda dask_scheduler: not dask_scheduler.workers_to_close(n=2))
+    )
     until("the held chunk", lambda: gate.starts)
     space.scale(1)
     space.wait_for(*GROUP, "Draining", True, saying="shuffle")

@@ -66,7 +66,12 @@ def test_the_grace_period_is_a_limit(space):
     space.cluster(workers(0), shutdownGracePeriod=2)
     client = space.connect(0)
     waiting = client.submit(abs, -1)
-    until("the task to wait", lambda: client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.unrunnable) + len(dask_scheduler.queued)))
+    until(
+        "the task to wait",
+        lambda: client.run_on_scheduler(
+            lambda dask_scheduler: len(dask_scheduler.unrunnable) + len(dask_scheduler.queued)
+        ),
+    )
     space.delete("daskclusters", "c")
     until("the cluster to go", lambda: not space.list("daskclusters"))
     assert "ran out" in space.wait_for_events("ShutdownTimedOut")[0]

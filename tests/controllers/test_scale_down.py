@@ -86,7 +86,10 @@ def test_with_no_scheduler_the_newest_go_unless_the_fallback_is_off(space, opera
 
 
 def test_a_scheduler_that_speaks_only_http_still_retires(space):
-    space.cluster(workers(2), scheduler(httpApi=True, env={BLOCKED_HANDLERS: NO_RPC[BLOCKED_HANDLERS].replace('"identity", ', "")}))
+    space.cluster(
+        workers(2),
+        scheduler(httpApi=True, env={BLOCKED_HANDLERS: NO_RPC[BLOCKED_HANDLERS].replace('"identity", ', "")}),
+    )
     client = space.connect(2)
     results = scatter(client)
     space.scale(1)

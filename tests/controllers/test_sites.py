@@ -40,7 +40,9 @@ def test_tls(space, tmp_path):
     dask_settings = {"CA_FILE": ca, "CLIENT__CERT": cert, "CLIENT__KEY": key}
     env = {f"DASK_DISTRIBUTED__COMM__TLS__{name}": path for name, path in dask_settings.items()}
     where = (f"--scheduler=tls://{space.scheduler_ip()}", f"--kubeconfig={space.sandbox.kubeconfig}", f"-n{space.name}")
-    with Service(tmp_path / "adapt.log", "adapt", "--target=daskworkers/c-default", "--dry-run", *where, env=env) as adapt:
+    with Service(
+        tmp_path / "adapt.log", "adapt", "--target=daskworkers/c-default", "--dry-run", *where, env=env
+    ) as adapt:
         adapt.wait_for_log("no task needs a pod")
 
 

@@ -99,5 +99,7 @@ def play(story, space, switch_on):
     space.wait_until_quiet()
 
     done = (each for each in space.requests()[before:] if each["responseStatus"]["code"] < 300)
-    changes = (f"{each['verb']} {each['objectRef']['resource']}" for each in done if each["verb"] in ("create", "delete"))
+    changes = (
+        f"{each['verb']} {each['objectRef']['resource']}" for each in done if each["verb"] in ("create", "delete")
+    )
     assert Counter(change for change in changes if change != "create events") == expected

@@ -23,9 +23,14 @@ def sweep(faults, quick):
     ]
 
 
-@pytest.mark.parametrize(("story", "fault"), sweep([*WRITE_FAULTS, "mixed"], [(create, "lost-reply"), (drain, "mixed"), (job, "mixed")]))
+@pytest.mark.parametrize(
+    ("story", "fault"), sweep([*WRITE_FAULTS, "mixed"], [(create, "lost-reply"), (drain, "mixed"), (job, "mixed")])
+)
 def test_half_of_all_writes_fail(story, fault, space, proxy, operator):
-    chance, faults = random.Random(story.__name__), list(WRITE_FAULTS.values()) if fault == "mixed" else [WRITE_FAULTS[fault]]
+    chance, faults = (
+        random.Random(story.__name__),
+        list(WRITE_FAULTS.values()) if fault == "mixed" else [WRITE_FAULTS[fault]],
+    )
 
     def fault_for(request):
         return chance.choice(faults) if request.is_write and (not proxy.faults or chance.random() < 0.5) else None

@@ -51,7 +51,9 @@ def test_one_crash_after_each_write_in_turn(story, sandbox, operator_token, tmp_
     for turn in itertools.count():
         with Space(sandbox) as space, ApiProxy(sandbox) as proxy:
             kubeconfig = sandbox.write_kubeconfig(tmp_path / "kubeconfig", operator_token, server=proxy.url)
-            with Service(tmp_path / f"{turn}.log", "operator", f"--kubeconfig={kubeconfig}", f"-n{space.name}") as operator:
+            with Service(
+                tmp_path / f"{turn}.log", "operator", f"--kubeconfig={kubeconfig}", f"-n{space.name}"
+            ) as operator:
                 if not play_with_crashes(story, space, proxy, operator, turn.__eq__):
                     break  # it has run out of writes, so that was a clean run
     record_property("crashes", turn)

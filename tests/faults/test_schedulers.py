@@ -5,24 +5,24 @@ import os
 import psutil
 import pytest
 
-from tests.support.specs import ROOT, pod, unplaced_workers, workers
+from tests.support.specs import proxied_scheduler, unplaced_workers, workers
 from tests.support.waiting import until
 from tests.support.work import lost, scatter
 
-ERRORS = {"reset": "unreachable", "garbage": "bad_reply", "wrong-shape": "bad_reply", "gigabyte": "bad_reply", "hang": "slow"}
+ERRORS = {
+    "reset": "unreachable",
+    "garbage": "bad_reply",
+    "wrong-shape": "bad_reply",
+    "gigabyte": "bad_reply",
+    "hang": "slow",
+}
 
 
 @pytest.fixture
 def mode(space, tmp_path):
     """Cluster c, whose scheduler the operator reaches only through a proxy that obeys this file."""
     path = tmp_path / "mode"
-    path.write_text("")
-    # The operator cannot see through the arithmetic, so it calls the default port.
-    real = pod("scheduler", ["sh", "-c", "exec dask scheduler --port $((8785)) --dashboard-address :$((8788))"])
-    proxy = pod("proxy", ["python", str(ROOT / "tests/support/scheduler_proxy.py"), "8786", "8785", str(path)])
-    ports = [{"name": "tcp-comm", "port": 8786}, {"name": "direct", "port": 8785, "targetPort": 8785}]
-    scheduler = {"spec": {"containers": real["containers"] + proxy["containers"]}, "service": {"ports": ports}}
-    space.cluster(workers(2, "c-scheduler:8785"), scheduler)
+    space.cluster(workers(2, "c-scheduler:8785"), proxied_scheduler(path))
     return path
 
 

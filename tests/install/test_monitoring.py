@@ -21,7 +21,9 @@ def queries():
     panels = json.loads((CHART / "files/dashboard.json").read_text())["panels"]
     shown = (target["expr"] for panel in panels for target in panel["targets"])
     alerting = (rule["expr"] for group in yaml.safe_load(ALERTS.read_text())["groups"] for rule in group["rules"])
-    return [re.sub(r"\$(namespace|cluster)", ".*", each).replace("$__rate_interval", "1m") for each in (*shown, *alerting)]
+    return [
+        re.sub(r"\$(namespace|cluster)", ".*", each).replace("$__rate_interval", "1m") for each in (*shown, *alerting)
+    ]
 
 
 def test_every_query_runs_and_every_series_that_it_names_exists(space, operator, tmp_path):
@@ -30,7 +32,9 @@ def test_every_query_runs_and_every_series_that_it_names_exists(space, operator,
     job = {"job_name": "operator", "scrape_interval": "1s", "static_configs": [{"targets": [operator.address]}]}
     (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
     address = f"127.0.0.1:{free_port()}"
-    space.enter_context(running([programs / "prometheus", f"--web.listen-address={address}"], tmp_path / "prometheus.log"))
+    space.enter_context(
+        running([programs / "prometheus", f"--web.listen-address={address}"], tmp_path / "prometheus.log")
+    )
 
     space.cluster(workers(0))
     space.autoscale(0, 1, scaleDownDelay=0)

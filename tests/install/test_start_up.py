@@ -18,8 +18,12 @@ def test_no_api_server(sandbox, tmp_path):
 
 
 def test_no_permissions(space, tmp_path):
-    kubeconfig = space.sandbox.write_kubeconfig(tmp_path / "config", space.kubectl("create", "token", "default").strip())
-    assert "missing RBAC permission to create daskautoscalers" in complaint("operator", LISTEN, f"--kubeconfig={kubeconfig}")
+    kubeconfig = space.sandbox.write_kubeconfig(
+        tmp_path / "config", space.kubectl("create", "token", "default").strip()
+    )
+    assert "missing RBAC permission to create daskautoscalers" in complaint(
+        "operator", LISTEN, f"--kubeconfig={kubeconfig}"
+    )
 
 
 def test_status_of_nothing(space):

@@ -4,7 +4,6 @@ Clients of one release cannot speak to schedulers of another, so the work is put
 """
 
 import os
-import subprocess
 import sys
 from contextlib import aclosing
 from dataclasses import replace
@@ -50,7 +49,9 @@ def start(request, tmp_path):
         serve = [ROOT / "tests/support/dask_processes.py", endpoint.host, endpoint.rpc_port, endpoint.http_port]
         work = ["-c", WORK, endpoint.authority(endpoint.rpc_port), tmp_path / "opened"]
         for arguments in (serve, work):
-            process = running([sys.executable, *map(str, arguments)], tmp_path / "dask.log", os.environ | THRIFT | older | env)
+            process = running(
+                [sys.executable, *map(str, arguments)], tmp_path / "dask.log", os.environ | THRIFT | older | env
+            )
             process.__enter__()
             request.addfinalizer(lambda process=process: process.__exit__(None, None, None))
         return endpoint

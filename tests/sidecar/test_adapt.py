@@ -94,7 +94,10 @@ def test_it_waits_while_kubernetes_would_take_an_unready_pod_that_is_at_work(spa
     tasks = gate.submit(client, 1, workers=[busy])
     (home,) = client.run(os.getenv, "HOME", workers=[busy]).values()
     os.mknod(f"{home}/unready")
-    until("one unready", lambda: sorted(each["status"]["conditions"][0]["status"] for each in worker_pods(space)) == ["False", "True"])
+    until(
+        "one unready",
+        lambda: sorted(each["status"]["conditions"][0]["status"] for each in worker_pods(space)) == ["False", "True"],
+    )
     adapt(*QUICK).wait_for_log("holding 2: it is running 1 task")
     os.unlink(f"{home}/unready")
     wait_for_size(space, 1)
@@ -149,7 +152,9 @@ def test_it_changes_nothing_in_a_dry_run_or_beside_an_hpa(space, adapt):
     assert [each["verb"] for each in space.requests() if each["verb"] not in ("get", "list")] == []
 
     target = {"apiVersion": "apps/v1", "kind": "Deployment", "name": "worker"}
-    space.post("horizontalpodautoscalers", {"metadata": {"name": "cpu"}, "spec": {"scaleTargetRef": target, "maxReplicas": 5}})
+    space.post(
+        "horizontalpodautoscalers", {"metadata": {"name": "cpu"}, "spec": {"scaleTargetRef": target, "maxReplicas": 5}}
+    )
     adapt("--maximum=2")
     assert "HorizontalPodAutoscaler cpu" in space.wait_for_events("AlreadyGoverned")[0]
     assert (replicas(space), tasks[0].done()) == (0, False)

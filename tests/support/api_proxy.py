@@ -61,7 +61,9 @@ class _Exchange(BaseHTTPRequestHandler):
     do_GET = do_POST = do_PATCH = do_DELETE = handle_request
 
     def forward(self):
-        headers = {name: self.headers[name] for name in ("Authorization", "Content-Type", "User-Agent") if name in self.headers}
+        headers = {
+            name: self.headers[name] for name in ("Authorization", "Content-Type", "User-Agent") if name in self.headers
+        }
         return self.server.upstream.stream(self.command, self.path, content=self.body, headers=headers)
 
     def relay(self, lag=0.0):

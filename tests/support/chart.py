@@ -24,6 +24,8 @@ def render(namespace="default", **values):
 
 def grant(sandbox, namespace="default", **values):
     """Apply the chart's service account and roles, and return a token for them."""
-    access = [each for each in render(namespace, **values) if each["kind"] == "ServiceAccount" or "Role" in each["kind"]]
+    access = [
+        each for each in render(namespace, **values) if each["kind"] == "ServiceAccount" or "Role" in each["kind"]
+    ]
     sandbox.kubectl("apply", "-f", "-", stdin=yaml.safe_dump_all(access))
     return sandbox.kubectl("create", "token", RELEASE, f"--namespace={namespace}", "--duration=24h").strip()

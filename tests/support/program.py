@@ -17,7 +17,9 @@ COMMAND = str(Path(sys.executable).with_name("dask-autoscaler"))
 
 def run(*arguments, env=None):
     environment = {key: value for key, value in os.environ.items() if not key.startswith("KUBE")} | (env or {})
-    return subprocess.run([COMMAND, *map(str, arguments)], env=environment, capture_output=True, text=True, timeout=PATIENCE)
+    return subprocess.run(
+        [COMMAND, *map(str, arguments)], env=environment, capture_output=True, text=True, timeout=PATIENCE
+    )
 
 
 def complaint(*arguments, env=None):
@@ -43,8 +45,7 @@ class Service:
     def __exit__(self, *_):
         self.kill()
         self._http.close()
-        print(self.log)
-        assert "Traceback" not in self.log
+        assert self.log.count("Traceback") == 0, self.log[:3000]
 
     def start(self):
         self.address = f"127.0.0.1:{free_port()}"

@@ -46,6 +46,11 @@ class Space(ExitStack):
     def list(self, plural, labels=""):
         return self.call("GET", self.path(plural), labelSelector=labels)["items"]
 
+    def count(self, plural):
+        """Without fetching them all."""
+        page = self.call("GET", self.path(plural), limit=1)
+        return len(page["items"]) + page["metadata"].get("remainingItemCount", 0)
+
     def names(self, plural, labels=""):
         return {each["metadata"]["name"] for each in self.list(plural, labels)}
 
@@ -111,7 +116,9 @@ class Space(ExitStack):
         """Return the condition's message, once it is as described."""
 
         def matching():
-            found = next((each for each in self.status(plural, name).get("conditions", ()) if each["type"] == condition), {})
+            found = next(
+                (each for each in self.status(plural, name).get("conditions", ()) if each["type"] == condition), {}
+            )
             wanted = found.get("status") == str(status) and reason in (None, found.get("reason"))
             return wanted and saying in found.get("message", "") and found
 

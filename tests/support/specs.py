@@ -52,6 +52,16 @@ def unplaced_scheduler(**settings):
     return scheduler(pod_fields=NOWHERE, **settings)
 
 
+def proxied_scheduler(mode):
+    """The operator reaches it only through scheduler_proxy.py, which obeys the file `mode`. Others use port 8785."""
+    mode.write_text("")
+    # The operator cannot see through the arithmetic, so it calls the default port.
+    real = pod("scheduler", ["sh", "-c", "exec dask scheduler --port $((8785)) --dashboard-address :$((8788))"])
+    proxy = pod("proxy", ["python", str(ROOT / "tests/support/scheduler_proxy.py"), "8786", "8785", str(mode)])
+    ports = [{"name": "tcp-comm", "port": 8786}, {"name": "direct", "port": 8785}]
+    return {"spec": {"containers": real["containers"] + proxy["containers"]}, "service": {"ports": ports}}
+
+
 def sleeper(name):
     """A pod that runs and never speaks to anyone."""
     return pod(name, ["sleep", "600"])

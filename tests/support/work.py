@@ -35,11 +35,10 @@ class Gate:
 
     def occupy(self, client, secede=False):
         """One running task on each worker, free to start again on any other."""
-        before, addresses = self.starts, list(client.nthreads())
-        tasks = []
-        for address in addresses:
+        before, tasks = self.starts, []
+        for address in client.nthreads():
             tasks += self.submit(client, 1, secede, workers=[address], allow_other_workers=True)
-            until("the task to start", lambda: self.starts == before + len(tasks))
+        until("the tasks to start", lambda: self.starts == before + len(tasks))
         return tasks
 
     def open(self):

@@ -83,4 +83,7 @@ def test_the_schedulers_ports_come_from_its_command(flags, ports):
 
 def test_a_service_always_has_a_port_for_dasks_protocol():
     made = scheduler_service(cluster(scheduling=scheduler(service={"ports": [{"port": 80, "targetPort": 8787}]})))
-    assert [(port["name"], port["port"]) for port in made["spec"]["ports"]] == [("http-dashboard", 80), ("tcp-comm", 8786)]
+    assert [(port["name"], port["port"]) for port in made["spec"]["ports"]] == [
+        ("http-dashboard", 80),
+        ("tcp-comm", 8786),
+    ]

@@ -16,7 +16,9 @@ def named(name, host_network=False):
 @pytest.mark.parametrize(("ip", "address"), [("10.0.0.1", "tcp://10.0.0.1:1"), ("fd00::1", "tls://[fd00::1]:1")])
 def test_an_address_settles_it_whatever_the_name_says(ip, address):
     worker = Worker(address, name="b")
-    assert place_workers([worker], [pod("a", ip, named("a")), pod("b", "10.0.0.2", named("b"))]).by_pod == {"a": [worker]}
+    assert place_workers([worker], [pod("a", ip, named("a")), pod("b", "10.0.0.2", named("b"))]).by_pod == {
+        "a": [worker]
+    }
 
 
 def test_on_the_hosts_network_the_name_decides_and_a_pods_workers_stay_together():

@@ -28,7 +28,7 @@ def test_the_engine_knows_nothing_of_the_operator():
 
 
 def test_every_link_between_documents_leads_somewhere():
-    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
     links = [page.parent / link for page in pages for link in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())]
     assert links
     assert [link for link in links if not link.exists()] == []

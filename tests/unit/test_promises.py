@@ -64,7 +64,12 @@ class Fleet(RuleBasedStateMachine):
         self.release, self.goal = release, replace(self.goal, max_surge=limits[0], max_unavailable=limits[1])
         self.run_pass()
 
-    @rule(place=PLACES, tasks=st.integers(0, 2), held=st.integers(0, 4), kind=st.sampled_from(["", "", "shuffle", "actor"]))
+    @rule(
+        place=PLACES,
+        tasks=st.integers(0, 2),
+        held=st.integers(0, 4),
+        kind=st.sampled_from(["", "", "shuffle", "actor"]),
+    )
     def load(self, place, tasks, held, kind):
         for pod in self.pods[place : place + 2]:
             if pod.cordoned:
@@ -105,7 +110,9 @@ class Fleet(RuleBasedStateMachine):
         for _ in range(40):
             self.all_join()
             self.time_passes(TIMEOUT, 1)
-        assert [(pod.release, pod.drain) for pod in self.pods if pod.drain is None] == [(self.release, None)] * self.goal.replicas
+        assert [(pod.release, pod.drain) for pod in self.pods if pod.drain is None] == [
+            (self.release, None)
+        ] * self.goal.replicas
         assert all(pod.drain is None or pod.drain.cause is Cause.IDLE for pod in self.pods)
 
     def run_pass(self):
@@ -164,7 +171,9 @@ class Fleet(RuleBasedStateMachine):
     def ask_scheduler(self, pod):
         progress = replace(self.progress.get(pod.uid, Progress()), called_at=self.now, as_called=self.member(pod))
         refused = pod.actor or (pod.held and not self.recipients(pod))
-        self.progress[pod.uid] = replace(progress, refusals=progress.refusals + 1, refused_at=self.now) if refused else progress
+        self.progress[pod.uid] = (
+            replace(progress, refusals=progress.refusals + 1, refused_at=self.now) if refused else progress
+        )
         return not refused
 
     def hand_over(self, pod):

@@ -42,7 +42,9 @@ def test_workers_that_have_joined_know_better_and_a_field_better_still():
 
 
 WORDS = st.one_of(
-    st.sampled_from(["dask", "worker", "sh", "-c", "--nthreads", "--nworkers", "--memory-limit", "--resources", "auto"]),
+    st.sampled_from(
+        ["dask", "worker", "sh", "-c", "--nthreads", "--nworkers", "--memory-limit", "--resources", "auto"]
+    ),
     st.sampled_from(["-3", "0", "1e999", "nan", "GPU=inf", "$(A)", "${A:-", "'", ";", "0.0", "٣", "9" * 5000]),
     st.text(),
 )

@@ -25,7 +25,11 @@ def annotated(name, value, **metadata):
 
 def test_hashes_never_change_since_that_would_restart_every_pod():
     worker_hash = WorkerTemplate(CLUSTER, msgspec.convert(default_group(CLUSTER), WorkerGroup)).spec_hash
-    assert (scheduler_hash(CLUSTER), service_hash(CLUSTER), worker_hash) == ('feb9a67edf82dcba', '1b6a0091014e2672', 'd0ccaacd4fb63857')
+    assert (scheduler_hash(CLUSTER), service_hash(CLUSTER), worker_hash) == (
+        "feb9a67edf82dcba",
+        "1b6a0091014e2672",
+        "d0ccaacd4fb63857",
+    )
 
 
 def test_a_drain():
@@ -48,5 +52,7 @@ def test_what_was_handed_down():
 def test_what_was_copied_to_the_default_group():
     group = default_group(CLUSTER)
     group["spec"]["worker"]["replicas"] = 7
-    group["metadata"]["annotations"] = {"autoscaler.dask.org/copied": '{"replicas":2,"spec":"feb9a67edf82dcba","settings":"e10808d43975dc40"}'}
+    group["metadata"]["annotations"] = {
+        "autoscaler.dask.org/copied": '{"replicas":2,"spec":"feb9a67edf82dcba","settings":"e10808d43975dc40"}'
+    }
     assert default_group_change(CLUSTER, msgspec.convert(group, WorkerGroup), withhold_pod_spec=False) is None

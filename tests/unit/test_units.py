@@ -22,7 +22,9 @@ def test_a_formatted_duration_reads_back(seconds):
     assert parse_duration(format_duration(seconds)) == seconds
 
 
-@pytest.mark.parametrize(("written", "size"), [("4GB", 4e9), ("4 GiB", 4 << 30), ("4Gi", 4 << 30), ("4e9", 4e9), (7, 7)])
+@pytest.mark.parametrize(
+    ("written", "size"), [("4GB", 4e9), ("4 GiB", 4 << 30), ("4Gi", 4 << 30), ("4e9", 4e9), (7, 7)]
+)
 def test_memory_is_read_in_dasks_spelling_and_kubernetes(written, size):
     assert parse_bytes(written) == size
 

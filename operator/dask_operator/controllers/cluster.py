@@ -162,5 +162,9 @@ class ClusterController(Controller[Cluster]):
         status = cluster_status.describe(cluster, children, monitor, groups, blocked, up_to_date, idle_due)
         new_phase = status.phase != cluster.status.phase
         # Just after our own start, the stored status knows more than we do.
-        if new_phase or blocked or not (monitor.asking or any(each and not each.conditions for each in groups.values())):
+        if (
+            new_phase
+            or blocked
+            or not (monitor.asking or any(each and not each.conditions for each in groups.values()))
+        ):
             self.statuses.publish(cluster, status, urgent=new_phase)

@@ -106,7 +106,7 @@ class WorkerGroupController(Controller[WorkerGroup]):
             status = group_status.describe(template, state, roster, monitor, spec_hash is None, blocked)
             self._report(group, state, status)
         if monitor.snapshot and state.census.expects_arrival(now):
-            monitor.refresh(state, partial(self.world.wake_group, group.key), ARRIVAL_POLL_INTERVAL)
+            monitor.refresh(group.key, partial(self.world.wake_group, group.key), ARRIVAL_POLL_INTERVAL)
         if blocked:
             blocked.retry_if_worthwhile()
         if state.drainer.active:

@@ -67,7 +67,17 @@ class Sandbox:
     def install_crds(self) -> None:
         crds = json.dumps({"apiVersion": "v1", "kind": "List", "items": [each.manifest() for each in DEFINITIONS]})
         self.kubectl("apply", "--server-side", "--force-conflicts", "-f", "-", stdin=crds)
-        self.kubectl("wait", "--for=condition=Established", "crd", "--all")
+        self.wait_for_crds()
+
+    def wait_for_crds(self) -> None:
+        """Not with `kubectl wait`, which fails on a CRD that has no conditions yet."""
+        assert self._api_server
+        with self.client() as client:
+
+            def served() -> bool:
+                return all(client.get(each.resource.path()).is_success for each in DEFINITIONS)
+
+            wait_until_up("CRDs", served, self._api_server, self.directory / "kube-apiserver.log")
 
     def start_api_server(self) -> None:
         flags = {

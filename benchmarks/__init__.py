@@ -1,0 +1,1 @@
+"""Measurements in the sandbox: `python -m benchmarks [NAME...]`. docs/performance.md gives the figures."""

@@ -1,0 +1,57 @@
+"""Prints a Markdown table for each benchmark that is named, or for all. Nothing else should be running."""
+
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from benchmarks import comparisons, growth, resilience
+from benchmarks.stage import OURS, THEIRS, Figures, Stage, open_stage
+
+
+def compare(benchmark: Callable[[Stage], Figures]) -> dict[str, Figures]:
+    return {operator: _measure(benchmark, operator) for operator in (THEIRS, OURS)}
+
+
+def grow(benchmark: Callable[..., Figures], *sizes: int) -> dict[str, Figures]:
+    return {str(size): _measure(partial(benchmark, size=size)) for size in sizes}
+
+
+def alone(benchmark: Callable[[Stage], Figures]) -> dict[str, Figures]:
+    return {OURS: _measure(benchmark)}
+
+
+BENCHMARKS = {
+    "reaction": partial(compare, comparisons.reaction),
+    "elastic": partial(compare, comparisons.elastic),
+    "many": partial(compare, comparisons.many),
+    "quiet": partial(compare, comparisons.quiet),
+    "clusters": partial(grow, growth.clusters, 100, 1000),
+    "group": partial(grow, growth.group, 200, 2000),
+    "flood": partial(alone, resilience.flood),
+    "handover": partial(alone, resilience.handover),
+    "sidecar": partial(alone, resilience.sidecar),
+}
+
+
+def _measure(benchmark: Callable[[Stage], Figures], operator: str = OURS) -> Figures:
+    with open_stage(operator) as stage:
+        return benchmark(stage)
+
+
+def _print_table(name: str, columns: Mapping[str, Figures]) -> None:
+    first, *others = columns.values()
+    rows = [[name, *columns, *["ratio"] * len(others)]]
+    rows.append(["---"] * len(rows[0]))
+    for figure, base in first.items():
+        values = (
+            f"{each[figure]:.{0 if each[figure] >= 100 or each[figure] % 1 == 0 else 2}f}" for each in columns.values()
+        )
+        rows.append([figure, *values, *(f"{each[figure] / base:.2f}" if base else "" for each in others)])
+    print(*(f"| {' | '.join(row)} |" for row in rows), sep="\n", end="\n\n", flush=True)
+
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - BENCHMARKS.keys():
+        sys.exit(f"there is no benchmark {', '.join(unknown)}: choose from {', '.join(BENCHMARKS)}")
+    for chosen in sys.argv[1:] or BENCHMARKS:
+        _print_table(chosen, BENCHMARKS[chosen]())

@@ -1,0 +1,61 @@
+"""A fresh sandbox with one operator in it, and what that operator costs."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import psutil
+
+from dask_operator.sandbox.control_plane import open_sandbox
+from dask_operator.sandbox.processes import running
+from tests.support import incumbent
+from tests.support.space import Space
+from tests.support.waiting import until
+
+Figures = dict[str, float]
+OURS, THEIRS = "dask-autoscaler", "dask-kubernetes"
+
+
+@dataclass(frozen=True)
+class Stage:
+    space: Space
+    operator: psutil.Process
+
+
+@contextmanager
+def open_stage(operator: str = OURS) -> Iterator[Stage]:
+    with open_sandbox() as sandbox, Space(sandbox) as space:
+        space.kubectl("create", "serviceaccount", "measured")
+        binding = ("measured", "--clusterrole=cluster-admin", f"--serviceaccount={space.name}:measured")
+        sandbox.kubectl("create", "clusterrolebinding", *binding)
+        token = space.kubectl("create", "token", "measured", "--duration=2h").strip()
+        kubeconfig = sandbox.write_kubeconfig(sandbox.directory / "measured.kubeconfig", token)
+        ours = [sys.executable, "-m", "dask_operator", "operator", "--listen=127.0.0.1:0"]
+        command, env = (ours, {}) if operator == OURS else (incumbent.COMMAND, incumbent.environment(space))
+        log = sandbox.directory / "operator.log"
+        with running(command, log, env | {"KUBECONFIG": str(kubeconfig)}) as process:
+            until("the operator", lambda: "watching" in log.read_text() or "authentication has" in log.read_text())
+            yield Stage(space, psutil.Process(process.pid))
+
+
+class Meter:
+    """The operator's requests and CPU time since this was made, and its memory now."""
+
+    def __init__(self, stage: Stage) -> None:
+        self._operator, self._audit_log = stage.operator, stage.space.sandbox.audit_log
+        self._cpu, self._offset = self._cpu_seconds(), self._audit_log.stat().st_size
+
+    def read(self) -> Figures:
+        with self._audit_log.open() as log:
+            log.seek(self._offset)
+            entries = [json.loads(line) for line in log if line.endswith("\n")]
+        return {
+            "API requests": sum(each["verb"] != "watch" and "measured" in each["user"]["username"] for each in entries),
+            "CPU seconds": self._cpu_seconds() - self._cpu,
+            "resident MB": self._operator.memory_info().rss / 2**20,
+        }
+
+    def _cpu_seconds(self) -> float:
+        return float(sum(self._operator.cpu_times()[:2]))

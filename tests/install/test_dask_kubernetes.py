@@ -1,0 +1,109 @@
+"""Beside the real dask-kubernetes: its client works unchanged, and its live objects are taken over."""
+
+import json
+import subprocess
+import sys
+
+import yaml
+
+from dask_operator.sandbox.control_plane import open_sandbox
+from dask_operator.sandbox.processes import running
+from tests.support import incumbent
+from tests.support.program import Service, complaint, run
+from tests.support.space import Space
+from tests.support.specs import ROOT, env_of, pod, scheduler, workers
+from tests.support.waiting import until
+from tests.support.work import lost, scatter
+
+GATEWAY_CRD = {
+    "apiVersion": "apiextensions.k8s.io/v1",
+    "kind": "CustomResourceDefinition",
+    "metadata": {"name": "daskclusters.gateway.dask.org"},
+    "spec": {
+        "group": "gateway.dask.org",
+        "scope": "Namespaced",
+        "names": {"kind": "DaskCluster", "plural": "daskclusters"},
+        "versions": [
+            {"name": "v1alpha1", "served": True, "storage": True, "schema": {"openAPIV3Schema": {"type": "object"}}}
+        ],
+    },
+}
+
+
+def fields(schema, path=""):
+    inner = schema.get("items", schema)
+    for name, field in inner.get("properties", {}).items():
+        yield f"{path}.{name}"
+        yield from fields(field, f"{path}.{name}")
+
+
+def test_kube_cluster_creates_adapts_scales_reconnects_and_closes(space, operator):
+    script = [sys.executable, ROOT / "tests/support/kube_cluster_script.py", space.name]
+    subprocess.run(script, env=incumbent.environment(space), check=True, timeout=240)
+    until("everything to go", lambda: not space.list("deployments") and not space.list("daskclusters"))
+
+
+def test_every_field_and_column_of_theirs_is_kept():
+    ours = {each["metadata"]["name"]: each["spec"] for each in yaml.load_all(run("crds").stdout, yaml.CSafeLoader)}
+    for path in incumbent.crds().iterdir():
+        crd = yaml.load(path.read_text(), yaml.CSafeLoader)
+        (old,), (new,) = crd["spec"]["versions"], ours.pop(crd["metadata"]["name"])["versions"]
+        dropped = set(fields(old["schema"]["openAPIV3Schema"])) - set(fields(new["schema"]["openAPIV3Schema"]))
+        assert sorted(dropped) == []
+        columns = [[each["name"] for each in version.get("additionalPrinterColumns", ())] for version in (old, new)]
+        assert columns[1][: len(columns[0])] == columns[0]
+    assert not ours
+
+
+def test_takeover_restarts_nothing_and_can_be_undone(tmp_path):
+    with open_sandbox(crds=False) as sandbox:
+        start = ("operator", f"--kubeconfig={sandbox.kubeconfig}")
+        assert "CRDs are not installed: run `dask-autoscaler crds |" in complaint(*start, "--listen=127.0.0.1:0")
+        sandbox.kubectl("apply", "--server-side", "-f", str(incumbent.crds()))
+        sandbox.wait_for_crds()
+        with Space(sandbox) as space:
+            with running(incumbent.COMMAND, tmp_path / "kopf.log", incumbent.environment(space)):
+                client, results = set_the_scene(space, tmp_path / "released")
+            pods = space.names("pods")
+
+            assert "is outdated" in complaint(*start, "--listen=127.0.0.1:0")
+            sandbox.kubectl("apply", "--server-side", "--force-conflicts", "-f", "-", stdin=run("crds").stdout)
+            sandbox.kubectl("apply", "-f", "-", stdin=json.dumps(GATEWAY_CRD))
+            with Service(tmp_path / "operator.log", *start):
+                space.wait_for("daskclusters", "c", "WorkersReady", True)
+                space.wait_for("daskclusters", "c", "UpToDate", False, "IgnoredEdits")
+                space.wait_until_quiet()
+                assert (space.names("pods"), space.replicas()) == (pods, 2)
+                assert not any(each["metadata"].get("finalizers") for each in space.list("daskclusters"))
+
+                (tmp_path / "released").touch()
+                until("the job to end", lambda: space.status("daskjobs", "j")["jobStatus"] == "Successful")
+                space.scale(1)
+                space.wait_for_size(1)
+                space.edit(worker={"spec": workers(1, env={"RELEASE": "3"})["spec"]})
+                until("the edit", lambda: [env_of(each).get("RELEASE") for each in space.pods()] == ["3"])
+                assert lost(client, results) == 0
+
+            pods = space.names("pods", "dask.org/cluster-name=c")
+            with running(incumbent.COMMAND, tmp_path / "kopf.log", incumbent.environment(space)):
+                space.scale(2)
+                until("dask-kubernetes to add a worker", lambda: len(client.nthreads()) == 2)
+            assert pods < space.names("pods")
+
+
+def set_the_scene(space, released):
+    """A cluster that has been scaled, and edited to no effect; and a job that is running."""
+
+    def parts(name, replicas):
+        return {"worker": workers(replicas), "scheduler": scheduler(service=incumbent.service(name))}
+
+    space.create("DaskCluster", "c", parts("c", 1), labels={"team": "a"})
+    runner = pod("job", ["sh", "-c", f"until [ -e {released} ]; do sleep 0.1; done"])
+    space.create("DaskJob", "j", {"job": {"spec": runner}, "cluster": {"spec": parts("j", 0)}})
+    space.connect(1)
+    space.scale(2)
+    client = space.connect(2)
+    space.edit(worker={"spec": workers(1, env={"RELEASE": "2"})["spec"]})
+    until("the job to run", lambda: space.status("daskjobs", "j").get("jobStatus") == "Running")
+    space.scheduler_ip("j")
+    return client, scatter(client)
