@@ -11,10 +11,10 @@ demo: $(VENV)/has-demo
 
 test: $(VENV)/has-dev $(OTHERS)
 	$(BIN)/python -m dask_operator.sandbox.binaries
-	$(BIN)/pytest --numprocesses 4 --dist worksteal -m "not soak"
+	$(BIN)/pytest --numprocesses 4 -m "not soak"
 
 soak: $(VENV)/has-dev
-	$(BIN)/pytest --numprocesses 4 --dist worksteal -m soak
+	$(BIN)/pytest --numprocesses 4 -m soak
 
 bench: $(VENV)/has-dev $(OTHERS)
 	$(BIN)/python -m benchmarks

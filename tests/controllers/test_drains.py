@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from dask import array
+from dask import array, config
 
 from tests.support.specs import BLOCKED_HANDLERS, scheduler, workers
 from tests.support.waiting import until
@@ -46,13 +46,14 @@ def test_a_seceded_task_is_waited_for(space, gate):
 
 def test_a_shuffle_is_waited_for_and_not_restarted(space, gate):
     space.cluster(workers(2))
-    client, wait = space.connect(2), gate.task()
+    client, hold = space.connect(2), gate.task()
 
     def hold_one_chunk(chunk, block_id=None):
-        return wait(chunk) if block_id == (7, 0) else chunk
+        return hold(chunk) if block_id == (7, 0) else chunk
 
     ones = array.ones((8, 8), chunks=(1, 8)).map_blocks(hold_one_chunk, meta=np.empty((0, 0)))
-    total = client.compute(ones.rechunk((8, 1), method="p2p").sum())
+    with config.set({"array.chunk-size": "64B"}):  # or the chunks would be merged before the shuffle
+        total = client.compute(ones.rechunk((8, 1), method="p2p").sum())
     until(
         "the shuffle", lambda: client.run_on_scheduler(lambda dask_scheduler: not dask_scheduler.workers_to_close(n=2))
     )
@@ -67,32 +68,32 @@ def test_a_shuffle_is_waited_for_and_not_restarted(space, gate):
 
 def test_a_refused_candidate_is_kept_and_the_next_one_goes(space):
     class Counter:
-        def ping(self):
-            return "pong"
+        count = 0
 
     space.cluster(workers(2))
     client = space.connect(2)
     host, other = client.nthreads()
-    actor = client.submit(Counter, actor=True, workers=[host]).result()
+    actor = client.submit(Counter, actor=True, workers=[host])
+    until("the actor", actor.done)
     results = [client.scatter(bytes(1_000_000), workers=[other])]  # so that the actor's host ranks first
     space.scale(1)
     space.wait_for_size(1)
     assert list(client.nthreads()) == [host]
-    assert (actor.ping().result(), lost(client, results)) == ("pong", 0)
+    assert lost(client, [actor, *results]) == 0
     assert host in space.wait_for_events("RetirementRefused")[0]
 
 
 def test_results_that_would_not_fit_hold_their_pod(space):
     space.cluster(workers(2, "--memory-limit", "500MB"))
     client = space.connect(2)
-    results = [client.submit(np.ones, 16_000_000, workers=[each], pure=False) for each in client.nthreads()]
+    results = [client.submit(np.ones, 20_000_000, workers=[each], pure=False) for each in client.nthreads()]
 
     def reported():
         return all(each["metrics"]["managed_bytes"] > 1e8 for each in client.scheduler_info()["workers"].values())
 
     until("the heartbeats", reported)
     space.scale(1)
-    space.wait_for(*GROUP, "Draining", True, "NoCandidate", "128.0 MB of results would not fit")
+    space.wait_for(*GROUP, "Draining", True, "NoCandidate", "160.0 MB of results would not fit")
     assert lost(client, results) == 0
     client.cancel(results)
     space.wait_for_size(1)
@@ -156,11 +157,12 @@ def test_deleting_a_group_drains_it(space, gate):
 @pytest.mark.parametrize("what", ["cluster", "namespace"])
 def test_deleting_everything_does_not_wait_for_a_drain(space, gate, what):
     space.cluster(workers(0))
-    space.group("extra", workers(1, pod_fields={"terminationGracePeriodSeconds": 600 if what == "cluster" else 5}))
+    space.group("extra", workers(1, pod_fields={"terminationGracePeriodSeconds": 600 if what == "cluster" else 2}))
     client = space.connect(1)
     tasks = gate.occupy(client)
     until("the finalizer", lambda: space.get("daskworkergroups", "extra")["metadata"].get("finalizers"))
     space.call("DELETE", space.path("daskclusters", "c") if what == "cluster" else f"/api/v1/namespaces/{space.name}")
     until("the groups to go", lambda: not space.list("daskworkergroups") and not space.list("deployments"))
-    until("the workers' hooks to let go", lambda: "Closing" in space.describe() or not space.pods("extra"))
     assert tasks[0].status != "finished"
+    gate.open()  # Dask itself does not exit while a task runs
+    until("the workers' hooks to let go", lambda: not space.pods("extra"))

@@ -7,7 +7,7 @@ from tests.support.waiting import until
 from tests.support.work import lost, scatter
 
 ONLY_HTTP = {BLOCKED_HANDLERS: '["retire_workers"]'}
-NO_RPC = {BLOCKED_HANDLERS: '["retire_workers", "identity", "workers_to_close", "run_function", "processing"]'}
+NO_RANKING = {BLOCKED_HANDLERS: '["retire_workers", "workers_to_close", "processing", "check_idle"]'}
 
 
 @pytest.mark.parametrize(
@@ -16,6 +16,7 @@ NO_RPC = {BLOCKED_HANDLERS: '["retire_workers", "identity", "workers_to_close", 
         pytest.param(workers(3), 1, scheduler(), "rpc", id="defaults"),
         pytest.param(workers(2, nanny=True), 1, scheduler(httpApi=True), "http", id="http-api"),
         pytest.param(workers(2), 1, scheduler(httpApi=True, env=ONLY_HTTP), "http", id="only-http-retires"),
+        pytest.param(workers(2), 1, scheduler(httpApi=True, env=NO_RANKING), "http", id="no-ranking"),
         pytest.param(workers(2, name=()), 1, scheduler(), "rpc", id="unnamed"),
         pytest.param(workers(2, "--nworkers", "2", nanny=True), 2, scheduler(), "rpc", id="two-processes"),
     ],
@@ -83,16 +84,3 @@ def test_with_no_scheduler_the_newest_go_unless_the_fallback_is_off(space, opera
     assert operator.metric("retirements_total", transport="lifo") == 2
     space.wait_for("daskworkergroups", "careful", "Draining", True, saying="does not answer")
     assert len(space.deployments("careful")) == 1
-
-
-def test_a_scheduler_that_speaks_only_http_still_retires(space):
-    space.cluster(
-        workers(2),
-        scheduler(httpApi=True, env={BLOCKED_HANDLERS: NO_RPC[BLOCKED_HANDLERS].replace('"identity", ', "")}),
-    )
-    client = space.connect(2)
-    results = scatter(client)
-    space.scale(1)
-    space.wait_for_size(1)
-    assert lost(client, results) == 0
-    assert "via http" in space.wait_for_events("WorkerRetired")[0]

@@ -15,6 +15,7 @@ from tests.support.specs import ROOT, env_of, pod, scheduler, workers
 from tests.support.waiting import until
 from tests.support.work import lost, scatter
 
+REMOVED_FROM_KUBERNETES = (".topologyKeys", ".metadata.clusterName")
 GATEWAY_CRD = {
     "apiVersion": "apiextensions.k8s.io/v1",
     "kind": "CustomResourceDefinition",
@@ -39,7 +40,7 @@ def fields(schema, path=""):
 
 def test_kube_cluster_creates_adapts_scales_reconnects_and_closes(space, operator):
     script = [sys.executable, ROOT / "tests/support/kube_cluster_script.py", space.name]
-    subprocess.run(script, env=incumbent.environment(space), check=True, timeout=240)
+    subprocess.run(script, env=incumbent.environment(space), check=True, timeout=150)
     until("everything to go", lambda: not space.list("deployments") and not space.list("daskclusters"))
 
 
@@ -49,7 +50,7 @@ def test_every_field_and_column_of_theirs_is_kept():
         crd = yaml.load(path.read_text(), yaml.CSafeLoader)
         (old,), (new,) = crd["spec"]["versions"], ours.pop(crd["metadata"]["name"])["versions"]
         dropped = set(fields(old["schema"]["openAPIV3Schema"])) - set(fields(new["schema"]["openAPIV3Schema"]))
-        assert sorted(dropped) == []
+        assert [each for each in dropped if not each.endswith(REMOVED_FROM_KUBERNETES)] == []
         columns = [[each["name"] for each in version.get("additionalPrinterColumns", ())] for version in (old, new)]
         assert columns[1][: len(columns[0])] == columns[0]
     assert not ours
@@ -86,8 +87,8 @@ def test_takeover_restarts_nothing_and_can_be_undone(tmp_path):
 
             pods = space.names("pods", "dask.org/cluster-name=c")
             with running(incumbent.COMMAND, tmp_path / "kopf.log", incumbent.environment(space)):
-                space.scale(2)
-                until("dask-kubernetes to add a worker", lambda: len(client.nthreads()) == 2)
+                space.scale(3)
+                until("dask-kubernetes to add workers", lambda: len(client.nthreads()) == 3)
             assert pods < space.names("pods")
 
 

@@ -2,14 +2,13 @@
 
 import json
 import re
-import subprocess
 
 import httpx
 import yaml
 
 from dask_operator.sandbox.binaries import ensure_packages
 from dask_operator.sandbox.processes import free_port, running
-from tests.support.specs import CHART, workers
+from tests.support.specs import CHART, sleeper, workers
 from tests.support.waiting import until
 
 ALERTS = CHART / "files/alerts.yaml"
@@ -28,15 +27,15 @@ def queries():
 
 def test_every_query_runs_and_every_series_that_it_names_exists(space, operator, tmp_path):
     programs = ensure_packages("prometheus", ["prometheus"])
-    subprocess.run([programs / "promtool", "check", "rules", ALERTS], check=True)
     job = {"job_name": "operator", "scrape_interval": "1s", "static_configs": [{"targets": [operator.address]}]}
-    (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+    (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job], "rule_files": [str(ALERTS)]}))
     address = f"127.0.0.1:{free_port()}"
     space.enter_context(
         running([programs / "prometheus", f"--web.listen-address={address}"], tmp_path / "prometheus.log")
     )
 
     space.cluster(workers(0))
+    space.cluster(workers(0), {"spec": sleeper("scheduler")}, name="mute")
     space.autoscale(0, 1, scaleDownDelay=0)
     assert space.connect(0).submit(abs, -1).result(timeout=90) == 1
     space.wait_for_events("WorkerRetired")
@@ -46,6 +45,8 @@ def test_every_query_runs_and_every_series_that_it_names_exists(space, operator,
         def ask(query):
             return prometheus.get("/query", params={"query": query}).raise_for_status().json()["data"]["result"]
 
+        (loaded,) = prometheus.get("/rules").json()["data"]["groups"]
+        assert len(loaded["rules"]) == ALERTS.read_text().count("- alert:")
         for query in queries():
             ask(query)
             for series in re.findall(r"dask_autoscaler_\w+(?:\{[^}]*\})?", RARE.sub('outcome="retired"', query)):

@@ -158,7 +158,8 @@ class Space(ExitStack):
         with self.sandbox.audit_log.open() as log:
             log.seek(self._audit_offset)
             entries = [json.loads(line) for line in log if self.name in line and line.endswith("\n")]
-        return [each for each in entries if each.get("userAgent") == "dask-autoscaler" and each["verb"] != "watch"]
+        ours = (each for each in entries if each.get("userAgent") == "dask-autoscaler" and each["verb"] != "watch")
+        return [each for each in ours if each.get("objectRef", {}).get("namespace") == self.name]
 
     def wait_until_quiet(self, seconds=4):
         """Until no request has come for longer than a status write can be put off."""

@@ -52,8 +52,7 @@ class Cache(Generic[T]):
             await watch.listed.wait()
 
     def seconds_failing(self) -> float:
-        now = anyio.current_time()
-        return max(now - (watch.failing_since or now) for watch in self._watches.values())
+        return max(watch.seconds_failing() for watch in self._watches.values())
 
     def listen(self, listener: Callable[[T], None]) -> None:
         """Call `listener` with each object that appears, changes or goes."""

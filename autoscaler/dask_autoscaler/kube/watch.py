@@ -65,10 +65,17 @@ class Watch(Generic[T]):
     ) -> None:
         self.version = 0
         self.listed = anyio.Event()
-        self.failing_since: float | None = None
+        self._failing_since: float | None = None
+        self._open = self._went_silent = False
         self._api, self._resource = api, resource
         self._namespace, self._labels, self._fields = namespace, labels, fields
         self._on_list, self._on_change = on_list, on_change
+
+    def seconds_failing(self) -> float:
+        """An open watch is taken to work, unless the last one went silent."""
+        if self._failing_since is None or (self._open and not self._went_silent):
+            return 0
+        return anyio.current_time() - self._failing_since
 
     async def run(self) -> NoReturn:
         must_list, failures = True, 0
@@ -86,7 +93,8 @@ class Watch(Generic[T]):
                 failures += 1
                 if failures == 3:
                     logger.warning("cannot watch %s: %s", self._resource.plural, str(error) or "it is silent")
-                self.failing_since = self.failing_since or anyio.current_time()
+                self._failing_since = self._failing_since or anyio.current_time()
+                self._open, self._went_silent = False, isinstance(error, TimeoutError)
                 await anyio.sleep(min(0.1 * 2 ** min(failures, 9), LONGEST_BACKOFF) * random.uniform(0.5, 1))
 
     async def _list(self) -> None:
@@ -107,12 +115,13 @@ class Watch(Generic[T]):
         began = anyio.current_time()
         with anyio.fail_after(WATCH_SECONDS + WATCH_GRACE):
             async with self._api.stream(self._resource.path(self._namespace), params) as chunks:
+                self._open = True
                 async for line in _lines(chunks):
                     self._take(msgspec.json.decode(line, type=_Notice))
-                    self.failing_since = None
+                    self._failing_since = None
         if anyio.current_time() - began < 1:
             raise ApiError(0, "the watch was closed at once")
-        self.failing_since = None
+        self._failing_since = None
 
     def _take(self, notice: _Notice) -> None:
         if notice.type == "ERROR":

@@ -129,7 +129,8 @@ class SchedulerClient:
                 answer = await by_http()
             except SchedulerError as http_error:
                 raise _both(rpc_error, http_error) from rpc_error
-            if not self._rpc.connected:
+            # A closed port costs nothing to try again, and a starting scheduler opens it just after the HTTP one.
+            if not self._rpc.connected and not isinstance(rpc_error, NotListening):
                 self._rpc_rests_until = time.monotonic() + RPC_RESPITE
             return answer
 

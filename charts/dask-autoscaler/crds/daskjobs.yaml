@@ -6835,6 +6835,11 @@ spec:
                           for running work. 0 is not at all., minimum: 0, pattern: '^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+)$'}
                     required: [scheduler, worker]
                     description: A DaskCluster's spec. Its `idleTimeout` is ignored.
+                  status:
+                    type: object
+                    properties:
+                      phase: {type: string}
+                    description: Ignored. It is allowed because dask-kubernetes allows it.
                 required: [spec]
                 description: The job's cluster.
               autoscaler:

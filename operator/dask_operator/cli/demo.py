@@ -20,7 +20,7 @@ def demo() -> None:
         )
     from dask_operator.demo.story import run_demo  # it imports Dask, which is slow and large
 
-    for stop in (signal.SIGTERM, signal.SIGHUP):
+    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(stop, signal.default_int_handler)
     try:
         run_demo()

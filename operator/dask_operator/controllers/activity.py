@@ -55,5 +55,12 @@ def shutdown_deadline(cluster: Cluster) -> float:
     return deleted.timestamp() + cluster.spec.shutdown_seconds if deleted else math.inf
 
 
+def is_idle(snapshot: Snapshot | None, asked_at: float) -> bool:
+    """Where only heartbeats tell, they must have had time to show a task that began just before we asked."""
+    if snapshot is None or snapshot.busy:
+        return False
+    return snapshot.idle_since is not None or snapshot.taken_at >= asked_at + QUIET_CONFIRMATION
+
+
 def heard_since(monitor: Monitor, moment: float) -> Snapshot | None:
     return monitor.snapshot if monitor.snapshot and monitor.snapshot.taken_at >= moment else None

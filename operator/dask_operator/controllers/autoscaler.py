@@ -152,7 +152,7 @@ class AutoscalerController(Controller[Autoscaler]):
             reason=reason,
             conditions=conditions,
         )
-        self.statuses.publish(autoscaler, status)
+        self.statuses.publish(autoscaler, status, urgent=replicas != autoscaler.status.current_replicas)
 
 
 def _policy_of(autoscaler: Autoscaler) -> SizingPolicy:

@@ -137,7 +137,7 @@ class ClusterController(Controller[Cluster]):
         state.deletion_seen_at = min(state.deletion_seen_at, now)
         snapshot = activity.heard_since(monitor, state.deletion_seen_at)
         broken = scheduler_update.is_broken(children.pod, monitor.outage, now)
-        working = is_lingering(cluster) and not broken and (snapshot is None or snapshot.busy)
+        working = is_lingering(cluster) and not broken and not activity.is_idle(snapshot, state.deletion_seen_at)
         if working and now < deadline:
             await set_finalizer(self.cache, cluster, True)
             monitor.refresh(self, partial(self.queue.add, cluster.key), within=0.5 if snapshot else 0)

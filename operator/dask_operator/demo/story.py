@@ -44,19 +44,19 @@ class _Story:
         with Client(f"tcp://{scheduler}:8786", set_as_default=False) as client:
             self._client = client
             self._display.say(f"Submitting {len(workload.CHUNKS)} tasks, to find the primes below {workload.LIMIT:,}")
-            futures = client.map(workload.primes_in, workload.CHUNKS)
+            futures = client.map(workload.mark_primes, workload.CHUNKS)
             self._watch_until("the tasks to finish", lambda _: all(future.done() for future in futures))
 
             self._display.say("Done. The results stay on the cluster while it shrinks under them")
             self._watch_until("the cluster to shrink", lambda scene: scene.size == len(scene.rows) == 1)
-            primes = [prime for chunk in client.gather(futures) for prime in chunk]
+            marks = b"".join(client.gather(futures))
 
             self._display.say("Fetched the results. Letting go of them frees the last worker")
             client.cancel(futures)
             self._watch_until("the last worker to retire", lambda scene: not scene.size and not scene.rows)
-        if primes != workload.primes_by_sieve():
+        if marks != workload.mark_primes_by_sieve():
             raise SetupError("the demo's result is wrong: its primes differ from those of a sieve")
-        return f"Result checked: {len(primes):,} primes, the same as a local sieve finds."
+        return f"Result checked: {sum(marks):,} primes, the same as a local sieve finds."
 
     def _watch_until(self, what: str, reached: Callable[[Scene], object]) -> Scene:
         deadline = time.monotonic() + STEP_PATIENCE

@@ -2,17 +2,18 @@
 
 import math
 
-LIMIT = 6_000_000
+LIMIT = 4_000_000
 CHUNKS = [range(start, start + 50_000) for start in range(0, LIMIT, 50_000)]
 
 
-def primes_in(numbers: range) -> list[int]:
-    return [n for n in numbers if n == 2 or (n > 2 and n % 2 and all(n % d for d in range(3, math.isqrt(n) + 1, 2)))]
+def mark_primes(numbers: range) -> bytes:
+    """A byte for each number, which is 1 for a prime."""
+    return bytes(n == 2 or (n > 2 and n % 2 and all(n % d for d in range(3, math.isqrt(n) + 1, 2))) for n in numbers)
 
 
-def primes_by_sieve() -> list[int]:
+def mark_primes_by_sieve() -> bytes:
     is_prime = bytearray([0, 0]) + bytearray([1]) * (LIMIT - 2)
     for n in range(2, math.isqrt(LIMIT) + 1):
         if is_prime[n]:
             is_prime[n * n :: n] = bytes(len(range(n * n, LIMIT, n)))
-    return [n for n, flag in enumerate(is_prime) if flag]
+    return bytes(is_prime)

@@ -27,9 +27,14 @@ class RunnerSpec(Part, frozen=True, kw_only=True):
     spec: PodSpecJson = {}
 
 
+class _CopiedStatus(Part, frozen=True):
+    phase: str = ""
+
+
 class JobCluster(Part, frozen=True, kw_only=True):
     metadata: Annotated[ChildMetadata, doc("For the DaskCluster.")] = ChildMetadata()
     spec: Annotated[ClusterSpec, doc("A DaskCluster's spec. Its `idleTimeout` is ignored.")]
+    status: Annotated[_CopiedStatus | None, doc("Ignored. It is allowed because dask-kubernetes allows it.")] = None
 
 
 class JobSpec(Part, frozen=True, kw_only=True):

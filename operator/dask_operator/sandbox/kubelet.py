@@ -135,7 +135,8 @@ class Kubelet:
         status = {"phase": phase, "podIP": running.ip, "podIPs": [{"ip": running.ip}], "containerStatuses": statuses}
         if status != running.reported:
             ready, now = str(all(each["ready"] for each in statuses)), instant(time.time())
-            conditions = [{"type": "Ready", "status": ready, "lastTransitionTime": now}]
+            kinds = ("Ready", "ContainersReady")
+            conditions = [{"type": kind, "status": ready, "lastTransitionTime": now} for kind in kinds]
             await self._api.patch(
                 self._pods.resource, pod.key, {"status": status | {"conditions": conditions}}, "status"
             )
