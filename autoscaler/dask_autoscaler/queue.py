@@ -1,9 +1,11 @@
 """Runs a function for each key that is due: one run per key at a time, and retries with backoff."""
 
+import bisect
 import heapq
 import logging
 import math
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
@@ -17,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 FIRST_BACKOFF = 0.05
 LONGEST_BACKOFF = 30.0
+CALM_RUNS_PER_SECOND = 3
+LONGEST_STRETCH = 10
 
 # Returns the time of day at which the key must run again though nothing happens, or infinity.
 Reconcile = Callable[[Key], Awaitable[float]]
@@ -37,6 +41,7 @@ class WorkQueue:
         self._again: set[Key] = set()
         self._failures: dict[Key, int] = {}
         self._alarm = anyio.CancelScope()
+        self._started: deque[float] = deque(maxlen=CALM_RUNS_PER_SECOND * LONGEST_STRETCH)
 
     def add(self, key: Key, after: float = 0) -> None:
         """Run `key` within `after` seconds. Of several requests, the soonest stands for all."""
@@ -47,6 +52,10 @@ class WorkQueue:
             if due < self._alarm.deadline:
                 self._alarm.cancel()
 
+    def gather(self, key: Key, least: float) -> None:
+        """Run `key` once more changes have had time to arrive. The busier we are, the more one run should serve."""
+        self.add(key, least * min(max(self._recent_runs() / CALM_RUNS_PER_SECOND, 1), LONGEST_STRETCH))
+
     async def run(self, reconcile: Reconcile) -> NoReturn:
         async with anyio.create_task_group() as tasks:
             while True:
@@ -55,6 +64,9 @@ class WorkQueue:
                 with anyio.CancelScope(deadline=self._timers[0][0] if self._timers else math.inf) as self._alarm:
                     await anyio.sleep_forever()
         raise AssertionError("unreachable")
+
+    def _recent_runs(self) -> int:
+        return len(self._started) - bisect.bisect(self._started, anyio.current_time() - 1)
 
     def _promote_due(self) -> None:
         now = anyio.current_time()
@@ -79,6 +91,7 @@ class WorkQueue:
             if keys:
                 self._ready[namespace] = keys
             self._running.add(key)
+            self._started.append(anyio.current_time())
             tasks.start_soon(self._run_one, key, reconcile)
 
     async def _run_one(self, key: Key, reconcile: Reconcile) -> None:

@@ -34,7 +34,7 @@ class Cache(Generic[T]):
         self._api, self._labels, self._index_of = api, labels, index
         self._objects: dict[Key, T] = {}
         self._index: dict[Hashable, dict[Key, T]] = {}
-        self._listeners: list[Callable[[T], None]] = []
+        self._listeners: list[tuple[Callable[[T], None], bool]] = []
         self._deleted: dict[Key, str] = {}  # by us, and the watch has yet to say so
         self._in_doubt: set[Key] = set()
         self._watches = {
@@ -54,9 +54,9 @@ class Cache(Generic[T]):
     def seconds_failing(self) -> float:
         return max(watch.seconds_failing() for watch in self._watches.values())
 
-    def listen(self, listener: Callable[[T], None]) -> None:
-        """Call `listener` with each object that appears, changes or goes."""
-        self._listeners.append(listener)
+    def listen(self, listener: Callable[[T], None], *, to_status: bool = True) -> None:
+        """Call `listener` with each object that appears, goes, or changes in a field that its model has."""
+        self._listeners.append((listener, to_status))
 
     def __iter__(self) -> Iterator[T]:
         return iter(list(self._objects.values()))
@@ -170,7 +170,9 @@ class Cache(Generic[T]):
         self._objects[found.key] = found
         for value in self._filings(found):
             self._index.setdefault(value, {})[found.key] = found
-        self._announce(found)
+        changed = _changed_parts(known, found) if known else {"metadata"}
+        if changed:
+            self._announce(found, only_status=changed == {"status"})
 
     def _drop(self, known: T) -> None:
         del self._objects[known.key]
@@ -184,9 +186,16 @@ class Cache(Generic[T]):
         controller = found.controller
         return {controller and controller.uid, self._index_of(found)} - {None}
 
-    def _announce(self, changed: T) -> None:
-        for listener in self._listeners:
-            listener(changed)
+    def _announce(self, changed: T, only_status: bool = False) -> None:
+        for listener, to_status in self._listeners:
+            if to_status or not only_status:
+                listener(changed)
+
+
+def _changed_parts(before: Object, after: Object) -> set[str]:
+    metadata = msgspec.structs.replace(before.metadata, resource_version=after.metadata.resource_version)
+    before = msgspec.structs.replace(before, metadata=metadata)
+    return {part for part in after.__struct_fields__ if getattr(before, part) != getattr(after, part)}
 
 
 def _guard(target: Object, if_unchanged: bool) -> Json:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from dask_autoscaler.concurrency import most_per_pass
 from dask_autoscaler.fleet import Member
 from dask_autoscaler.retirement import objections
 from dask_autoscaler.retirement.drain import Cause, Drain
@@ -11,9 +12,6 @@ from dask_autoscaler.retirement.situation import Situation
 from dask_autoscaler.retirement.steps import Begin, Delegate, Outcome, Remove, Step, Wait
 from dask_autoscaler.scheduler.reports import Snapshot, Transport
 from dask_autoscaler.text import format_bytes
-
-# A large order is carried out over several passes, so that other groups get their turn.
-MOST_PER_PASS = 100
 
 
 def choose(
@@ -24,7 +22,7 @@ def choose(
     may_hold_results: float = math.inf,
 ) -> list[Step]:
     """Steps for up to `wanted` members of `pool`. Where none can go, a `Wait` says why."""
-    wanted = min(wanted, MOST_PER_PASS)
+    wanted = min(wanted, most_per_pass(len(pool)))
     if not wanted or not pool:
         return []
     if situation.survey is None or (cause.ordered and situation.falls_back):

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from dask_autoscaler.concurrency import most_per_pass
 from dask_autoscaler.fleet import Member
-from dask_autoscaler.retirement.candidates import MOST_PER_PASS, choose
+from dask_autoscaler.retirement.candidates import choose
 from dask_autoscaler.retirement.drain import Cause, Drain
 from dask_autoscaler.retirement.headcount import Headcount, take_headcount
 from dask_autoscaler.retirement.lifecycle import next_step
@@ -79,7 +80,8 @@ def _replace_unjoined(outdated: Sequence[Member], situation: Situation) -> list[
     else:
         useless = [member for member in outdated if situation.unusable and not member.running]
         transport = Transport.LIFO
-    return [Remove(each, Cause.ROLLOUT, Outcome.NEVER_JOINED, transport) for each in useless[:MOST_PER_PASS]]
+    going = useless[: most_per_pass(len(outdated))]
+    return [Remove(member, Cause.ROLLOUT, Outcome.NEVER_JOINED, transport) for member in going]
 
 
 def _allowed_when_frozen(step: Step) -> bool:

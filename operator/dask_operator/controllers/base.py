@@ -13,6 +13,9 @@ from dask_autoscaler.queue import WorkQueue
 from dask_operator.controllers.world import World
 from dask_operator.runtime.status import StatusWriter
 
+# A pod's problem can lapse with no change to the pod, as an old out-of-memory kill does.
+PROBLEM_RECHECK = 30.0
+
 
 class Controller(ABC, Generic[T]):
     def __init__(self, world: World, cache: Cache[T], queue: WorkQueue) -> None:

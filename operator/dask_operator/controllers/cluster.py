@@ -11,7 +11,7 @@ from dask_autoscaler.scheduler.monitor import Monitor
 from dask_autoscaler.text import format_duration
 from dask_operator.controllers import activity, cluster_status, scheduler_update
 from dask_operator.controllers.activity import PINS, Activity
-from dask_operator.controllers.base import Controller
+from dask_operator.controllers.base import PROBLEM_RECHECK, Controller
 from dask_operator.controllers.children import is_lingering, set_finalizer, sync_metadata
 from dask_operator.controllers.cluster_children import ClusterChildren
 from dask_operator.controllers.conditions import Blocked, checking_spec, condition, ignored_edits, writing_child
@@ -22,7 +22,6 @@ from dask_operator.resources.cluster import Cluster
 from dask_operator.resources.common import ChildMetadata
 
 RECHECK = 2.0
-PROBLEM_RECHECK = 30.0
 
 
 class ClusterController(Controller[Cluster]):
@@ -158,13 +157,11 @@ class ClusterController(Controller[Cluster]):
         up_to_date: Condition | None,
         idle_due: float | None,
     ) -> None:
-        groups = {group.name: self.world.group_states.get(group.key) for group in self.world.groups.under(cluster.key)}
+        states = {group.name: self.world.group_states.get(group.key) for group in self.world.groups.under(cluster.key)}
+        groups = {name: state.status if state else None for name, state in states.items()}
         status = cluster_status.describe(cluster, children, monitor, groups, blocked, up_to_date, idle_due)
         new_phase = status.phase != cluster.status.phase
         # Just after our own start, the stored status knows more than we do.
-        if (
-            new_phase
-            or blocked
-            or not (monitor.asking or any(each and not each.conditions for each in groups.values()))
-        ):
+        catching_up = monitor.asking or any(state and not state.status for state in states.values())
+        if new_phase or blocked or not catching_up:
             self.statuses.publish(cluster, status, urgent=new_phase)

@@ -12,12 +12,12 @@ from dask_autoscaler.text import plain
 from dask_operator.controllers.activity import shutdown_deadline
 from dask_operator.controllers.cluster_children import ClusterChildren
 from dask_operator.controllers.conditions import Blocked, accepted, condition, pods_healthy, refused
-from dask_operator.controllers.group_state import GroupState
 from dask_operator.manifests.metadata import group_selector
 from dask_operator.resources.cluster import Cluster, ClusterStatus
-from dask_operator.resources.workergroup import default_group_name
+from dask_operator.resources.workergroup import WorkerGroupStatus, default_group_name
 
-Groups = Mapping[str, GroupState | None]
+# None for a group that has yet to be looked at.
+Groups = Mapping[str, WorkerGroupStatus | None]
 
 
 def describe(
@@ -44,8 +44,8 @@ def describe(
         conditions.append(condition("ShuttingDown", True, "WaitingForTasks", message))
     return ClusterStatus(
         phase=_phase(children, blocked),
-        replicas=sum(bool(each.deployment) for each in default.census.members) if default else 0,
-        joined_replicas=sum(state.census.joined for state in groups.values() if state),
+        replicas=(default and default.replicas) or 0,
+        joined_replicas=sum(status.joined_replicas or 0 for status in groups.values() if status),
         selector=group_selector(default_name),
         idle_deletion_time=instant(idle_due) if idle_due else None,
         conditions=tuple(conditions),
@@ -83,14 +83,14 @@ def _ready(children: ClusterChildren, monitor: Monitor, problem: Problem | None,
 
 
 def _workers_ready(groups: Groups) -> Condition:
-    if groups and all(state and state.conditions for state in groups.values()):
+    if groups and all(groups.values()):
         return condition("WorkersReady", True, "AllJoined")
     return condition("WorkersReady", False, "Starting", "a group has yet to be looked at")
 
 
 def _first_false(name: str, groups: Groups) -> Condition | None:
-    for group, state in sorted(groups.items()):
-        found = find_condition(state.conditions, name) if state else None
+    for group, status in sorted(groups.items()):
+        found = find_condition(status.conditions, name) if status else None
         if found and found.status == "False":
             return replace(found, message=plain(f"{group}: {found.message}"))
     return None

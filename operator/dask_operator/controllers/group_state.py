@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from dask_autoscaler.kube.objects import Condition
 from dask_autoscaler.metrics import Metrics
 from dask_autoscaler.retirement.drainer import Drainer
 from dask_autoscaler.sizing.census import Census
 from dask_autoscaler.sizing.policy import SizingPolicy
 from dask_autoscaler.sizing.sizer import Sizer
 from dask_operator.resources.autoscaler import Autoscaler
+from dask_operator.resources.workergroup import WorkerGroupStatus
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class GroupState:
     metrics: Metrics
     census: Census
     drainer: Drainer
-    conditions: tuple[Condition, ...] = ()
+    # As last derived, which may not have been written yet.
+    status: WorkerGroupStatus | None = None
     governor: Governor | None = None
     next_batch_at: float = 0.0

@@ -1,25 +1,22 @@
 """Which keys run when an object changes."""
 
 from dask_autoscaler.kube.objects import Key, Object
-from dask_operator.controllers.world import World
+from dask_operator.controllers.world import GATHER, World
 from dask_operator.manifests.metadata import COMPONENT_LABEL, GROUP_LABEL, cluster_of
 from dask_operator.resources.autoscaler import Autoscaler
 from dask_operator.resources.cluster import CLUSTERS, Cluster
 from dask_operator.resources.job import JOBS
 from dask_operator.resources.workergroup import WORKER_GROUPS, WorkerGroup
 
-GATHER = 0.05
-
 
 def connect_triggers(world: World) -> None:
-    def on_cluster(cluster: Cluster) -> None:
-        world.wake_cluster(cluster.key)
+    def wake_job(cluster: Cluster) -> None:
         if world.jobs.get(cluster.key):
             world.job_queue.add(cluster.key)
 
     def on_group(group: WorkerGroup) -> None:
         world.group_queue.add(group.key)
-        world.cluster_queue.add(group.cluster_key, GATHER)
+        world.cluster_queue.gather(group.cluster_key, GATHER)
         world.wake_autoscalers(group.cluster_key)
 
     def on_autoscaler(autoscaler: Autoscaler) -> None:
@@ -34,16 +31,18 @@ def connect_triggers(world: World) -> None:
         if owner and owner.kind == WORKER_GROUPS.kind:
             world.wake_group(Key(child.namespace, owner.name))
         elif owner and owner.kind == CLUSTERS.kind:
-            world.cluster_queue.add(Key(child.namespace, owner.name), GATHER)
+            world.cluster_queue.gather(Key(child.namespace, owner.name), GATHER)
         elif owner and owner.kind == JOBS.kind:
             world.job_queue.add(Key(child.namespace, owner.name))
         elif GROUP_LABEL in labels:
             world.wake_group(Key(child.namespace, labels[GROUP_LABEL]))
         elif labels.get(COMPONENT_LABEL) == "scheduler":
-            world.cluster_queue.add(cluster_of(child), GATHER)
+            world.cluster_queue.gather(cluster_of(child), GATHER)
 
-    world.clusters.listen(on_cluster)
-    world.groups.listen(on_group)
+    # We write these statuses ourselves, so only a job has anything to learn from them.
+    world.clusters.listen(lambda cluster: world.wake_cluster(cluster.key), to_status=False)
+    world.clusters.listen(wake_job)
+    world.groups.listen(on_group, to_status=False)
     world.autoscalers.listen(on_autoscaler)
     world.jobs.listen(lambda job: world.job_queue.add(job.key))
     for children in (world.deployments, world.replica_sets, world.services, world.pods):

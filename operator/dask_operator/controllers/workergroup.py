@@ -1,48 +1,41 @@
 """The DaskWorkerGroup controller: the only one that creates, drains or deletes workers."""
 
 import math
-import secrets
 import time
 from dataclasses import replace
 from functools import partial
 
-from dask_autoscaler.concurrency import for_each
 from dask_autoscaler.fleet import Goal, Wish
-from dask_autoscaler.kube.objects import Deployment, Key
+from dask_autoscaler.kube.objects import Key
 from dask_autoscaler.metrics import Metrics
 from dask_autoscaler.retirement.drain import DrainPolicy
 from dask_autoscaler.retirement.drainer import RECHECK_INTERVAL, Drainer, Order
 from dask_autoscaler.retirement.headcount import take_headcount
 from dask_autoscaler.sizing.census import ARRIVAL_POLL_INTERVAL, Census
 from dask_operator.controllers import group_status
-from dask_operator.controllers.base import Controller
+from dask_operator.controllers.base import PROBLEM_RECHECK, Controller
 from dask_operator.controllers.children import (
-    adopt_deployment,
     find_cluster,
     join_cluster,
     owned_child,
     set_finalizer,
-    sync_metadata,
 )
-from dask_operator.controllers.conditions import Blocked, checking_spec, writing_child
+from dask_operator.controllers.conditions import Blocked, checking_spec
 from dask_operator.controllers.group_fleet import GroupFleet
 from dask_operator.controllers.group_state import Governor, GroupState
+from dask_operator.controllers.group_workers import GroupWorkers
 from dask_operator.controllers.published_wish import PublishedWish
 from dask_operator.controllers.roster import Children, Roster
 from dask_operator.controllers.scheduler_update import awaits_scheduler
 from dask_operator.controllers.schedulers import Link
 from dask_operator.controllers.stuck_pods import StuckPods
-from dask_operator.controllers.world import World
-from dask_operator.manifests.metadata import SPEC_HASH, identity
+from dask_operator.controllers.world import GATHER, World
+from dask_operator.manifests.metadata import identity
 from dask_operator.manifests.scheduler import scheduler_key
 from dask_operator.manifests.workers import WorkerTemplate
 from dask_operator.resources.cluster import CLUSTERS, Cluster
 from dask_operator.resources.job import JOBS
 from dask_operator.resources.workergroup import WorkerGroup, WorkerGroupStatus, WorkerPolicy
-
-# A large group grows over several passes, so that other groups get their turn.
-MOST_ADDED_PER_PASS = 50
-PROBLEM_RECHECK = 30.0
 
 
 class WorkerGroupController(Controller[WorkerGroup]):
@@ -74,7 +67,8 @@ class WorkerGroupController(Controller[WorkerGroup]):
         if not group.deleting:
             group = await join_cluster(self.cache, group, cluster, identity(cluster.name, "workergroup"))
         held = self._awaits_scheduler(cluster, group, policy)
-        return await self._run_pass(replace(template, group=group), policy, link, None if held else spec_hash)
+        template = template if group is template.group else replace(template, group=group)
+        return await self._run_pass(template, policy, link, None if held else spec_hash)
 
     async def _run_pass(
         self, template: WorkerTemplate, policy: WorkerPolicy, link: Link, spec_hash: str | None
@@ -87,17 +81,21 @@ class WorkerGroupController(Controller[WorkerGroup]):
         roster = self._children.roster(group, spec_hash, monitor.snapshot, now)
         state.census.take(roster.members, policy.pod, monitor.snapshot, now)
         to_add = self._pods_to_add(template.cluster, roster, goal, link)
-        blocked, again_at = None, math.inf
-        await state.drainer.step(
-            GroupFleet(self.world, group, roster, governor), roster.members, goal, drain_policy, monitor
+        fleet, workers = (
+            GroupFleet(self.world, group, roster, governor),
+            GroupWorkers(self.world, template, state, roster),
         )
+        await state.drainer.step(fleet, roster.members, goal, drain_policy, monitor)
+        blocked, next_batch_at = None, math.inf
         try:
-            await for_each(roster.vacated, self.world.deployments.delete)
-            again_at = await self._add_workers(template, state, to_add, now)
-            await self._tend_workers(template, roster)
+            next_batch_at = await workers.add(to_add, now)
+            await workers.tend()
         except Blocked as error:
             blocked = error
-        again_at = min(again_at, await self._replace_stuck(group, roster, policy, now))
+        notify = partial(self.notify, group)
+        again_at = min(
+            next_batch_at, await self._stuck_pods.replace(workers.pods(), policy.pending_timeout, notify, now)
+        )
         await self._keep_finalizer(group, roster, link)
 
         state.census.refusal = blocked.reason if blocked else ""
@@ -169,45 +167,6 @@ class WorkerGroupController(Controller[WorkerGroup]):
             to_add -= sum(not member.staying for member in roster.members)
         return max(to_add, 0)
 
-    async def _add_workers(self, template: WorkerTemplate, state: GroupState, wanted: int, now: float) -> float:
-        """Returns when the next batch is due, if more are wanted."""
-        if not wanted:
-            return math.inf
-        if now < state.next_batch_at:
-            return state.next_batch_at
-        options = self.world.options
-        batch = min(wanted, options.worker_batch_size or MOST_ADDED_PER_PASS)
-        state.next_batch_at = now + (options.worker_batch_delay if options.worker_batch_size else 0)
-        with writing_child("spec.worker"):
-            manifests = [template.deployment(secrets.token_hex(5)) for _ in range(batch)]
-            await for_each(manifests, self.world.deployments.create)
-        return state.next_batch_at if batch < wanted else math.inf
-
-    async def _tend_workers(self, template: WorkerTemplate, roster: Roster) -> None:
-        """Adopt, and hand down labels and annotations. Templates are left alone, so nothing restarts."""
-        world = self.world
-
-        async def tend(deployment: Deployment) -> None:
-            if SPEC_HASH not in deployment.metadata.annotations:
-                pod_spec = template.group.spec.worker.spec
-                await adopt_deployment(world.api, world.deployments, deployment, template.spec_hash, pod_spec)
-            if deployment.spec.replicas != 1:
-                await world.deployments.patch(deployment, {"spec": {"replicas": 1}})
-            await sync_metadata(world.deployments, deployment, template.metadata)
-            for pod in roster.pods[deployment.uid]:
-                await sync_metadata(world.pods, pod, template.metadata, deployment.spec.selector.match_labels)
-
-        with writing_child("the workers' metadata"):
-            await for_each(self._remaining(roster), tend)
-
-    def _remaining(self, roster: Roster) -> list[Deployment]:
-        current = (self.world.deployments.get(each.key) for each in roster.deployments.values())
-        return [each for each in current if each and each.uid in roster.deployments]
-
-    async def _replace_stuck(self, group: WorkerGroup, roster: Roster, policy: WorkerPolicy, now: float) -> float:
-        pods = [(each, pod) for each in self._remaining(roster) for pod in roster.pods[each.uid]]
-        return await self._stuck_pods.replace(pods, policy.pending_timeout, partial(self.notify, group), now)
-
     async def _keep_finalizer(self, group: WorkerGroup, roster: Roster, link: Link) -> None:
         """Held only while there is something to drain, so that it is seldom there to be in anyone's way.
 
@@ -223,7 +182,9 @@ class WorkerGroupController(Controller[WorkerGroup]):
 
     def _report(self, group: WorkerGroup, state: GroupState | None, status: WorkerGroupStatus) -> None:
         self.statuses.publish(group, status)
+        # All that the cluster reads of a group is in its status.
+        if state is None or state.status != status:
+            self.world.cluster_queue.gather(group.cluster_key, GATHER)
         if state:
-            state.conditions = status.conditions
-        self.world.cluster_queue.add(group.cluster_key, 0.05)
+            state.status = status
         self.world.wake_autoscalers(group.cluster_key)

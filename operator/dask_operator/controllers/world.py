@@ -18,6 +18,9 @@ from dask_operator.resources.job import JOBS
 from dask_operator.resources.workergroup import WORKER_GROUPS
 from dask_operator.runtime.options import Options
 
+# Changes come in bursts, and one pass serves for all that arrive within this long.
+GATHER = 0.05
+
 
 class World:
     def __init__(self, api: Api, options: Options, tasks: TaskGroup, reads_nodes: bool) -> None:
@@ -56,7 +59,7 @@ class World:
     def wake_group(self, group: Key) -> None:
         """A pass costs time in proportion to the group, so the changes to a large one are gathered for longer."""
         state = self.group_states.get(group)
-        self.group_queue.add(group, after=0.05 + len(state.census.members) / 2000 if state else 0)
+        self.group_queue.gather(group, GATHER + len(state.census.members) / 2000 if state else 0)
 
     def wake_autoscalers(self, cluster: Key) -> None:
         for autoscaler in self.autoscalers.under(cluster):

@@ -1,5 +1,6 @@
 """Starts the controllers, alone or when elected."""
 
+import gc
 import logging
 import socket
 import uuid
@@ -24,6 +25,8 @@ logger = logging.getLogger(__name__)
 
 
 async def run_operator(options: Options, health: Health) -> None:
+    # The caches are many small objects that live long, which the collector would keep going over.
+    gc.set_threshold(10_000)
     async with Api.connect(options.kubeconfig) as api:
         await check_cluster(api, options)
         reads_nodes = await is_allowed(api, Permission("", "nodes", ("get",)))

@@ -23,33 +23,38 @@ _ALARMING = ("Accepted", "PodsHealthy", "TasksRunnable")
 class StatusWriter(Generic[T]):
     def __init__(self, cache: Cache[T], recorder: Recorder) -> None:
         self._cache, self._recorder = cache, recorder
-        self._pending: dict[Key, tuple[str, Status]] = {}
+        self._latest: dict[Key, tuple[str, Status]] = {}
         self._queue = WorkQueue(f"status of {cache.resource.kind}", at_once=2)
+        cache.listen(self._on_change)
 
     async def run(self) -> NoReturn:
         await self._queue.run(self._flush)
 
     def publish(self, target: T, status: Status, *, urgent: bool = False) -> None:
         status = _stamped(status, target)
+        self._latest[target.key] = (target.uid, status)
         current = _status_of(self._cache.get(target.key) or target)
-        if status != current or target.key in self._pending:
-            self._pending[target.key] = (target.uid, status)
+        if status != current:
             delay = WORDING_DELAY if _without_words(status) == _without_words(current) else CHANGE_DELAY
-            self._queue.add(target.key, 0 if urgent else delay)
+            self._queue.gather(target.key, 0 if urgent else delay)
 
     async def write(self, target: T, status: Status) -> T:
         """For a status that later steps depend on: it is stored when this returns, or an error is raised."""
         return await self._store(target, _stamped(status, target))
 
+    def _on_change(self, changed: T) -> None:
+        """It may have gone, or have a status other than our latest: someone else's, or one that was in flight."""
+        latest = self._latest.get(changed.key)
+        if latest and (self._cache.get(changed.key) is None or latest[1] != _status_of(changed)):
+            self._queue.gather(changed.key, CHANGE_DELAY)
+
     async def _flush(self, key: Key) -> float:
         await self._cache.settle(key.namespace)
-        if (entry := self._pending.get(key)) is None:
-            return math.inf
-        target = self._cache.get(key)
-        if target and target.uid == entry[0]:
-            await self._store(target, entry[1])
-        if self._pending.get(key) is entry:
-            del self._pending[key]
+        target, latest = self._cache.get(key), self._latest.get(key)
+        if target and latest and target.uid == latest[0]:
+            await self._store(target, latest[1])
+        else:
+            self._latest.pop(key, None)
         return math.inf
 
     async def _store(self, target: T, status: Status) -> T:
