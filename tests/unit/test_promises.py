@@ -194,7 +194,7 @@ class Fleet(RuleBasedStateMachine):
                 assert sum(pod.joined for pod in staying) >= wanted - self.goal.max_unavailable
             else:
                 # No working pod goes while one that has not joined stays, a rollout's extra ones aside.
-                rolling = step.member.outdated or any(pod.release != self.release for pod in staying)
+                rolling = any(pod.release != self.release for pod in self.pods)
                 assert sum(not pod.joined for pod in staying) <= (self.goal.max_surge if rolling else 0)
 
 

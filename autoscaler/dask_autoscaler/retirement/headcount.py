@@ -32,7 +32,8 @@ def take_headcount(members: Sequence[Member], goal: Goal) -> Headcount:
     wanted = goal.replicas - released
     outdated = sum(member.outdated for member in staying)
     current = len(staying) - outdated
-    rolling_out = sum(member.cause is Cause.ROLLOUT for member in members)
+    lingering = sum(map(_takes_up_surge, members)) - sum(map(_takes_up_surge, recalled))
+
     surge = max(0, min(goal.max_surge, outdated, current, wanted, len(staying) - wanted))
 
     arriving = [member for member in staying if not member.outdated and not member.joined]
@@ -43,7 +44,7 @@ def take_headcount(members: Sequence[Member], goal: Goal) -> Headcount:
     return Headcount(
         seated=[member for member in staying if member.staying and member.uid not in extra],
         recalled=recalled,
-        to_add=max(0, min(wanted - current, wanted + goal.max_surge - len(staying) - rolling_out)),
+        to_add=max(0, min(wanted - current, wanted + goal.max_surge - len(staying) - lingering)),
         ordered=max(0, len(staying) - surge - goal.replicas),
         replaceable=max(0, min(outdated, spare_joined)),
         idle=max(0, filled - goal.wish.size) if goal.wish else 0,
@@ -51,6 +52,11 @@ def take_headcount(members: Sequence[Member], goal: Goal) -> Headcount:
         size=len(staying) - surge,
         released=released,
     )
+
+
+def _takes_up_surge(member: Member) -> bool:
+    """A pod that a rollout is replacing, or one that is leaving and may yet be refused and stay."""
+    return member.cause is Cause.ROLLOUT or (member.cause in (Cause.ORDER, Cause.IDLE) and not member.past_recall)
 
 
 def _review_drains(members: Sequence[Member], goal: Goal) -> tuple[int, list[Member]]:
