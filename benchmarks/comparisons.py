@@ -78,7 +78,7 @@ def _adaptive_cluster(space: Space, name: str, worker: dict[str, object], maximu
     return client
 
 
-def _naps(client: Client, seconds: float, count: int) -> list[Future]:
+def _naps(client: Client, seconds: float, count: int) -> "list[Future[None]]":
     def nap(_: int) -> None:
         get_worker().log_event("starts", 1)
         time.sleep(seconds)

@@ -26,7 +26,7 @@ def structural(schema: Json, known: Json) -> Json:
         if name.endswith(".EnvVar"):
             inlined["properties"]["value"] = ANY_SCALAR  # the operator turns numbers and booleans into text
         return inlined
-    kept = {key: schema[key] for key in ("type", "format", "required") if key in schema}
+    kept: Json = {key: schema[key] for key in ("type", "format", "required") if key in schema}
     if "properties" in schema:
         kept["properties"] = {name: structural(field, known) for name, field in schema["properties"].items()}
     return kept | {key: structural(schema[key], known) for key in ("items", "additionalProperties") if key in schema}

@@ -1,9 +1,10 @@
 """The autoscaler follows load, says why, and costs no work."""
 
 import json
+import subprocess
 
-from tests.support.program import Service, run
-from tests.support.specs import BLOCKED_HANDLERS, scheduler, unplaced_workers, workers
+from tests.support.program import COMMAND, Service, run
+from tests.support.specs import BLOCKED_HANDLERS, scheduler, unplaced_scheduler, unplaced_workers, workers
 from tests.support.waiting import until
 from tests.support.work import finish, lost, scatter
 
@@ -137,3 +138,13 @@ def test_adapt_sizes_a_group_from_outside_and_yields_to_an_autoscaler(space, gat
 
     space.autoscale(1, 1)
     assert "DaskAutoscaler c already governs" in space.wait_for_events("AlreadyGoverned")[0]
+
+
+def test_status_can_be_watched_across_namespaces(space):
+    command = [COMMAND, "status", "c", "-A", "--watch", "-o", "json", f"--kubeconfig={space.sandbox.kubeconfig}"]
+    with subprocess.Popen(["timeout", "90", *command], stdout=subprocess.PIPE) as watching:
+        space.cluster(unplaced_workers(1), unplaced_scheduler())
+        shown = (each for line in watching.stdout for each in json.loads(line)["clusters"])
+        pods = (pod for cluster in shown for group in cluster["groups"] for pod in group["pods"])
+        assert any(pod["state"] == "Pending" and pod["reason"].startswith("Unschedulable") for pod in pods)
+        watching.terminate()

@@ -24,7 +24,7 @@ def sweep(faults, quick):
 
 
 @pytest.mark.parametrize(
-    ("story", "fault"), sweep([*WRITE_FAULTS, "mixed"], [(create, "lost-reply"), (drain, "mixed"), (job, "mixed")])
+    ("story", "fault"), sweep([*WRITE_FAULTS, "mixed"], [(create, "lost-reply"), (drain, "409"), (job, "mixed")])
 )
 def test_half_of_all_writes_fail(story, fault, space, proxy, operator):
     chance, faults = (
@@ -72,11 +72,11 @@ def test_the_token_rotates(story, fault, space, proxy, operator, operator_token)
 @pytest.mark.parametrize(("story", "fault"), sweep(["restart"], [(drain, "restart")]))
 def test_the_api_server_restarts(story, fault, space, start_operator):
     operator = start_operator()
+    operator.wait_until_ready()
 
     def restart():
-        space.sandbox.stop_api_server()
-        operator.wait_for_log("cannot watch")
-        space.sandbox.start_api_server()
+        with space.api_server_down():
+            operator.wait_for_log("cannot watch")
 
     play(story, space, restart)
     assert operator.probe("/healthz") == 200

@@ -44,8 +44,8 @@ def start(request, tmp_path):
     """Three workers with a result each; the first runs a task until `opened` exists."""
     older = {} if request.param == "installed" else {"PYTHONPATH": str(other_release(f"distributed-{request.param}"))}
 
-    def start(env):
-        endpoint = Endpoint("127.0.0.1", free_port(), free_port(), "/dask")
+    def start(env, host="127.0.0.1"):
+        endpoint = Endpoint(host, free_port(), free_port(), "/dask")
         serve = [ROOT / "tests/support/dask_processes.py", endpoint.host, endpoint.rpc_port, endpoint.http_port]
         work = ["-c", WORK, endpoint.authority(endpoint.rpc_port), tmp_path / "opened"]
         for arguments in (serve, work):
@@ -97,6 +97,15 @@ async def test_a_drain_by_rpc(start, tmp_path):
         assert await client.retire([last], PATIENCE) == set()  # it has the only copies
         await client.expel([last])
         assert (await client.snapshot()).workers == ()
+
+
+@pytest.mark.parametrize("start", ["installed"], indirect=True)
+async def test_ipv6(start):
+    async with aclosing(SchedulerClient(start(WITH_API, host="::1"))) as client:
+        idle = next(each for each in (await survey_when(client, at_work)).workers if not each.busy)
+        assert idle.host == "::1"
+        assert await client.retire([idle.address], PATIENCE) == {idle.address}
+        assert client.retirement_transport is Transport.HTTP
 
 
 async def test_a_drain_by_http_alone(start):

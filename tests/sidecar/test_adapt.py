@@ -1,6 +1,7 @@
 """`adapt` on an ordinary Deployment, with no more than the Role of examples/sidecar.yaml."""
 
 import os
+import re
 import signal
 
 import psutil
@@ -135,10 +136,9 @@ def test_it_stays_ready_and_carries_on_through_scheduler_and_api_server_restarts
     sidecar.wait_for_log("no task needs a pod")
     psutil.Process(client.run_on_scheduler(os.getpid)).kill()
     client.close()
-    space.sandbox.stop_api_server()
-    sidecar.wait_for_log("lost the scheduler")
-    assert sidecar.probe("/readyz") == 200
-    space.sandbox.start_api_server()
+    with space.api_server_down():
+        sidecar.wait_for_log("lost the scheduler")
+        assert sidecar.probe("/readyz") == 200
     waiting = space.connect(0, labels="app=dask-scheduler").submit(abs, -1)
     until("a pod to be asked for", lambda: replicas(space) == 1)
     assert not waiting.done()
@@ -179,3 +179,13 @@ def test_a_missing_target_or_permission_is_one_line(space, kubeconfig):
 )
 def test_a_bad_flag_is_one_line_that_names_the_mend(flags, mend):
     assert mend in complaint("adapt", "--listen=127.0.0.1:0", *flags)
+
+
+def test_with_the_documented_hook_a_deleted_pod_hands_over(space, adapt):
+    (hook,) = re.findall(r"```yaml\n(.*?)```", (specs.ROOT / "docs/sidecar.md").read_text(), re.DOTALL)
+    client = start_dask(space, 1, **yaml.safe_load(hook))
+    results, deleted = scatter(client), worker_pods(space)[0]["metadata"]["name"]
+    adapt("--minimum=1").wait_for_log("at the minimum")
+    space.delete("pods", deleted)
+    until("the pod to go", lambda: not space.find("pods", deleted))
+    assert lost(client, results) == 0

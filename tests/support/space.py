@@ -2,7 +2,7 @@
 
 import json
 import uuid
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 from distributed import Client
 
@@ -152,6 +152,14 @@ class Space(ExitStack):
         self.callback(client.close)
         until(f"{workers} workers", lambda: len(client.nthreads()) >= workers)
         return client
+
+    @contextmanager
+    def api_server_down(self):
+        self.sandbox.stop_api_server()
+        try:
+            yield
+        finally:
+            self.sandbox.start_api_server()
 
     def requests(self):
         """What the programs under test have asked of the API server here, from its audit log."""

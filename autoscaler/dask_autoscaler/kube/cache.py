@@ -93,7 +93,7 @@ class Cache(Generic[T]):
             with self._writing(target.key):
                 reply = await self._api.request("DELETE", self.resource.path(*target.key), body)
         except ApiError as error:
-            if error.status != 404 and (error.status != 409 or if_unchanged):
+            if error.status != 404:
                 raise
         else:
             if msgspec.json.decode(reply, type=Json).get("kind") != "Status":

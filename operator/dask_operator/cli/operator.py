@@ -25,6 +25,7 @@ from dask_operator.runtime.options import SCHEDULER_ACCESS, Options
 @setting(
     "--worker-batch-size",
     type=click.IntRange(min=0),
+    metavar="N",
     default=0,
     help="Create a group's workers this many at a time. 0 is all at once.",
 )

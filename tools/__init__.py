@@ -1,0 +1,1 @@
+"""Generators for the committed CRDs and reference pages."""
