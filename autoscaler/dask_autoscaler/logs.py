@@ -20,12 +20,7 @@ class _Formatter(logging.Formatter):
         message = plain(record.getMessage(), 4000)
         trace = self.formatException(record.exc_info) if record.exc_info else ""
         if self._as_json:
-            entry = {
-                "time": time,
-                "level": record.levelname.lower(),
-                "logger": record.name,
-                "message": message,
-            }
+            entry = {"time": time, "level": record.levelname.lower(), "logger": record.name, "message": message}
             return json.dumps(entry | ({"exception": trace} if trace else {}))
         return "\n    ".join([f"{time} {record.levelname:7} {message}", *map(plain, trace.splitlines())])
 

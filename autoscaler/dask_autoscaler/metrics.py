@@ -16,10 +16,7 @@ DESIRED_PODS = Gauge("dask_autoscaler_desired_pods", "Pods that the group should
 PODS = Gauge("dask_autoscaler_pods", "Pods that the group has: joined, starting or leaving.", (*_GROUP, "state"))
 DECISIONS = Counter("dask_autoscaler_decisions", "Changes of the desired size, by reason.", (*_GROUP, "reason"))
 STARTUP = Histogram(
-    "dask_autoscaler_startup_seconds",
-    "From asking for a pod until its worker joined.",
-    _GROUP,
-    buckets=_SECONDS,
+    "dask_autoscaler_startup_seconds", "From asking for a pod until its worker joined.", _GROUP, buckets=_SECONDS
 )
 DRAIN = Histogram("dask_autoscaler_drain_seconds", "From choosing a pod until its removal.", _GROUP, buckets=_SECONDS)
 RETIREMENTS = Counter(

@@ -82,12 +82,9 @@ class DrainSettings(Model, frozen=True, kw_only=True, omit_defaults=True):
 
 class AutoscalerSettings(DrainSettings, frozen=True, kw_only=True):
     minimum: Annotated[int, doc("The fewest pods.", default=0, **COUNT)] = 0
-    maximum: Annotated[int | None, doc("The most pods. If unset: 100, or `minimum` where that is higher.", **COUNT)] = (
-        None
-    )
+    maximum: Annotated[int | None, doc("The most pods. If unset: 100, or `minimum` if that is more.", **COUNT)] = None
     minimum_while_connected: Annotated[
-        int,
-        doc("The fewest pods while a client is connected. At 1, `scatter` works on an empty cluster.", **COUNT),
+        int, doc("The fewest pods while a client is connected. At 1, `scatter` works on an empty cluster.", **COUNT)
     ] = 0
     target_duration: Annotated[
         int | str, doc("Add pods until the work that is ready would take this long.", **DURATION)
@@ -102,12 +99,8 @@ class AutoscalerSettings(DrainSettings, frozen=True, kw_only=True):
         ),
     ] = "auto"
     data_scale_down_delay: Annotated[int | str, doc("The same, for a pod that holds results.", **DURATION)] = "5m"
-    max_step_up: Annotated[int | None, doc("The most pods added in one step of 5s. No cap if unset.", **POSITIVE)] = (
-        None
-    )
-    max_step_down: Annotated[
-        int | None, doc("The most pods removed in one step of 5s. No cap if unset.", **POSITIVE)
-    ] = None
+    max_step_up: Annotated[int | None, doc("The most pods added in 5s. No cap if unset.", **POSITIVE)] = None
+    max_step_down: Annotated[int | None, doc("The most pods removed in 5s. No cap if unset.", **POSITIVE)] = None
     mode: Annotated[str, doc("`Recommend` reports decisions and changes nothing.", enum=MODES)] = "Auto"
     worker_processes: Annotated[
         int | None, doc("Worker processes in a pod, in place of the number detected.", **POSITIVE)

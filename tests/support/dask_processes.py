@@ -7,10 +7,9 @@ from distributed import Scheduler, Worker
 
 
 async def main(host, port, http_port):
-    host = f"[{host}]" if ":" in host else host
-    where = {"host": host, "dashboard": False}
-    async with Scheduler(port=port, dashboard_address=f"{host}:{http_port}", http_prefix="/dask", **where) as scheduler:
-        workers = [Worker(scheduler.address, nthreads=1, dashboard_address=f"{host}:0", **where) for _ in range(3)]
+    where = {"host": f"[{host}]" if ":" in host else host, "dashboard": False}
+    async with Scheduler(port=port, dashboard_address=[(host, http_port)], http_prefix="/dask", **where) as scheduler:
+        workers = [Worker(scheduler.address, nthreads=1, dashboard_address=[(host, 0)], **where) for _ in range(3)]
         await asyncio.gather(*workers)
         await scheduler.finished()
 

@@ -44,13 +44,7 @@ class Recorder:
             del self._last[next(iter(self._last))]
         if repeated:
             return
-        logger.log(
-            logging.WARNING if notice.warning else logging.INFO,
-            "%s %s: %s",
-            resource.kind,
-            about.key,
-            message,
-        )
+        logger.log(logging.WARNING if notice.warning else logging.INFO, "%s %s: %s", resource.kind, about.key, message)
         if self._log_only:
             return
         self._backlog.append(

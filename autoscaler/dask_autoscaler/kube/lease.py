@@ -65,11 +65,7 @@ class Election:
 
     async def _write_claim(self) -> bool:
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
-        spec: Json = {
-            "holderIdentity": self._identity,
-            "leaseDurationSeconds": LEASE_SECONDS,
-            "renewTime": now,
-        }
+        spec: Json = {"holderIdentity": self._identity, "leaseDurationSeconds": LEASE_SECONDS, "renewTime": now}
         lease = await self._api.get(LEASES, self._lease)
         if lease is None:
             await self._api.create(LEASES, {"metadata": self._lease._asdict(), "spec": spec | {"acquireTime": now}})

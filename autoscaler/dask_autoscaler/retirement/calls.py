@@ -57,11 +57,7 @@ class Calls:
         self._tasks.start_soon(best_effort)
 
     def _start(
-        self,
-        members: Sequence[Member],
-        delegated: Cause | None,
-        call: Call,
-        retiring: SchedulerClient | None,
+        self, members: Sequence[Member], delegated: Cause | None, call: Call, retiring: SchedulerClient | None
     ) -> None:
         now = time.time()
         for member in members:
@@ -69,12 +65,7 @@ class Calls:
             self.progress[member.uid] = replace(before, calling=True, called_at=now, as_called=member, cause=delegated)
         self._tasks.start_soon(self._run, members, call, retiring)
 
-    async def _run(
-        self,
-        members: Sequence[Member],
-        call: Call,
-        retiring: SchedulerClient | None,
-    ) -> None:
+    async def _run(self, members: Sequence[Member], call: Call, retiring: SchedulerClient | None) -> None:
         accepted = None
         try:
             accepted = await call()
@@ -88,11 +79,7 @@ class Calls:
         self._on_end()
 
     def _after(
-        self,
-        progress: Progress,
-        member: Member,
-        accepted: frozenset[str] | None,
-        retiring: SchedulerClient | None,
+        self, progress: Progress, member: Member, accepted: frozenset[str] | None, retiring: SchedulerClient | None
     ) -> Progress:
         if accepted is None or (progress.cause and accepted and accepted.isdisjoint(member.addresses)):
             return progress

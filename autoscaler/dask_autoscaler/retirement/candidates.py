@@ -15,11 +15,7 @@ from dask_autoscaler.text import format_bytes
 
 
 def choose(
-    pool: Sequence[Member],
-    wanted: int,
-    cause: Cause,
-    situation: Situation,
-    may_hold_results: float = math.inf,
+    pool: Sequence[Member], wanted: int, cause: Cause, situation: Situation, may_hold_results: float = math.inf
 ) -> list[Step]:
     """Steps for up to `wanted` members of `pool`. Where none can go, a `Wait` says why."""
     wanted = min(wanted, most_per_pass(len(pool)))

@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from anyio.abc import TaskGroup
 
@@ -88,7 +88,9 @@ class Drainer:
             if member.drain and member.joined:
                 progress[member.uid] = progress.get(member.uid, Progress()).after_seeing(member)
             if member.cause is Cause.EVICTION and member.uid not in self._removed_pods:
-                self._evicted[member.uid] = member
+                # Its Deployment goes before it does, and the Event should still name that.
+                first_seen = self._evicted.get(member.uid, member)
+                self._evicted[member.uid] = replace(member, deployment=first_seen.deployment)
         return Situation(
             now=now,
             members=members,

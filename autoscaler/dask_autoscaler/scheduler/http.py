@@ -67,10 +67,7 @@ class HttpApi:
 def _open_client() -> httpx.AsyncClient:
     # The URL is always plain HTTP; `verify=False` only saves loading the CA bundle.
     return httpx.AsyncClient(
-        verify=False,
-        trust_env=False,
-        follow_redirects=False,
-        timeout=httpx.Timeout(None, connect=CONNECT_TIMEOUT),
+        verify=False, trust_env=False, follow_redirects=False, timeout=httpx.Timeout(None, connect=CONNECT_TIMEOUT)
     )
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from dask_autoscaler.scheduler.monitor import Monitor
 from dask_autoscaler.settings import AutoscalerSettings
 from dask_autoscaler.sidecar.target import Target
 from dask_autoscaler.sizing.census import ARRIVAL_POLL_INTERVAL, Census
+from dask_autoscaler.sizing.decision import Decision
 from dask_autoscaler.sizing.policy import SizingPolicy
 from dask_autoscaler.sizing.sizer import Sizer, announce, explain, pool_of
 
@@ -81,15 +83,15 @@ class Loop:
             target.notify(notice)
         if sizer.unservable:
             target.notify(Notice("NoGroupFits", sizer.unservable, warning=True))
-        self._log(
-            seen.replicas, decision.desired, decision.reason, explain(decision, seen.replicas, waits), bool(waits)
-        )
+        self._log(seen.replicas, decision, waits)
         if monitor.snapshot and census.expects_arrival(now):
             monitor.refresh(self, self._around.wake, ARRIVAL_POLL_INTERVAL)
         shrinking = decision.desired < len(seen.members)
         return min(decision.review_at, now + RECHECK_INTERVAL if shrinking else math.inf)
 
-    def _log(self, replicas: int, desired: int, reason: str, why: str, waiting: bool) -> None:
-        if (replicas, desired, reason, waiting) != self._last_logged:
-            self._last_logged = (replicas, desired, reason, waiting)
-            logger.info("size %d, desired %d: %s", replicas, desired, why)
+    def _log(self, replicas: int, decision: Decision, waits: Sequence[Wait]) -> None:
+        """When the kind of reason changes, and not with each new figure in it."""
+        why = explain(decision, replicas, waits)
+        if (gist := (replicas, decision.desired, re.sub(r"[0-9.]+", "", why))) != self._last_logged:
+            self._last_logged = gist
+            logger.info("size %d, desired %d: %s", replicas, decision.desired, why)

@@ -28,9 +28,7 @@ class History:
 
     def with_size(self, size: int, now: float) -> "History":
         return History(
-            self.targets,
-            self.sizes.after(size, now, STEP_SECONDS),
-            self.negated_sizes.after(-size, now, STEP_SECONDS),
+            self.targets, self.sizes.after(size, now, STEP_SECONDS), self.negated_sizes.after(-size, now, STEP_SECONDS)
         )
 
 
@@ -92,9 +90,5 @@ def _grow(
         return bounded, "Blocked", f"not growing while {cannot_grow}; {target.why}"
     ceiling = -history.negated_sizes.highest(now, STEP_SECONDS) + (policy.max_step_up or target.pods)
     if ceiling < target.pods:
-        return (
-            max(bounded, ceiling),
-            target.reason,
-            f"growing by maxStepUp towards {target.pods}; {target.why}",
-        )
+        return max(bounded, ceiling), target.reason, f"growing by maxStepUp towards {target.pods}; {target.why}"
     return target.pods, target.reason, target.why

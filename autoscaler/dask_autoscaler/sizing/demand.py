@@ -63,11 +63,8 @@ def _suited_pools(demand: Demand, pools: Sequence[Pool], has_fixed_workers: bool
     """Those that can run the tasks while leaving the fewest resources idle: no GPU pod for plain work."""
 
     def waste(pool: Pool) -> int:
-        return (
-            0
-            if pool.is_default and not demand.resources
-            else len(pool.shape.resources.keys() - demand.resources.keys())
-        )
+        unused = pool.shape.resources.keys() - demand.resources.keys()
+        return 0 if pool.is_default and not demand.resources else len(unused)
 
     able = [pool for pool in pools if pool.maximum and pool.shape.slots(demand.resources)]
     least = min(map(waste, able), default=0)

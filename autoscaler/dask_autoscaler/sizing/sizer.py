@@ -94,13 +94,7 @@ class Sizer:
         self._following_order &= remaining > replicas
 
     def _find_target(
-        self,
-        policy: SizingPolicy,
-        replicas: int,
-        census: Census,
-        monitor: Monitor,
-        own: Pool,
-        others: Sequence[Pool],
+        self, policy: SizingPolicy, replicas: int, census: Census, monitor: Monitor, own: Pool, others: Sequence[Pool]
     ) -> Target:
         load, snapshot = monitor.load, monitor.snapshot
         if load is None or snapshot is None:

@@ -28,11 +28,7 @@ def find_target(pool: Pool, policy: SizingPolicy, members: Sequence[Member], loa
         _for_tasks(pool, policy, staying, shares),
         _for_running_tasks(staying, load),
         _for_memory(pool, members),
-        Target(
-            policy.minimum_while_connected if load.clients != 0 else 0,
-            "ClientConnected",
-            "a client is connected",
-        ),
+        Target(policy.minimum_while_connected if load.clients != 0 else 0, "ClientConnected", "a client is connected"),
         Target(policy.minimum, "Minimum", "at the minimum"),
     )
     target = max(claims, key=lambda claim: claim.pods)

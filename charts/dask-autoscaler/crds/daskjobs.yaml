@@ -6853,8 +6853,8 @@ spec:
                       the newest pods, `Never` waits.'
                     enum: [LIFO, Never]
                   minimum: {type: integer, description: The fewest pods., default: 0, minimum: 0, maximum: 10000}
-                  maximum: {type: integer, description: 'The most pods. If unset: 100, or `minimum` where that is higher.',
-                    minimum: 0, maximum: 10000}
+                  maximum: {type: integer, description: 'The most pods. If unset: 100, or `minimum` if that is more.', minimum: 0,
+                    maximum: 10000}
                   minimumWhileConnected: {type: integer, description: 'The fewest pods while a client is connected. At 1,
                       `scatter` works on an empty cluster.', minimum: 0, maximum: 10000}
                   targetDuration: {x-kubernetes-int-or-string: true, description: 'Add pods until the work that is ready would
@@ -6863,10 +6863,8 @@ spec:
                       goes. `auto` is twice the measured start-up time, within 10s to 5m. Default: `auto`.', minimum: 0, pattern: '^(auto|([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+))$'}
                   dataScaleDownDelay: {x-kubernetes-int-or-string: true, description: 'The same, for a pod that holds results.
                       Default: `5m`.', minimum: 0, pattern: '^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+)$'}
-                  maxStepUp: {type: integer, description: The most pods added in one step of 5s. No cap if unset., minimum: 1,
-                    maximum: 10000}
-                  maxStepDown: {type: integer, description: The most pods removed in one step of 5s. No cap if unset., minimum: 1,
-                    maximum: 10000}
+                  maxStepUp: {type: integer, description: The most pods added in 5s. No cap if unset., minimum: 1, maximum: 10000}
+                  maxStepDown: {type: integer, description: The most pods removed in 5s. No cap if unset., minimum: 1, maximum: 10000}
                   mode:
                     type: string
                     description: '`Recommend` reports decisions and changes nothing. Default: `Auto`.'

@@ -37,11 +37,10 @@ def _resources(text: str) -> dict[str, float]:
 def _setting_options(command: F) -> F:
     """One option for each field of a DaskAutoscaler, so that the two cannot drift apart."""
     schemas = schema_of(AutoscalerSettings)["properties"]
+    kinds = {"integer": (int, "N"), "object": (_resources, "NAME=N,...")}
     for field in reversed(msgspec.structs.fields(AutoscalerSettings)):
         schema = schemas[field.encode_name]
-        kind, metavar = {"integer": (int, "N"), "object": (_resources, "NAME=N,...")}.get(
-            schema.get("type"), (str, "TEXT")
-        )
+        kind, metavar = kinds.get(schema.get("type"), (str, "TEXT"))
         command = setting(flag_for(field.encode_name), type=kind, metavar=metavar, help=schema["description"])(command)
     return command
 

@@ -36,9 +36,8 @@ def setting(*names: str, **attributes: Any) -> Callable[[F], F]:
 
 def kubeconfig_option(command: F) -> F:
     description = "A kubeconfig file. If unset: $KUBECONFIG, ~/.kube/config, or the pod's service account."
-    return setting("--kubeconfig", type=click.Path(exists=True, dir_okay=False, path_type=Path), help=description)(
-        command
-    )
+    existing_file = click.Path(exists=True, dir_okay=False, path_type=Path)
+    return setting("--kubeconfig", type=existing_file, help=description)(command)
 
 
 def service_options(command: F) -> F:

@@ -41,9 +41,8 @@ def idle_deletion_time(cluster: Cluster, snapshot: Snapshot | None) -> float | N
     if not cluster.spec.idle_seconds or snapshot is None or snapshot.idle_since is None:
         return None
     # The scheduler's clock is believed only so far: it cannot have been idle before the cluster was made.
-    return (
-        min(max(snapshot.idle_since, cluster.created), cluster.created + LONGEST_DURATION) + cluster.spec.idle_seconds
-    )
+    idle_since = min(max(snapshot.idle_since, cluster.created), cluster.created + LONGEST_DURATION)
+    return idle_since + cluster.spec.idle_seconds
 
 
 def idle_notice_period(cluster: Cluster) -> float:

@@ -133,16 +133,12 @@ class AutoscalerController(Controller[Autoscaler]):
     ) -> None:
         replicas, answers = group.spec.worker.replicas, sizer.has_answer
         reason = explain(decision, replicas, state.drainer.waits)
-        ready = condition("Ready", answers, "Recommending" if autoscaler.spec.recommends_only else "Sizing")
+        ready = condition("Ready", True, "Recommending" if autoscaler.spec.recommends_only else "Sizing")
+        runnable = "NoGroupFits" if sizer.unservable else "TasksRunnable"
         conditions = (
             accepted(None),
             ready if answers else condition("Ready", False, "SchedulerUnavailable", decision.why),
-            condition(
-                "TasksRunnable",
-                not sizer.unservable,
-                "NoGroupFits" if sizer.unservable else "TasksRunnable",
-                sizer.unservable,
-            ),
+            condition("TasksRunnable", not sizer.unservable, runnable, sizer.unservable),
         )
         status = AutoscalerStatus(
             worker_group=group.name,

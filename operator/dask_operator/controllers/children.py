@@ -34,12 +34,8 @@ async def create_child(api: Api, cache: Cache[T], manifest: Json, owner: Object)
     if existing.is_controlled_by(owner):
         # Our watch lags, or cannot see it because its labels were taken off.
         return await cache.patch(existing, {"metadata": {"labels": manifest["metadata"]["labels"]}})
-    controller = existing.controller
-    if (
-        controller
-        and controller.name == owner.name
-        and controller.kind == manifest["metadata"]["ownerReferences"][0]["kind"]
-    ):
+    theirs, (ours,) = existing.controller, manifest["metadata"]["ownerReferences"]
+    if theirs and (theirs.kind, theirs.name) == (ours["kind"], ours["name"]):
         raise Blocked("Waiting", f"{cache.resource.kind} {key.name} of an earlier namesake is still going", retry=True)
     message = f"{cache.resource.kind} {key.name} exists and belongs to something else: delete it, or use another name"
     raise Blocked("NameTaken", message, retry=True)

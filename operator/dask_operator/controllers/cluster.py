@@ -72,24 +72,30 @@ class ClusterController(Controller[Cluster]):
         if deployment is None or not outdated:
             state.replaceable_since = None
             return ignored_edits(what) if (what := children.with_ignored_edits()) else None
-        if policy != "Immediate" and not scheduler_update.is_broken(children.pod, monitor.outage, now):
-            why = scheduler_update.objection_to_replacing(policy, monitor.snapshot, monitor.load)
-            state.replaceable_since = None if why else state.replaceable_since or now
-            if why or not activity.heard_since(monitor, (state.replaceable_since or now) + activity.QUIET_CONFIRMATION):
-                if not why:
-                    monitor.refresh(self, partial(self.queue.add, cluster.key), within=0.5)
-                message = (
-                    f"the scheduler is not replaced while {why}" if why else "the scheduler is about to be replaced"
-                )
-                mend = "spec.scheduler.updatePolicy: Immediate replaces it now"
-                return condition("UpToDate", False, "SchedulerUpdatePending", f"{message}; {mend}")
+        urgent = policy == "Immediate" or scheduler_update.is_broken(children.pod, monitor.outage, now)
+        if not urgent and (delay := self._reason_to_keep_scheduler(cluster, monitor, now)):
+            mend = "spec.scheduler.updatePolicy: Immediate replaces it now"
+            return condition("UpToDate", False, "SchedulerUpdatePending", f"{delay}; {mend}")
         await children.replace_scheduler(deployment)
-        self.notify(
-            cluster,
-            Notice("SchedulerReplaced", f"Replacing the scheduler for generation {cluster.metadata.generation}"),
-        )
+        state.replaceable_since = None
+        message = f"Replacing the scheduler for generation {cluster.metadata.generation}"
+        self.notify(cluster, Notice("SchedulerReplaced", message))
         self.world.wake_cluster(cluster.key)
         return None
+
+    def _reason_to_keep_scheduler(self, cluster: Cluster, monitor: Monitor, now: float) -> str:
+        state, policy = self._activities[cluster.key], cluster.spec.scheduler.update_policy
+        if why := scheduler_update.objection_to_replacing(policy, monitor.snapshot, monitor.load):
+            state.replaceable_since = None
+            return f"the scheduler is not replaced while {why}"
+        state.replaceable_since = state.replaceable_since or now
+        if activity.heard_since(monitor, state.replaceable_since + activity.QUIET_CONFIRMATION):
+            return ""
+        self._look_again(cluster, monitor, within=0.5)
+        return "the scheduler is about to be replaced"
+
+    def _look_again(self, cluster: Cluster, monitor: Monitor, within: float) -> None:
+        monitor.refresh(self, partial(self.queue.add, cluster.key), within)
 
     async def _tend_pod(self, cluster: Cluster, children: ClusterChildren, monitor: Monitor, now: float) -> float:
         deployment, pod = children.deployment, children.pod
@@ -116,16 +122,14 @@ class ClusterController(Controller[Cluster]):
             return due - notice_period
         if monitor.snapshot.holds_results and state.warned_of != due:
             state.warned_of = due
-            message = (
-                f"A client still holds results, which are lost when idleTimeout deletes the cluster at {instant(due)}"
-            )
+            message = f"A client still holds results; idleTimeout deletes them with the cluster at {instant(due)}"
             self.notify(cluster, Notice("IdleWithResults", message, warning=True))
             state.spared_until = now + min(notice_period, RECHECK)  # where the Warning comes late, it still comes first
         if now < (due := max(due, state.spared_until)):
             return due
         # Only on a look taken just now: the last one may be seconds old.
         if not activity.heard_since(monitor, max(due, now - 0.5)):
-            monitor.refresh(self, partial(self.queue.add, cluster.key), within=0)
+            self._look_again(cluster, monitor, within=0)
             return now + RECHECK
         await self.cache.delete(cluster, if_unchanged=True)
         self.notify(cluster, Notice("IdleTimeout", f"Deleted after {format_duration(cluster.spec.idle_seconds)} idle"))
@@ -139,7 +143,7 @@ class ClusterController(Controller[Cluster]):
         working = is_lingering(cluster) and not broken and not activity.is_idle(snapshot, state.deletion_seen_at)
         if working and now < deadline:
             await set_finalizer(self.cache, cluster, True)
-            monitor.refresh(self, partial(self.queue.add, cluster.key), within=0.5 if snapshot else 0)
+            self._look_again(cluster, monitor, within=0.5 if snapshot else 0)
             self._report(cluster, children, monitor, None, None, None)
             return min(deadline, now + RECHECK)
         if working and cluster.spec.shutdown_seconds:

@@ -81,11 +81,9 @@ def _find_failure(job: Job, runner: Pod | None, main: ContainerStatus | None) ->
     exit_message = f"the runner exited with code {ended.exit_code} ({ended.reason})" if ended else ""
     if has_ended(job, runner):
         return _Failure("RunnerFailed", runner.status.message or exit_message or "the runner pod failed")
-    return (
-        _Failure("RunnerFailed", exit_message or "an init container failed", final=False)
-        if _restarts(runner, main)
-        else None
-    )
+    if _restarts(runner, main):
+        return _Failure("RunnerFailed", exit_message or "an init container failed", final=False)
+    return None
 
 
 def _restarts(runner: Pod | None, main: ContainerStatus | None) -> int:

@@ -45,12 +45,7 @@ class Link:
 
 class Schedulers:
     def __init__(
-        self,
-        api: Api,
-        access: str,
-        tasks: TaskGroup,
-        on_change: Callable[[Key], None],
-        on_load: Callable[[Key], None],
+        self, api: Api, access: str, tasks: TaskGroup, on_change: Callable[[Key], None], on_load: Callable[[Key], None]
     ) -> None:
         self._api, self._access, self._tasks = api, access, tasks
         self._on_change, self._on_load = on_change, on_load

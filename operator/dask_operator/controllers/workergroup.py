@@ -14,12 +14,7 @@ from dask_autoscaler.retirement.headcount import take_headcount
 from dask_autoscaler.sizing.census import ARRIVAL_POLL_INTERVAL, Census
 from dask_operator.controllers import group_status
 from dask_operator.controllers.base import PROBLEM_RECHECK, Controller
-from dask_operator.controllers.children import (
-    find_cluster,
-    join_cluster,
-    owned_child,
-    set_finalizer,
-)
+from dask_operator.controllers.children import find_cluster, join_cluster, owned_child, set_finalizer
 from dask_operator.controllers.conditions import Blocked, checking_spec
 from dask_operator.controllers.group_fleet import GroupFleet
 from dask_operator.controllers.group_state import Governor, GroupState

@@ -43,8 +43,7 @@ class WorkerSpec(DrainSettings, frozen=True, kw_only=True, omit_defaults=True):
     metadata: Annotated[ChildMetadata, doc("For the workers' Deployments and pods.")] = ChildMetadata()
     spec: PodSpecJson
     max_surge: Annotated[
-        int | str,
-        doc("Extra pods during a rollout: a number, or a percentage rounded up.", **_PODS_OR_PERCENTAGE),
+        int | str, doc("Extra pods during a rollout: a number, or a percentage rounded up.", **_PODS_OR_PERCENTAGE)
     ] = "25%"
     max_unavailable: Annotated[
         int | str,

@@ -65,13 +65,9 @@ class Container:
 
     async def _run_once(self) -> Json:
         # The only image whose entrypoint we know is our own.
-        entrypoint = self._spec.get("command") or (
-            ["dask-autoscaler"] if "dask-autoscaler" in self._spec["image"] else []
-        )
-        command, started = (
-            [self._expand(word) for word in (*entrypoint, *self._spec.get("args", ()))],
-            instant(time.time()),
-        )
+        entrypoint = ["dask-autoscaler"] if "dask-autoscaler" in self._spec["image"] else []
+        words = [*self._spec.get("command", entrypoint), *self._spec.get("args", ())]
+        command, started = [self._expand(word) for word in words], instant(time.time())
         try:
             process = self._process = spawn(command, self._log, self._env)
         except (OSError, IndexError) as error:

@@ -127,11 +127,8 @@ class Kubelet:
             failed = any(status["state"].get("terminated", {"exitCode": 1})["exitCode"] for status in statuses)
             phase = "Failed" if failed else "Succeeded"
         else:
-            phase = (
-                "Running"
-                if all("lastState" in each or "waiting" not in each["state"] for each in statuses)
-                else "Pending"
-            )
+            started = all("lastState" in each or "waiting" not in each["state"] for each in statuses)
+            phase = "Running" if started else "Pending"
         status = {"phase": phase, "podIP": running.ip, "podIPs": [{"ip": running.ip}], "containerStatuses": statuses}
         if status != running.reported:
             ready, now = str(all(each["ready"] for each in statuses)), instant(time.time())
