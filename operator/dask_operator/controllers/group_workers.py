@@ -36,8 +36,7 @@ class GroupWorkers:
         return state.next_batch_at if batch < wanted else math.inf
 
     async def tend(self) -> None:
-        """Clear away what evictions have left, adopt, and hand down labels and annotations."""
-        await for_each(self._roster.vacated, self._world.deployments.delete)
+        """Adopt, and hand down labels and annotations."""
         with writing_child("the workers' metadata"):
             await for_each(filter(self._is_out_of_step, self._remaining()), self._bring_in_step)
 

@@ -5,6 +5,7 @@ import time
 from dataclasses import replace
 from functools import partial
 
+from dask_autoscaler.concurrency import for_each
 from dask_autoscaler.fleet import Goal, Wish
 from dask_autoscaler.kube.objects import Key
 from dask_autoscaler.metrics import Metrics
@@ -81,6 +82,7 @@ class WorkerGroupController(Controller[WorkerGroup]):
             GroupWorkers(self.world, template, state, roster),
         )
         await state.drainer.step(fleet, roster.members, goal, drain_policy, monitor)
+        await for_each(roster.vacated, self.world.deployments.delete)  # first, to free their quota
         blocked, next_batch_at = None, math.inf
         try:
             next_batch_at = await workers.add(to_add, now)
