@@ -1,10 +1,12 @@
 """From `--scheduler` and Dask's own TLS settings to an endpoint."""
 
 import ssl
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from dask_autoscaler.errors import SetupError
 from dask_autoscaler.scheduler.endpoint import Endpoint
+from dask_autoscaler.scheduler.tls import client_context
 
 DEFAULT_PORT = 8786
 
@@ -21,13 +23,23 @@ def endpoint_at(address: str) -> Endpoint:
 
 
 def _dask_client_context() -> ssl.SSLContext:
-    from distributed.security import Security  # imported only for TLS, since it takes 20 MB
+    import dask.config  # only for TLS, and not `distributed.Security`, which would take 25 MB
 
+    names = ("ca-file", "client.cert", "client.key", "ciphers")
+    authority, certificate, key, ciphers = (dask.config.get(f"distributed.comm.tls.{name}", None) for name in names)
     mend = "set DASK_DISTRIBUTED__COMM__TLS__CA_FILE, ..._TLS__CLIENT__CERT and ..._TLS__CLIENT__KEY"
+    if not (authority and certificate):
+        raise SetupError(f"a tls:// scheduler needs a client certificate: {mend}")
     try:
-        context: ssl.SSLContext | None = Security().get_connection_args("client")["ssl_context"]
+        context = client_context(_pem(authority), _pem(certificate), _pem(key) if key else b"")
+        if ciphers:
+            context.set_ciphers(str(ciphers))
     except (OSError, ValueError) as error:
         raise SetupError(f"Dask's TLS settings are unusable ({error}): {mend}") from error
-    if context is None:
-        raise SetupError(f"a tls:// scheduler needs a client certificate: {mend}")
     return context
+
+
+def _pem(setting: object) -> bytes:
+    """Dask takes the text itself, or the name of a file."""
+    text = str(setting)
+    return text.encode() if "\n" in text else Path(text).read_bytes()
