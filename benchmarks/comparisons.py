@@ -4,7 +4,7 @@ import statistics
 import threading
 import time
 
-from distributed import Client, Future, get_worker, wait
+from distributed import Client, Future, get_worker
 
 from benchmarks.stage import Figures, Meter, Stage
 from tests.support import incumbent
@@ -36,7 +36,7 @@ def elastic(stage: Stage) -> Figures:
     with _Bill(space) as bill:
         for seconds, count, pause in rounds:
             began = time.monotonic()
-            wait(_naps(client, seconds, count))
+            _finish(_naps(client, seconds, count))
             computing += time.monotonic() - began
             time.sleep(pause)
         began = time.monotonic()
@@ -84,6 +84,10 @@ def _naps(client: Client, seconds: float, count: int) -> "list[Future[None]]":
         time.sleep(seconds)
 
     return list(client.map(nap, range(count), pure=False))
+
+
+def _finish(tasks: "list[Future[None]]") -> None:
+    until("a round to end", lambda: all(task.done() for task in tasks), seconds=400, every=0.05)
 
 
 class _Bill(threading.Thread):

@@ -137,7 +137,8 @@ def test_it_stays_ready_and_carries_on_through_scheduler_and_api_server_restarts
     psutil.Process(client.run_on_scheduler(os.getpid)).kill()
     client.close()
     with space.api_server_down():
-        sidecar.wait_for_log("lost the scheduler")
+        until("it to notice", lambda: sidecar.metric("scheduler_errors_total"))
+        sidecar.wait_for_log("cannot watch")
         assert sidecar.probe("/readyz") == 200
     waiting = space.connect(0, labels="app=dask-scheduler").submit(abs, -1)
     until("a pod to be asked for", lambda: replicas(space) == 1)

@@ -160,6 +160,7 @@ class Space(ExitStack):
             yield
         finally:
             self.sandbox.start_api_server()
+            self.sandbox.restart_controllers()
 
     def requests(self):
         """What the programs under test have asked of the API server here, from its audit log."""

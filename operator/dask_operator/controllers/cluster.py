@@ -56,7 +56,7 @@ class ClusterController(Controller[Cluster]):
             blocked = error
             if cluster.deleting or error.reason == "InvalidSpec":
                 await set_finalizer(self.cache, cluster, is_lingering(cluster) and not cluster.deleting)
-        self._report(cluster, children, monitor, blocked, up_to_date, idle_due)
+        await self._report(cluster, children, monitor, blocked, up_to_date, idle_due)
         if blocked:
             blocked.retry_if_worthwhile()
         return again_at
@@ -144,7 +144,7 @@ class ClusterController(Controller[Cluster]):
         if working and now < deadline:
             await set_finalizer(self.cache, cluster, True)
             self._look_again(cluster, monitor, within=0.5 if snapshot else 0)
-            self._report(cluster, children, monitor, None, None, None)
+            await self._report(cluster, children, monitor, None, None, None)
             return min(deadline, now + RECHECK)
         if working and cluster.spec.shutdown_seconds:
             message = "shutdownGracePeriod ran out; the tasks that were still running are dropped"
@@ -152,7 +152,7 @@ class ClusterController(Controller[Cluster]):
         await set_finalizer(self.cache, cluster, False)
         return math.inf
 
-    def _report(
+    async def _report(
         self,
         cluster: Cluster,
         children: ClusterChildren,
@@ -168,4 +168,6 @@ class ClusterController(Controller[Cluster]):
         # Just after our own start, the stored status knows more than we do.
         catching_up = monitor.asking or any(state and not state.status for state in states.values())
         if new_phase or blocked or not catching_up:
-            self.statuses.publish(cluster, status, urgent=new_phase)
+            self.statuses.publish(cluster, status)
+        if new_phase:  # KubeCluster gives it 60s, so it must not queue behind other statuses
+            await self.statuses.write(cluster, status)

@@ -42,6 +42,7 @@ class Sandbox:
         self.audit_log = directory / "audit.log"
         self.kubeconfig = self.write_kubeconfig(directory / "admin.kubeconfig", self.token)
         self._api_server: Process | None = None
+        self._controllers = ExitStack()
 
     def write_kubeconfig(self, path: Path, token: str, namespace: str = "default", server: str = "") -> Path:
         cluster = {"server": server or self.server, "certificate-authority": str(self.authority)}
@@ -105,6 +106,16 @@ class Sandbox:
         if self._api_server:
             kill_tree(self._api_server)
 
+    def restart_controllers(self) -> None:
+        """After the API server has been down, this is quicker than waiting out their backoff."""
+        self._controllers.close()
+        # Its default rate would make 400 Deployments take two minutes.
+        rates = {"kube-api-qps": 1000, "kube-api-burst": 2000}
+        # Nothing here renews the node's lease, and its pods must not be evicted for that.
+        controllers = {"controllers": "*,-node-lifecycle-controller,-taint-eviction-controller"}
+        own = {"kubeconfig": self.kubeconfig, "leader-elect": "false", "secure-port": 0}
+        self._run(self._controllers, "kube-controller-manager", own | rates | controllers)
+
     def start(self, stack: ExitStack, crds: bool) -> None:
         self._write_secrets()
         etcd = {"data-dir": "etcd", "listen-client-urls": _ETCD, "advertise-client-urls": _ETCD}
@@ -113,12 +124,8 @@ class Sandbox:
         self.start_api_server()
         if crds:
             self.install_crds()  # first, or the garbage collector would take 30s to learn of them
-        # Its default rate would make 400 Deployments take two minutes.
-        rates = {"kube-api-qps": 1000, "kube-api-burst": 2000}
-        # Nothing here renews the node's lease, and its pods must not be evicted for that.
-        controllers = {"controllers": "*,-node-lifecycle-controller,-taint-eviction-controller"}
-        own = {"kubeconfig": self.kubeconfig, "leader-elect": "false", "secure-port": 0}
-        self._run(stack, "kube-controller-manager", own | rates | controllers)
+        stack.callback(self._controllers.close)
+        self.restart_controllers()
         node = [sys.executable, "-m", "dask_operator.sandbox.kubelet", str(self.kubeconfig), self.network]
         stack.enter_context(running(node, self.directory / "kubelet.log", grace=5))
 
