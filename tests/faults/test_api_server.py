@@ -90,3 +90,9 @@ def test_healthz_fails_while_the_watches_cannot_recover(space, proxy, operator):
     space.cluster(unplaced_workers(1), unplaced_scheduler())
     space.wait_for_size(1)
     until("/healthz to pass", lambda: operator.probe("/healthz") == 200)
+
+
+def test_a_request_that_fails_at_start_up_is_tried_again(start_operator, proxy):
+    proxy.fault_for = lambda request: None if proxy.faults else lose_reply()
+    start_operator(server=proxy.url).wait_until_ready()
+    assert proxy.faults == 1

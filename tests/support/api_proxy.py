@@ -33,7 +33,7 @@ class ApiProxy(ThreadingHTTPServer):
 
     def __init__(self, sandbox):
         super().__init__(("127.0.0.1", 0), _Exchange)
-        self.url, self.upstream = f"http://127.0.0.1:{self.server_port}", sandbox.client()
+        self.url, self.sandbox = f"http://127.0.0.1:{self.server_port}", sandbox
         self.fault_for = lambda request: None
         self.faults = 0
         self.lock = threading.Lock()
@@ -51,6 +51,11 @@ class _Exchange(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
+    def handle(self):
+        """Each connection has its own upstream, so that none can disturb another."""
+        with self.server.sandbox.client() as self.upstream:
+            super().handle()
+
     def handle_request(self):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         with self.server.lock:
@@ -64,7 +69,7 @@ class _Exchange(BaseHTTPRequestHandler):
         headers = {
             name: self.headers[name] for name in ("Authorization", "Content-Type", "User-Agent") if name in self.headers
         }
-        return self.server.upstream.stream(self.command, self.path, content=self.body, headers=headers)
+        return self.upstream.stream(self.command, self.path, content=self.body, headers=headers)
 
     def relay(self, lag=0.0):
         with self.forward() as reply:

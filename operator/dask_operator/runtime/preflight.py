@@ -17,6 +17,8 @@ from dask_operator.runtime.options import Options
 APPLY_CRDS = "dask-autoscaler crds | kubectl apply --server-side --force-conflicts -f -"
 # The API server publishes a CRD's schema a moment after it is applied.
 PUBLICATION_DELAYS = (0.25, 0.5, 1, 2)
+# One dropped request is no reason to exit.
+RETRY_DELAYS = (0.5, 1)
 
 _MANAGE = (*READ, "create", "patch", "delete")
 PERMISSIONS = (
@@ -49,19 +51,27 @@ class _OpenApi(msgspec.Struct):
 
 
 async def check_cluster(api: Api, options: Options) -> None:
-    try:
-        await _check_crds(api)
-        for namespace in options.namespaces:
-            mend = "install the chart with rbac.create=true, or choose namespaces with --namespace"
-            await require(api, PERMISSIONS, namespace, mend)
-        if options.lease:
-            lease = [
-                Permission("coordination.k8s.io", "leases", ("create",)),
-                Permission("coordination.k8s.io", "leases", ("get", "patch"), options.lease),
-            ]
-            await require(api, lease, api.credentials.namespace, "grant it, or leave out --leader-lease")
-    except ApiError as error:
-        raise SetupError(f"{error}: check that the cluster is up, and that KUBECONFIG is current") from error
+    for delay in (*RETRY_DELAYS, None):
+        try:
+            await _check_crds(api)
+            await _check_permissions(api, options)
+            return
+        except ApiError as error:
+            if delay is None:
+                raise SetupError(f"{error}: check that the cluster is up, and that KUBECONFIG is current") from error
+            await anyio.sleep(delay)
+
+
+async def _check_permissions(api: Api, options: Options) -> None:
+    for namespace in options.namespaces:
+        mend = "install the chart with rbac.create=true, or choose namespaces with --namespace"
+        await require(api, PERMISSIONS, namespace, mend)
+    if options.lease:
+        lease = [
+            Permission("coordination.k8s.io", "leases", ("create",)),
+            Permission("coordination.k8s.io", "leases", ("get", "patch"), options.lease),
+        ]
+        await require(api, lease, api.credentials.namespace, "grant it, or leave out --leader-lease")
 
 
 async def _check_crds(api: Api) -> None:
