@@ -139,7 +139,8 @@ class Drainer:
         for step in plan.steps:
             if isinstance(step, Begin):
                 await fleet.record(step.member, step.drain)
-                if step.member.holds_results and (warning := notices.unlimited_memory(step.member)):
+                # Also for a pod that seems empty: word of its results may be a heartbeat late.
+                if warning := notices.unlimited_memory(step.member):
                     self._notify(warning)
             elif isinstance(step, Abandon):
                 await fleet.record(step.member, None)
