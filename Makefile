@@ -10,7 +10,7 @@ demo: $(VENV)/has-demo
 	@$(BIN)/dask-autoscaler demo
 
 test: $(VENV)/has-dev $(OTHERS)
-	$(BIN)/python -m dask_operator.sandbox.binaries
+	$(BIN)/python -m dask_sandbox.binaries
 	$(BIN)/pytest --numprocesses 4 -m "not soak"
 
 soak: $(VENV)/has-dev
@@ -23,7 +23,7 @@ lint: $(VENV)/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	"$$($(BIN)/python -m dask_operator.sandbox.binaries)/helm" lint --strict charts/dask-autoscaler
+	"$$($(BIN)/python -m dask_sandbox.binaries)/helm" lint --strict charts/dask-autoscaler
 
 generate: $(VENV)/has-dev
 	$(BIN)/python -m tools.generate --kubernetes

@@ -7,10 +7,10 @@ import time
 from distributed import Client, Future, get_worker
 
 from benchmarks.stage import Figures, Meter, Stage
-from tests.support import incumbent
-from tests.support.space import Space
-from tests.support.specs import scheduler, unplaced_scheduler, unplaced_workers, workers
-from tests.support.waiting import until
+from harness import incumbent
+from harness.space import Space
+from harness.specs import scheduler, unplaced_scheduler, unplaced_workers, workers
+from harness.waiting import until
 
 
 def reaction(stage: Stage) -> Figures:

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.comparisons import many
 from benchmarks.stage import Figures, Meter, Stage
-from tests.support.space import Space
-from tests.support.specs import unplaced_scheduler, unplaced_workers
-from tests.support.waiting import until
+from harness.space import Space
+from harness.specs import unplaced_scheduler, unplaced_workers
+from harness.waiting import until
 
 
 def clusters(stage: Stage, size: int) -> Figures:

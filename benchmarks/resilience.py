@@ -5,9 +5,9 @@ import time
 import psutil
 
 from benchmarks.stage import Figures, Stage
-from tests.support.program import Service
-from tests.support.specs import proxied_scheduler, workers
-from tests.support.waiting import until
+from harness.program import Service
+from harness.specs import proxied_scheduler, workers
+from harness.waiting import until
 
 
 def flood(stage: Stage) -> Figures:

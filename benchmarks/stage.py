@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import psutil
 
-from dask_operator.sandbox.control_plane import open_sandbox
-from dask_operator.sandbox.processes import running
-from tests.support import incumbent
-from tests.support.space import Space
-from tests.support.waiting import until
+from dask_sandbox.control_plane import open_sandbox
+from dask_sandbox.processes import running
+from harness import incumbent
+from harness.space import Space
+from harness.waiting import until
 
 Figures = dict[str, float]
 OURS, THEIRS = "dask-autoscaler", "dask-kubernetes"

@@ -5,10 +5,10 @@ import itertools
 import pytest
 from hypothesis import settings
 
-from dask_operator.sandbox.control_plane import open_sandbox
+from dask_sandbox.control_plane import open_sandbox
+from harness.program import Service
+from harness.space import Space
 from tests.support import chart
-from tests.support.program import Service
-from tests.support.space import Space
 from tests.support.work import Gate
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -4,10 +4,10 @@ import json
 import sys
 from pathlib import Path
 
-from dask_autoscaler.kube.objects import Json
+from dask_autoscaler.model.objects import Json
 from dask_operator.resources.crds import DEFINITIONS
 from dask_operator.resources.schema import KUBERNETES_SCHEMAS
-from dask_operator.sandbox.control_plane import open_sandbox
+from dask_sandbox.control_plane import open_sandbox
 from tools import reference
 
 ROOT = Path(__file__).parent.parent

@@ -3,9 +3,9 @@
 import json
 import subprocess
 
-from tests.support.program import COMMAND, Service, run
-from tests.support.specs import BLOCKED_HANDLERS, scheduler, unplaced_scheduler, unplaced_workers, workers
-from tests.support.waiting import until
+from harness.program import COMMAND, Service, run
+from harness.specs import BLOCKED_HANDLERS, scheduler, unplaced_scheduler, unplaced_workers, workers
+from harness.waiting import until
 from tests.support.work import finish, lost, scatter
 
 QUICK = {"scaleDownDelay": 1, "dataScaleDownDelay": 1}

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.support.space import Refused
-from tests.support.specs import pod, unplaced_scheduler, unplaced_workers, workers
-from tests.support.waiting import until
+from harness.space import Refused
+from harness.specs import pod, unplaced_scheduler, unplaced_workers, workers
+from harness.waiting import until
 
 
 def test_the_schema_refuses_what_it_can_tell_is_wrong(space):

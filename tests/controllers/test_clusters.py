@@ -1,7 +1,7 @@
 """A cluster's children: made, healed, labelled and edited."""
 
-from tests.support.specs import env_of, unplaced_scheduler, unplaced_workers, workers
-from tests.support.waiting import until
+from harness.specs import env_of, unplaced_scheduler, unplaced_workers, workers
+from harness.waiting import until
 
 
 def test_a_cluster_becomes_ready_and_then_costs_no_request_even_across_a_restart(space, operator):

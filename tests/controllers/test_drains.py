@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from dask import array, config
 
-from tests.support.specs import BLOCKED_HANDLERS, scheduler, workers
-from tests.support.waiting import until
+from harness.specs import BLOCKED_HANDLERS, scheduler, workers
+from harness.waiting import until
 from tests.support.work import finish, lost, scatter
 
 GROUP = ("daskworkergroups", "c-default")

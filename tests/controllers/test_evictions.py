@@ -1,7 +1,7 @@
 """Pods that someone else removes, and clusters that end."""
 
-from tests.support.specs import workers
-from tests.support.waiting import stays, until
+from harness.specs import workers
+from harness.waiting import stays, until
 from tests.support.work import finish, lost, scatter
 
 PATIENT = {"terminationGracePeriodSeconds": 600}

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support.specs import ROOT, pod, scheduler, sleeper, unplaced_scheduler, unplaced_workers
-from tests.support.waiting import until
+from harness.specs import ROOT, pod, scheduler, sleeper, unplaced_scheduler, unplaced_workers
+from harness.waiting import until
 
 JOB = ("daskjobs", "j")
 

@@ -1,7 +1,7 @@
 """Spec changes take effect, and cost no work."""
 
-from tests.support.specs import IMAGE, MISSING_IMAGE, env_of, scheduler, workers
-from tests.support.waiting import until
+from harness.specs import IMAGE, MISSING_IMAGE, env_of, scheduler, workers
+from harness.waiting import until
 from tests.support.work import finish, lost, scatter
 
 CLUSTER = ("daskclusters", "c")

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support.specs import BLOCKED_HANDLERS, scheduler, sleeper, workers
-from tests.support.waiting import until
+from harness.specs import BLOCKED_HANDLERS, scheduler, sleeper, workers
+from harness.waiting import until
 from tests.support.work import lost, scatter
 
 ONLY_HTTP = {BLOCKED_HANDLERS: '["retire_workers"]'}

@@ -6,9 +6,9 @@ import pytest
 import trustme
 from distributed import Security
 
-from tests.support.program import Service
-from tests.support.specs import env_of, other_release, scheduler, workers
-from tests.support.waiting import until
+from harness.program import Service
+from harness.specs import env_of, other_release, scheduler, workers
+from harness.waiting import until
 from tests.support.work import lost, scatter
 
 

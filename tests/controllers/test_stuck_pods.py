@@ -1,7 +1,7 @@
 """Pods that will not start are replaced or reported."""
 
-from tests.support.specs import MISSING_IMAGE, NOWHERE, pod, scheduler, unplaced_scheduler, unplaced_workers, workers
-from tests.support.waiting import until
+from harness.specs import MISSING_IMAGE, NOWHERE, pod, scheduler, unplaced_scheduler, unplaced_workers, workers
+from harness.waiting import until
 
 UNSCHEDULED = {"schedulerName": "absent"}
 

@@ -5,8 +5,8 @@ A story is a generator: it sets the scene, yields for the faults to be switched 
 
 from collections import Counter
 
-from tests.support.specs import env_of, pod, unplaced_scheduler, unplaced_workers, workers
-from tests.support.waiting import until
+from harness.specs import env_of, pod, unplaced_scheduler, unplaced_workers, workers
+from harness.waiting import until
 from tests.support.work import lost, scatter
 
 # Long enough for a silent watch to be dropped, and then some.

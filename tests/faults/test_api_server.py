@@ -4,11 +4,11 @@ import random
 
 import pytest
 
+from harness.specs import unplaced_scheduler, unplaced_workers
+from harness.waiting import until
 from tests.faults.stories import PATIENCE, STORIES, create, drain, job, play, rollout, scale_up
 from tests.support import api_proxy, chart
 from tests.support.api_proxy import fail, lose_reply
-from tests.support.specs import unplaced_scheduler, unplaced_workers
-from tests.support.waiting import until
 
 WRITE_FAULTS = {"409": fail(409), "429": fail(429), "500": fail(500), "lost-reply": lose_reply()}
 WATCH_FAULTS = {"lag": api_proxy.lag, "410": api_proxy.expire_at_next_change, "silent": api_proxy.go_silent}

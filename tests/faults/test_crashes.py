@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from harness.program import Service
+from harness.space import Space
 from tests.faults.stories import STORIES, play
 from tests.support.api_proxy import ApiProxy, lose_reply
-from tests.support.program import Service
-from tests.support.space import Space
 
 
 def play_with_crashes(story, space, proxy, operator, fatal):

@@ -4,9 +4,9 @@ import signal
 
 import pytest
 
+from harness.specs import unplaced_scheduler, unplaced_workers
 from tests.support.api_proxy import fail
 from tests.support.chart import RELEASE
-from tests.support.specs import unplaced_scheduler, unplaced_workers
 
 
 @pytest.fixture

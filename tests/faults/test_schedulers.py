@@ -5,8 +5,8 @@ import os
 import psutil
 import pytest
 
-from tests.support.specs import proxied_scheduler, unplaced_workers, workers
-from tests.support.waiting import until
+from harness.specs import proxied_scheduler, unplaced_workers, workers
+from harness.waiting import until
 from tests.support.work import lost, scatter
 
 ERRORS = {

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
+from harness.program import Service
+from harness.specs import CHART, pod, unplaced_scheduler, unplaced_workers
+from harness.waiting import until
 from tests.support import chart
-from tests.support.program import Service
-from tests.support.specs import CHART, pod, unplaced_scheduler, unplaced_workers
-from tests.support.waiting import until
 
 MONITORS = {"operator": "serviceMonitor", "scheduler": "serviceMonitor", "worker": "podMonitor"}
 

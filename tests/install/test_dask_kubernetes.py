@@ -6,13 +6,13 @@ import sys
 
 import yaml
 
-from dask_operator.sandbox.control_plane import open_sandbox
-from dask_operator.sandbox.processes import running
-from tests.support import incumbent
-from tests.support.program import Service, complaint, run
-from tests.support.space import Space
-from tests.support.specs import ROOT, env_of, pod, scheduler, workers
-from tests.support.waiting import until
+from dask_sandbox.control_plane import open_sandbox
+from dask_sandbox.processes import running
+from harness import incumbent
+from harness.program import Service, complaint, run
+from harness.space import Space
+from harness.specs import ROOT, env_of, pod, scheduler, workers
+from harness.waiting import until
 from tests.support.work import lost, scatter
 
 REMOVED_FROM_KUBERNETES = (".topologyKeys", ".metadata.clusterName")

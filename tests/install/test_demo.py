@@ -9,8 +9,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from tests.support.program import COMMAND
-from tests.support.waiting import until
+from harness.program import COMMAND
+from harness.waiting import until
 
 
 @pytest.fixture

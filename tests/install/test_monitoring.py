@@ -6,10 +6,10 @@ import re
 import httpx
 import yaml
 
-from dask_operator.sandbox.binaries import ensure_packages
-from dask_operator.sandbox.processes import free_port, running
-from tests.support.specs import CHART, sleeper, workers
-from tests.support.waiting import until
+from dask_sandbox.binaries import ensure_packages
+from dask_sandbox.processes import free_port, running
+from harness.specs import CHART, sleeper, workers
+from harness.waiting import until
 
 ALERTS = CHART / "files/alerts.yaml"
 # The outcomes that the alerts look for need a lost task; the rest of each selector is checked.

@@ -1,9 +1,9 @@
-"""What stops the operator at the start is one line with the mend."""
+"""What stops the operator at the start is one line with the fix."""
 
 import json
 
-from dask_operator.sandbox.processes import free_port
-from tests.support.program import complaint, run
+from dask_sandbox.processes import free_port
+from harness.program import complaint, run
 
 LISTEN = "--listen=127.0.0.1:0"
 

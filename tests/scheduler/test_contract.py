@@ -11,13 +11,13 @@ from dataclasses import replace
 import anyio
 import pytest
 
+from dask_autoscaler.model.snapshot import Transport
 from dask_autoscaler.scheduler.client import SchedulerClient
 from dask_autoscaler.scheduler.endpoint import Endpoint
 from dask_autoscaler.scheduler.errors import SchedulerError
-from dask_autoscaler.scheduler.reports import Transport
-from dask_operator.sandbox.processes import free_port, running
-from tests.support.specs import ROOT, ROUTES, THRIFT, other_release
-from tests.support.waiting import PATIENCE
+from dask_sandbox.processes import free_port, running
+from harness.specs import ROOT, ROUTES, THRIFT, other_release
+from harness.waiting import PATIENCE
 
 pytestmark = pytest.mark.anyio
 WITH_API = {ROUTES: repr([f"distributed.http.scheduler.{route}" for route in ("json", "api")])}

@@ -11,7 +11,7 @@ from dask_autoscaler.scheduler.http import HttpApi
 
 pytestmark = pytest.mark.anyio
 BASE = "http://127.0.0.1:8787/prefix"
-API = HttpApi(BASE, patience=30)
+API = HttpApi(BASE, timeout=30)
 
 
 @pytest.mark.parametrize(("choice", "body"), [(["a"], {"workers": ["a"]}), ([], {"workers": []}), (2, {"n": 2})])

@@ -15,7 +15,7 @@ from dask_autoscaler.scheduler.client import SchedulerClient
 from dask_autoscaler.scheduler.endpoint import Endpoint
 from dask_autoscaler.scheduler.errors import BadReply, NotListening, SchedulerError, Slow
 from dask_autoscaler.scheduler.frames import pack_message
-from dask_operator.sandbox.processes import free_port
+from dask_sandbox.processes import free_port
 
 pytestmark = pytest.mark.anyio
 HELLO = pack_message({})
@@ -76,8 +76,8 @@ async def test_a_bad_reply_is_an_error(reply, error):
 
 
 async def test_slow_broken_and_absent_schedulers_are_told_apart():
-    async def failure_of(endpoint, patience):
-        async with aclosing(SchedulerClient(endpoint, patience)) as client:
+    async def failure_of(endpoint, timeout):
+        async with aclosing(SchedulerClient(endpoint, timeout)) as client:
             with pytest.raises(SchedulerError) as raised:
                 await client.snapshot()
         return raised.type

@@ -8,9 +8,9 @@ import psutil
 import pytest
 import yaml
 
-from tests.support import specs
-from tests.support.program import Service, complaint
-from tests.support.waiting import until
+from harness import specs
+from harness.program import Service, complaint
+from harness.waiting import until
 from tests.support.work import finish, lost, scatter
 
 EXAMPLE = specs.ROOT / "examples/sidecar.yaml"
@@ -168,7 +168,7 @@ def test_a_missing_target_or_permission_is_one_line(space, kubeconfig):
 
 
 @pytest.mark.parametrize(
-    ("flags", "mend"),
+    ("flags", "fix"),
     [
         ([], "--target is missing: give deployment/NAME"),
         (["--target=statefulset/a"], "not supported: give deployment/NAME or daskworkergroup/NAME"),
@@ -178,8 +178,8 @@ def test_a_missing_target_or_permission_is_one_line(space, kubeconfig):
         (["--target=deployment/a", "--scheduler=tls://localhost"], "needs a client certificate"),
     ],
 )
-def test_a_bad_flag_is_one_line_that_names_the_mend(flags, mend):
-    assert mend in complaint("adapt", "--listen=127.0.0.1:0", *flags)
+def test_a_bad_flag_is_one_line_that_names_the_fix(flags, fix):
+    assert fix in complaint("adapt", "--listen=127.0.0.1:0", *flags)
 
 
 def test_with_the_documented_hook_a_deleted_pod_hands_over(space, adapt):

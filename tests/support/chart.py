@@ -5,8 +5,8 @@ import subprocess
 
 import yaml
 
-from dask_operator.sandbox.binaries import ensure_kubernetes
-from tests.support.specs import CHART
+from dask_sandbox.binaries import ensure_kubernetes
+from harness.specs import CHART
 
 RELEASE = "dask-autoscaler"
 

@@ -2,10 +2,10 @@
 
 import msgspec
 
-from dask_autoscaler.fleet import Goal, Member
-from dask_autoscaler.kube.objects import Pod, PodSpec
+from dask_autoscaler.model.objects import Pod, PodSpec
+from dask_autoscaler.model.snapshot import Snapshot, Worker
+from dask_autoscaler.model.worker_pod import Goal, Member
 from dask_autoscaler.retirement.situation import Situation
-from dask_autoscaler.scheduler.reports import Snapshot, Worker
 
 GB = 10**9
 NOW = 10_000.0

@@ -4,7 +4,7 @@ import os
 import time
 import uuid
 
-from tests.support.waiting import until
+from harness.waiting import until
 
 
 class Gate:

@@ -13,7 +13,7 @@ from dask_operator.manifests.scheduler import scheduler_deployment, scheduler_se
 from dask_operator.manifests.workers import WorkerTemplate
 from dask_operator.resources.cluster import Cluster
 from dask_operator.resources.workergroup import WorkerGroup
-from tests.support.specs import ROUTES, env_of, scheduler, workers
+from harness.specs import ROUTES, env_of, scheduler, workers
 from tests.support.values import pod_spec
 
 

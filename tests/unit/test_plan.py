@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from dask_autoscaler.fleet import Goal, Wish
-from dask_autoscaler.retirement.drain import Cause, Drain, DrainPolicy
+from dask_autoscaler.model.drain import Cause, Drain, DrainPolicy
+from dask_autoscaler.model.snapshot import Outage, Transport, Worker
+from dask_autoscaler.model.worker_pod import Goal, Wish
 from dask_autoscaler.retirement.headcount import take_headcount
 from dask_autoscaler.retirement.plan import make_plan
 from dask_autoscaler.retirement.progress import Progress
 from dask_autoscaler.retirement.steps import Outcome
-from dask_autoscaler.scheduler.reports import Outage, Transport, Worker
 from tests.support.values import GB, NOW, joined, situation, survey, unjoined
 
 ORDERED = Drain(Cause.ORDER, NOW)

@@ -5,8 +5,8 @@ import re
 import pytest
 import yaml
 
-from tests.support.program import run
-from tests.support.specs import CHART, ROOT
+from harness.program import run
+from harness.specs import CHART, ROOT
 from tools.generate import generated_files
 
 

@@ -8,13 +8,13 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 
-from dask_autoscaler.fleet import Goal, Wish
-from dask_autoscaler.retirement.drain import Cause, Drain, DrainPolicy
+from dask_autoscaler.model.drain import Cause, Drain, DrainPolicy
+from dask_autoscaler.model.snapshot import Outage, Transport
+from dask_autoscaler.model.worker_pod import Goal, Wish
 from dask_autoscaler.retirement.headcount import take_headcount
 from dask_autoscaler.retirement.plan import make_plan
 from dask_autoscaler.retirement.progress import Progress
 from dask_autoscaler.retirement.steps import Abandon, Begin, Cordon, Remove, Retire
-from dask_autoscaler.scheduler.reports import Outage, Transport
 from tests.support.values import GB, joined, situation, survey, unjoined
 
 TIMEOUT = 100

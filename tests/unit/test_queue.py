@@ -4,8 +4,8 @@ import anyio
 import pytest
 
 from dask_autoscaler.kube.api import ApiError
-from dask_autoscaler.kube.objects import Key
-from dask_autoscaler.queue import WorkQueue
+from dask_autoscaler.model.objects import Key
+from dask_autoscaler.runtime.queue import WorkQueue
 
 pytestmark = pytest.mark.anyio
 A, B = Key("x", "a"), Key("x", "b")

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dask_autoscaler.scheduler.reports import Worker
-from dask_autoscaler.sizing.shape import Shape, ShapeOverride, shape_from_spec
+from dask_autoscaler.model.shape import Shape, ShapeOverride, shape_from_spec
+from dask_autoscaler.model.snapshot import Worker
 from tests.support.values import GB, pod_spec
 
 FOUR = Shape(threads=4)

@@ -3,11 +3,11 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dask_autoscaler.scheduler.reports import Demand, Load, Worker
+from dask_autoscaler.model.policy import SizingPolicy
+from dask_autoscaler.model.shape import Shape
+from dask_autoscaler.model.snapshot import Demand, Load, Worker
 from dask_autoscaler.sizing.decision import History, decide
 from dask_autoscaler.sizing.demand import Pool, share_out
-from dask_autoscaler.sizing.policy import SizingPolicy
-from dask_autoscaler.sizing.shape import Shape
 from dask_autoscaler.sizing.target import Target, find_target
 from tests.support.values import GB, joined
 

@@ -2,10 +2,10 @@
 
 import msgspec
 
-from dask_autoscaler.fleet import Wish
-from dask_autoscaler.kube.objects import Metadata, Object
-from dask_autoscaler.retirement.drain import Cause, Drain
-from dask_operator.controllers.published_wish import PublishedWish
+from dask_autoscaler.model.drain import Cause, Drain
+from dask_autoscaler.model.objects import Metadata, Object
+from dask_autoscaler.model.worker_pod import Wish
+from dask_operator.controllers.workergroup.published_target import PublishedWish
 from dask_operator.manifests.default_group import default_group, default_group_change
 from dask_operator.manifests.metadata import metadata_change
 from dask_operator.manifests.scheduler import scheduler_hash, service_hash

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import anyio
 import msgspec
 
-from dask_autoscaler.errors import SetupError
 from dask_autoscaler.kube.api import Api, ApiError
-from dask_autoscaler.text import some_of
+from dask_autoscaler.model.text import some_of
+from dask_autoscaler.runtime.errors import SetupError
 
 READ = ("get", "list", "watch")
 
@@ -25,10 +25,10 @@ async def is_allowed(api: Api, permission: Permission, namespace: str = "") -> b
     return not await _denied(api, [permission], namespace)
 
 
-async def require(api: Api, permissions: Sequence[Permission], namespace: str, mend: str) -> None:
+async def require(api: Api, permissions: Sequence[Permission], namespace: str, fix: str) -> None:
     if denied := await _denied(api, permissions, namespace):
         where = f"in namespace {namespace}" if namespace else "across all namespaces"
-        raise SetupError(f"missing RBAC permission to {some_of(denied, 6)} {where}: {mend}")
+        raise SetupError(f"missing RBAC permission to {some_of(denied, 6)} {where}: {fix}")
 
 
 async def _denied(api: Api, permissions: Sequence[Permission], namespace: str) -> list[str]:

@@ -10,9 +10,10 @@ import anyio
 import httpx
 import msgspec
 
-from dask_autoscaler.errors import SetupError
 from dask_autoscaler.kube.credentials import Credentials, Login
-from dask_autoscaler.kube.objects import Json, Key, Resource, T
+from dask_autoscaler.kube.resources import Resource, T
+from dask_autoscaler.model.objects import Json, Key
+from dask_autoscaler.runtime.errors import SetupError
 
 REQUEST_TIMEOUT = 20.0
 CREDENTIALS_LIFETIME = 600.0

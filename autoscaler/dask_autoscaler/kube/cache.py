@@ -8,8 +8,9 @@ import anyio
 import msgspec
 
 from dask_autoscaler.kube.api import Api, ApiError
-from dask_autoscaler.kube.objects import Json, Key, Object, Resource, T
+from dask_autoscaler.kube.resources import Resource, T
 from dask_autoscaler.kube.watch import Watch, list_objects
+from dask_autoscaler.model.objects import Json, Key, Object
 
 ALL_NAMESPACES = ("",)
 
@@ -35,8 +36,8 @@ class Cache(Generic[T]):
         self._objects: dict[Key, T] = {}
         self._index: dict[Hashable, dict[Key, T]] = {}
         self._listeners: list[tuple[Callable[[T], None], bool]] = []
-        self._deleted: dict[Key, str] = {}  # by us, and the watch has yet to say so
-        self._in_doubt: set[Key] = set()
+        self._tombstones: dict[Key, str] = {}  # deleted by us, and the watch has yet to say so
+        self._dirty: set[Key] = set()
         self._watches = {
             namespace: Watch(api, resource, namespace, labels, fields, self._swap_in, self._observe)
             for namespace in namespaces
@@ -101,23 +102,23 @@ class Cache(Generic[T]):
                 if lingering.deleting:
                     self._remember(lingering)
                     return
-        self._bury(target)
+        self._tombstone(target)
 
-    def doubt(self, key: Key) -> None:
-        """Have `settle` read this object back, after a write that went round the cache."""
-        self._in_doubt.add(key)
+    def mark_dirty(self, key: Key) -> None:
+        """Have `refresh` read this object back, after a write that went round the cache."""
+        self._dirty.add(key)
 
-    async def settle(self, namespace: str) -> None:
+    async def refresh(self, namespace: str) -> None:
         """Read back whatever a failed write may have changed: its reply, not the write, may have been lost."""
-        for key in [key for key in self._in_doubt if key.namespace == namespace]:
+        for key in [key for key in self._dirty if key.namespace == namespace]:
             known = self._objects.get(key)
             fields = f"metadata.name={key.name}"
             found, _ = await list_objects(self._api, self.resource, namespace, self._labels, fields)
             if found:
                 self._remember(found[0])
             elif known:
-                self._bury(known)
-            self._in_doubt.discard(key)
+                self._tombstone(known)
+            self._dirty.discard(key)
 
     @contextmanager
     def _writing(self, key: Key) -> Iterator[None]:
@@ -125,7 +126,7 @@ class Cache(Generic[T]):
             yield
         except ApiError as error:
             if not error.rejected:
-                self._in_doubt.add(key)
+                self._dirty.add(key)
             raise
 
     def _remember(self, written: T) -> T:
@@ -135,18 +136,18 @@ class Cache(Generic[T]):
             self._put(written)
         return written
 
-    def _bury(self, gone: T) -> None:
+    def _tombstone(self, gone: T) -> None:
         known = self._objects.get(gone.key)
         if known and known.uid == gone.uid:
-            self._deleted[gone.key] = gone.uid
+            self._tombstones[gone.key] = gone.uid
             self._drop(known)
 
     def _observe(self, seen: T, deleted: bool) -> None:
         if not deleted:
             self._put(seen)
             return
-        if self._deleted.get(seen.key) == seen.uid:
-            del self._deleted[seen.key]
+        if self._tombstones.get(seen.key) == seen.uid:
+            del self._tombstones[seen.key]
         known = self._objects.get(seen.key)
         if known and known.version <= seen.version:
             self._drop(known)
@@ -156,14 +157,14 @@ class Cache(Generic[T]):
         for known in self:
             if namespace in ("", known.namespace) and known.key not in present and known.version <= version:
                 self._drop(known)
-        for key in [key for key in self._deleted if namespace in ("", key.namespace) and key not in present]:
-            del self._deleted[key]
+        for key in [key for key in self._tombstones if namespace in ("", key.namespace) and key not in present]:
+            del self._tombstones[key]
         for found in listed:
             self._put(found)
 
     def _put(self, found: T) -> None:
         known = self._objects.get(found.key)
-        if self._deleted.get(found.key) == found.uid or (known and known.version >= found.version):
+        if self._tombstones.get(found.key) == found.uid or (known and known.version >= found.version):
             return
         if known and self._filings(known) != self._filings(found):
             self._drop(known)

@@ -8,7 +8,7 @@ import anyio
 import httpx
 import kr8s.asyncio
 
-from dask_autoscaler.errors import SetupError
+from dask_autoscaler.runtime.errors import SetupError
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 

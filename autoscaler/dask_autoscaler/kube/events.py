@@ -3,28 +3,22 @@
 import logging
 import uuid
 from collections import deque
-from dataclasses import dataclass
 from time import time
 from typing import NoReturn
 
 import anyio
 
 from dask_autoscaler.kube.api import Api, ApiError
-from dask_autoscaler.kube.objects import EVENTS, Json, Resource, T, instant
-from dask_autoscaler.text import plain
+from dask_autoscaler.kube.resources import EVENTS, Resource, T
+from dask_autoscaler.model.event import Event
+from dask_autoscaler.model.objects import Json, instant
+from dask_autoscaler.model.text import plain
 
 logger = logging.getLogger(__name__)
 
 BACKLOG = 5000
 REPEAT_AFTER = 600.0
 ATTEMPTS = 3
-
-
-@dataclass(frozen=True)
-class Notice:
-    reason: str
-    message: str
-    warning: bool = False
 
 
 class Recorder:
@@ -34,17 +28,17 @@ class Recorder:
         self._arrived = anyio.Event()
         self._last: dict[tuple[str, str], tuple[str, float]] = {}
 
-    def post(self, resource: Resource[T], about: T, notice: Notice) -> None:
-        """Log the notice and post it as an Event, unless it is the same as the last of its reason."""
-        message, now = plain(notice.message), time()
-        last_message, last_time = self._last.pop((about.uid, notice.reason), ("", 0.0))
+    def post(self, resource: Resource[T], about: T, event: Event) -> None:
+        """Log the Event and post it, unless it is the same as the last of its reason."""
+        message, now = plain(event.message), time()
+        last_message, last_time = self._last.pop((about.uid, event.reason), ("", 0.0))
         repeated = message == last_message and now < last_time + REPEAT_AFTER
-        self._last[about.uid, notice.reason] = (message, last_time if repeated else now)
+        self._last[about.uid, event.reason] = (message, last_time if repeated else now)
         if len(self._last) > BACKLOG:
             del self._last[next(iter(self._last))]
         if repeated:
             return
-        logger.log(logging.WARNING if notice.warning else logging.INFO, "%s %s: %s", resource.kind, about.key, message)
+        logger.log(logging.WARNING if event.warning else logging.INFO, "%s %s: %s", resource.kind, about.key, message)
         if self._log_only:
             return
         self._backlog.append(
@@ -60,8 +54,8 @@ class Recorder:
                     "name": about.name,
                     "uid": about.uid,
                 },
-                "type": "Warning" if notice.warning else "Normal",
-                "reason": notice.reason,
+                "type": "Warning" if event.warning else "Normal",
+                "reason": event.reason,
                 "message": message,
                 "source": {"component": "dask-autoscaler"},
                 "firstTimestamp": instant(now),

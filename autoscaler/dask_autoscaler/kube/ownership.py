@@ -1,7 +1,8 @@
 """Who owns what, by controller reference and UID. A matching name or label is never enough."""
 
 from dask_autoscaler.kube.cache import Cache
-from dask_autoscaler.kube.objects import Deployment, Json, Key, Object, Pod, ReplicaSet, Resource, T
+from dask_autoscaler.kube.resources import Resource, T
+from dask_autoscaler.model.objects import Deployment, Json, Key, Object, Pod, ReplicaSet
 
 
 def reference_to(resource: Resource[T], owner: T, *, controller: bool = True) -> Json:

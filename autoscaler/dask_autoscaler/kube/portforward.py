@@ -11,7 +11,8 @@ import httpx_ws
 from anyio.abc import SocketAttribute, SocketStream
 
 from dask_autoscaler.kube.api import Api
-from dask_autoscaler.kube.objects import PODS, Key
+from dask_autoscaler.kube.resources import PODS
+from dask_autoscaler.model.objects import Key
 
 logger = logging.getLogger(__name__)
 

@@ -1,6 +1,6 @@
 """Label selectors, as the API server takes them."""
 
-from dask_autoscaler.kube.objects import LabelSelector
+from dask_autoscaler.model.objects import LabelSelector
 
 
 def selector_text(selector: LabelSelector) -> str:

@@ -9,7 +9,8 @@ import anyio
 import msgspec
 
 from dask_autoscaler.kube.api import Api, ApiError
-from dask_autoscaler.kube.objects import Json, Model, Object, Resource, T
+from dask_autoscaler.kube.resources import Resource, T
+from dask_autoscaler.model.objects import Json, Model, Object
 
 logger = logging.getLogger(__name__)
 

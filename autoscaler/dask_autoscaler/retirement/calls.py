@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from anyio.abc import TaskGroup
 
-from dask_autoscaler.fleet import Member
-from dask_autoscaler.metrics import Metrics
-from dask_autoscaler.retirement.drain import Cause
+from dask_autoscaler.model.drain import Cause
+from dask_autoscaler.model.snapshot import Outage
+from dask_autoscaler.model.worker_pod import Member
 from dask_autoscaler.retirement.progress import Progress
+from dask_autoscaler.runtime.metrics import Metrics
 from dask_autoscaler.scheduler.client import SchedulerClient
 from dask_autoscaler.scheduler.errors import SchedulerError, Slow
-from dask_autoscaler.scheduler.reports import Outage
 
 # The scheduler carries on when we hang up, and asking again is safe.
 PATIENCE = 300.0

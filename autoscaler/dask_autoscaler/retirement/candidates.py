@@ -3,15 +3,15 @@
 import math
 from collections.abc import Sequence
 
-from dask_autoscaler.concurrency import most_per_pass
-from dask_autoscaler.fleet import Member
+from dask_autoscaler.model.drain import Cause, Drain
+from dask_autoscaler.model.snapshot import Snapshot, Transport
+from dask_autoscaler.model.text import format_bytes
+from dask_autoscaler.model.worker_pod import Member
 from dask_autoscaler.retirement import objections
-from dask_autoscaler.retirement.drain import Cause, Drain
 from dask_autoscaler.retirement.room import Room
 from dask_autoscaler.retirement.situation import Situation
 from dask_autoscaler.retirement.steps import Begin, Delegate, Outcome, Remove, Step, Wait
-from dask_autoscaler.scheduler.reports import Snapshot, Transport
-from dask_autoscaler.text import format_bytes
+from dask_autoscaler.runtime.concurrency import most_per_pass
 
 
 def choose(

@@ -7,20 +7,20 @@ from dataclasses import dataclass, replace
 
 from anyio.abc import TaskGroup
 
-from dask_autoscaler.fleet import Fleet, Goal, Member
-from dask_autoscaler.kube.events import Notice
-from dask_autoscaler.metrics import Metrics
+from dask_autoscaler.model.drain import Cause, DrainPolicy
+from dask_autoscaler.model.event import Event
+from dask_autoscaler.model.snapshot import Snapshot, Transport
+from dask_autoscaler.model.worker_pod import Fleet, Goal, Member
 from dask_autoscaler.retirement import notices, objections
 from dask_autoscaler.retirement.calls import Calls
-from dask_autoscaler.retirement.drain import Cause, DrainPolicy
 from dask_autoscaler.retirement.headcount import take_headcount
 from dask_autoscaler.retirement.plan import Plan, make_plan
 from dask_autoscaler.retirement.progress import Progress
 from dask_autoscaler.retirement.situation import Situation
 from dask_autoscaler.retirement.steps import Abandon, Begin, Cordon, Delegate, Outcome, Remove, Retire, Wait
+from dask_autoscaler.runtime.metrics import Metrics
 from dask_autoscaler.scheduler.client import SchedulerClient
 from dask_autoscaler.scheduler.monitor import SNAPSHOT_INTERVAL, Monitor
-from dask_autoscaler.scheduler.reports import Snapshot, Transport
 
 SURVEY_LIFETIME = 1.0
 DRAINING_SURVEY_INTERVAL = 0.5
@@ -39,7 +39,7 @@ class Order:
 
 class Drainer:
     def __init__(
-        self, tasks: TaskGroup, metrics: Metrics, notify: Callable[[Notice], None], wake: Callable[[], None]
+        self, tasks: TaskGroup, metrics: Metrics, notify: Callable[[Event], None], wake: Callable[[], None]
     ) -> None:
         self.active = False
         self.order: Order | None = None

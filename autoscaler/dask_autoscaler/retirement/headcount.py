@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dask_autoscaler.fleet import Goal, Member
-from dask_autoscaler.retirement.drain import Cause
+from dask_autoscaler.model.drain import Cause
+from dask_autoscaler.model.worker_pod import Goal, Member
 
 
 @dataclass(frozen=True)

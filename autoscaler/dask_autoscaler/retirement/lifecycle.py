@@ -1,12 +1,12 @@
 """The next step of a drain that has begun: cordon, wait, retire, remove."""
 
-from dask_autoscaler.fleet import Member
+from dask_autoscaler.model.drain import Cause, Drain
+from dask_autoscaler.model.snapshot import Snapshot, Transport
+from dask_autoscaler.model.worker_pod import Member
 from dask_autoscaler.retirement import objections
-from dask_autoscaler.retirement.drain import Cause, Drain
 from dask_autoscaler.retirement.room import TOLERABLE, Room
 from dask_autoscaler.retirement.situation import Situation
 from dask_autoscaler.retirement.steps import Abandon, Cordon, Outcome, Remove, Retire, Step, Wait
-from dask_autoscaler.scheduler.reports import Snapshot, Transport
 
 # How long a last attempt to move results may outlast the drain timeout.
 LAST_CHANCE = 15.0

@@ -1,13 +1,13 @@
 """What the Events about a drain say."""
 
-from dask_autoscaler.fleet import Member
-from dask_autoscaler.kube.events import Notice
+from dask_autoscaler.model.drain import Cause
+from dask_autoscaler.model.event import Event
+from dask_autoscaler.model.shape import has_memory_limit
+from dask_autoscaler.model.snapshot import Transport
+from dask_autoscaler.model.text import count, format_bytes, some_of
+from dask_autoscaler.model.worker_pod import Member
 from dask_autoscaler.retirement import objections
-from dask_autoscaler.retirement.drain import Cause
 from dask_autoscaler.retirement.steps import Outcome
-from dask_autoscaler.scheduler.reports import Transport
-from dask_autoscaler.sizing.shape import has_memory_limit
-from dask_autoscaler.text import count, format_bytes, some_of
 
 
 def chain(member: Member) -> str:
@@ -19,32 +19,32 @@ def chain(member: Member) -> str:
     return " -> ".join(filter(None, links))
 
 
-def removal(member: Member, cause: Cause, outcome: Outcome, transport: Transport, results_saved: bool) -> Notice:
+def removal(member: Member, cause: Cause, outcome: Outcome, transport: Transport, results_saved: bool) -> Event:
     what = f"{chain(member)} via {transport} ({cause})"
     if outcome is Outcome.RETIRED:
-        return Notice("WorkerRetired", f"Retired {what}")
+        return Event("WorkerRetired", f"Retired {what}")
     if outcome is Outcome.NEVER_JOINED:
-        return Notice("WorkerRemoved", f"Removed {what}: it had not joined")
+        return Event("WorkerRemoved", f"Removed {what}: it had not joined")
     if outcome is Outcome.UNCONFIRMED:
         risk = "its tasks and results may be lost" if member.running else "it was not running"
-        return Notice("LifoFallback", f"Removed {what}: the scheduler could not be used; {risk}", warning=True)
+        return Event("LifoFallback", f"Removed {what}: the scheduler could not be used; {risk}", warning=True)
     limit = "its termination grace period" if cause is Cause.EVICTION else "drainTimeout"
     dropped = _dropped(member, results_saved)
-    return Notice("DrainTimedOut", f"Removed {what} when {limit} ran out; dropped {dropped}", warning=True)
+    return Event("DrainTimedOut", f"Removed {what} when {limit} ran out; dropped {dropped}", warning=True)
 
 
-def refusal(member: Member) -> Notice:
-    return Notice("RetirementRefused", f"Kept {chain(member)}: {objections.REFUSED}", warning=True)
+def refusal(member: Member) -> Event:
+    return Event("RetirementRefused", f"Kept {chain(member)}: {objections.REFUSED}", warning=True)
 
 
-def unlimited_memory(member: Member) -> Notice | None:
+def unlimited_memory(member: Member) -> Event | None:
     if member.pod is None or has_memory_limit(member.pod.spec):
         return None
     message = (
         "The worker pods have no memory limit, so there is no telling whether moved results will fit: "
         "set resources.limits.memory or --memory-limit"
     )
-    return Notice("NoMemoryLimit", message, warning=True)
+    return Event("NoMemoryLimit", message, warning=True)
 
 
 def _dropped(member: Member, results_saved: bool) -> str:

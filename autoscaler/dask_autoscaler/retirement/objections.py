@@ -1,11 +1,11 @@
 """Why a pod cannot leave just now. Each function returns the reason in words, or "" for none."""
 
-from dask_autoscaler.fleet import Member
-from dask_autoscaler.retirement.drain import Cause
+from dask_autoscaler.model.drain import Cause
+from dask_autoscaler.model.snapshot import Snapshot, Transport
+from dask_autoscaler.model.text import count, format_bytes
+from dask_autoscaler.model.worker_pod import Member
 from dask_autoscaler.retirement.room import COMFORTABLE, Room
 from dask_autoscaler.retirement.situation import Situation
-from dask_autoscaler.scheduler.reports import Snapshot, Transport
-from dask_autoscaler.text import count, format_bytes
 
 UNIDENTIFIED = "a worker that maps to no pod may be its own; pass --name $(DASK_WORKER_NAME) to the workers"
 REFUSED = "the scheduler refused to retire it: it hosts an actor, or no worker could take its results"

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dask_autoscaler.concurrency import most_per_pass
-from dask_autoscaler.fleet import Member
+from dask_autoscaler.model.drain import Cause, Drain
+from dask_autoscaler.model.snapshot import Transport
+from dask_autoscaler.model.worker_pod import Member
 from dask_autoscaler.retirement.candidates import choose
-from dask_autoscaler.retirement.drain import Cause, Drain
 from dask_autoscaler.retirement.headcount import Headcount, take_headcount
 from dask_autoscaler.retirement.lifecycle import next_step
 from dask_autoscaler.retirement.room import Room
 from dask_autoscaler.retirement.situation import Situation
 from dask_autoscaler.retirement.steps import Abandon, Outcome, Remove, Step, Wait
-from dask_autoscaler.scheduler.reports import Transport
+from dask_autoscaler.runtime.concurrency import most_per_pass
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass, replace
 
-from dask_autoscaler.fleet import Member
-from dask_autoscaler.retirement.drain import Cause
-from dask_autoscaler.scheduler.reports import Transport
+from dask_autoscaler.model.drain import Cause
+from dask_autoscaler.model.snapshot import Transport
+from dask_autoscaler.model.worker_pod import Member
 
 # The first heartbeat after a cordon may have been written before it.
 QUIET_HEARTBEATS = 2

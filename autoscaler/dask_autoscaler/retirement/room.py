@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dask_autoscaler.fleet import Member
-from dask_autoscaler.scheduler.reports import Snapshot, Worker
+from dask_autoscaler.model.snapshot import Snapshot, Worker
+from dask_autoscaler.model.worker_pod import Member
 
 # Shares of a worker's memory limit. By default Dask spills when its process reaches 0.7, and pauses at 0.8.
 COMFORTABLE = 0.6

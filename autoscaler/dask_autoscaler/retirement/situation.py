@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from dask_autoscaler.fleet import Goal, Member
-from dask_autoscaler.retirement.drain import DrainPolicy
+from dask_autoscaler.model.drain import DrainPolicy
+from dask_autoscaler.model.snapshot import Outage, Snapshot
+from dask_autoscaler.model.worker_pod import Goal, Member
 from dask_autoscaler.retirement.progress import Progress
-from dask_autoscaler.scheduler.reports import Outage, Snapshot
 
 LIFO_AFTER = 30.0
 

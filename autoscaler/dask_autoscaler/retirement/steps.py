@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from dask_autoscaler.fleet import Member
-from dask_autoscaler.retirement.drain import Cause, Drain
-from dask_autoscaler.scheduler.reports import Transport
+from dask_autoscaler.model.drain import Cause, Drain
+from dask_autoscaler.model.snapshot import Transport
+from dask_autoscaler.model.worker_pod import Member
 
 
 class Outcome(StrEnum):

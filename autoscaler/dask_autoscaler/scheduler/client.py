@@ -10,6 +10,7 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
+from dask_autoscaler.model.snapshot import Demand, Load, Snapshot, Transport
 from dask_autoscaler.scheduler import probe
 from dask_autoscaler.scheduler.endpoint import Endpoint
 from dask_autoscaler.scheduler.errors import BadReply, NotListening, SchedulerError, Slow, Unsupported
@@ -26,12 +27,11 @@ from dask_autoscaler.scheduler.replies import (
     Skipped,
     Text,
 )
-from dask_autoscaler.scheduler.reports import Demand, Load, Snapshot, Transport
 from dask_autoscaler.scheduler.rpc import Rpc
 
 R = TypeVar("R")
 
-POLL_PATIENCE = 10.0
+POLL_TIMEOUT = 10.0
 # How long to leave RPC alone after it failed while HTTP worked.
 RPC_RESPITE = 5.0
 
@@ -51,12 +51,12 @@ class _ProbeInstaller:
 class SchedulerClient:
     """One task may call `snapshot` and `load`; the other calls each use a connection of their own."""
 
-    def __init__(self, endpoint: Endpoint, patience: float = POLL_PATIENCE) -> None:
+    def __init__(self, endpoint: Endpoint, timeout: float = POLL_TIMEOUT) -> None:
         self.can_cordon = True
         self.retirement_transport: Transport | None = None
-        self._endpoint, self._patience = endpoint, patience
+        self._endpoint, self._timeout = endpoint, timeout
         self._http_port, self._http_prefix = endpoint.http_port, endpoint.http_prefix
-        self._rpc = Rpc(endpoint, patience)
+        self._rpc = Rpc(endpoint, timeout)
         self._rpc_rests_until = 0.0
         self._has_probe: bool | None = None
 
@@ -78,41 +78,41 @@ class SchedulerClient:
 
         return await self._read(by_rpc, by_http)
 
-    async def cordon(self, addresses: Sequence[str], patience: float) -> frozenset[str] | None:
+    async def cordon(self, addresses: Sequence[str], timeout: float) -> frozenset[str] | None:
         """Copy these workers' results elsewhere and give them nothing new.
 
         Returns those that were not refused, or None if this scheduler cannot cordon.
         """
         try:
-            return await self._retire_by_rpc(addresses, patience, close_workers=False, remove=False)
+            return await self._retire_by_rpc(addresses, timeout, close_workers=False, remove=False)
         except (Unsupported, BadReply):
             self.can_cordon = False
             return None
 
-    async def retire(self, choice: Sequence[str] | int, patience: float) -> frozenset[str]:
+    async def retire(self, choice: Sequence[str] | int, timeout: float) -> frozenset[str]:
         """Retire these addresses, or over HTTP this many workers. Returns those that the scheduler confirms."""
         try:
             await self._http().require_api()
             self.retirement_transport = Transport.HTTP
-            return await self._http().retire(choice, patience)
+            return await self._http().retire(choice, timeout)
         except SchedulerError as error:
             if isinstance(choice, int):
                 raise
             self.retirement_transport = Transport.RPC
             try:
                 # Without `close_workers`, an older nanny starts the worker again.
-                return await self._retire_by_rpc(choice, patience, close_workers=True, remove=True)
+                return await self._retire_by_rpc(choice, timeout, close_workers=True, remove=True)
             except SchedulerError as rpc_error:
                 raise _both(rpc_error, error) from rpc_error
 
     async def expel(self, addresses: Sequence[str]) -> None:
         """Drop workers whatever they hold, so that their pods' preStop hooks do not wait for them."""
-        async with aclosing(Rpc(self._endpoint, self._patience)) as rpc:
+        async with aclosing(Rpc(self._endpoint, self._timeout)) as rpc:
             for address in addresses:
                 await rpc.call("unregister", msgspec.Raw, address=address, stimulus_id="drain-timeout")
 
-    async def _retire_by_rpc(self, addresses: Sequence[str], patience: float, **options: bool) -> frozenset[str]:
-        async with aclosing(Rpc(self._endpoint, patience)) as rpc:
+    async def _retire_by_rpc(self, addresses: Sequence[str], timeout: float, **options: bool) -> frozenset[str]:
+        async with aclosing(Rpc(self._endpoint, timeout)) as rpc:
             return frozenset(await rpc.call("retire_workers", Retired, workers=list(addresses), **options))
 
     async def _read(self, by_rpc: Callable[[], Awaitable[R]], by_http: Callable[[], Awaitable[R]]) -> R:
@@ -184,7 +184,7 @@ class SchedulerClient:
     def _http(self) -> HttpApi:
         if not self._http_port:
             raise Unsupported("the scheduler's HTTP port is not known")
-        return HttpApi(f"http://{self._endpoint.authority(self._http_port)}{self._http_prefix}", self._patience)
+        return HttpApi(f"http://{self._endpoint.authority(self._http_port)}{self._http_prefix}", self._timeout)
 
 
 def _both(rpc_error: SchedulerError, http_error: SchedulerError) -> SchedulerError:

@@ -15,12 +15,12 @@ from dask_autoscaler.scheduler.replies import MOST_BYTES, HttpIdle, HttpTarget, 
 class HttpApi:
     """Each call opens a connection of its own: HTTP serves retirements and fallbacks, not the usual poll."""
 
-    def __init__(self, base_url: str, patience: float) -> None:
-        self._base_url, self._patience = base_url, patience
+    def __init__(self, base_url: str, timeout: float) -> None:
+        self._base_url, self._timeout = base_url, timeout
 
     async def require_api(self) -> None:
         """Raise unless the optional `distributed.http.scheduler.api` routes are on."""
-        if await self._fetch("GET", "/api/v1", None, self._patience) != b"API V1":
+        if await self._fetch("GET", "/api/v1", None, self._timeout) != b"API V1":
             raise BadReply(f"{self._base_url}/api/v1 is not Dask's HTTP API")
 
     async def identity(self) -> Identity:
@@ -35,23 +35,23 @@ class HttpApi:
         idle: HttpIdle = await self._get("/api/v1/check_idle", HttpIdle)
         return idle.idle_since
 
-    async def retire(self, choice: Sequence[str] | int, patience: float) -> frozenset[str]:
+    async def retire(self, choice: Sequence[str] | int, timeout: float) -> frozenset[str]:
         """Retire these addresses, or this many workers of the scheduler's choosing."""
         # Never send {"workers": null}, which retires every idle worker.
         body = {"n": choice} if isinstance(choice, int) else {"workers": list(choice)}
-        reply = await self._fetch("POST", "/api/v1/retire_workers", body, patience)
+        reply = await self._fetch("POST", "/api/v1/retire_workers", body, timeout)
         with decoding("retire_workers"):
             return frozenset(msgspec.json.decode(reply, type=Retired))
 
     async def _get(self, path: str, shape: Any) -> Any:
-        reply = await self._fetch("GET", path, None, self._patience)
+        reply = await self._fetch("GET", path, None, self._timeout)
         with decoding(path):
             return msgspec.json.decode(reply, type=shape)
 
-    async def _fetch(self, method: str, path: str, body: object, patience: float) -> bytes:
+    async def _fetch(self, method: str, path: str, body: object, timeout: float) -> bytes:
         url = self._base_url + path
         try:
-            with anyio.move_on_after(patience):
+            with anyio.move_on_after(timeout):
                 async with (
                     _open_client() as client,
                     client.stream(method, url, json=body, headers={"Accept-Encoding": "identity"}) as reply,
@@ -61,7 +61,7 @@ class HttpApi:
                     return await _read_bounded(reply)
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise SchedulerError(f"{url}: {str(error) or type(error).__name__}") from error
-        raise Slow(f"{url} did not reply within {patience:.0f}s")
+        raise Slow(f"{url} did not reply within {timeout:.0f}s")
 
 
 def _open_client() -> httpx.AsyncClient:

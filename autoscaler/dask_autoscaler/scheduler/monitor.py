@@ -9,11 +9,11 @@ from typing import NoReturn
 
 import anyio
 
-from dask_autoscaler.metrics import Metrics
+from dask_autoscaler.model.snapshot import Load, Outage, Snapshot
+from dask_autoscaler.runtime.metrics import Metrics
 from dask_autoscaler.scheduler.client import SchedulerClient
 from dask_autoscaler.scheduler.endpoint import Endpoint
 from dask_autoscaler.scheduler.errors import NotListening, SchedulerError, Slow
-from dask_autoscaler.scheduler.reports import Load, Outage, Snapshot
 
 logger = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
-from dask_autoscaler.scheduler.reports import Demand, Load, Worker
+from dask_autoscaler.model.snapshot import Demand, Load, Worker
 
 MOST_BYTES = 32 * 2**20
 MOST_WORKERS = 50_000

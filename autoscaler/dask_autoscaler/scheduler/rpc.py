@@ -23,8 +23,8 @@ _BROKEN = (OSError, anyio.BrokenResourceError, anyio.EndOfStream, anyio.Incomple
 class Rpc:
     """Makes one call at a time, and connects again after any failure."""
 
-    def __init__(self, endpoint: Endpoint, patience: float) -> None:
-        self._endpoint, self._patience = endpoint, patience
+    def __init__(self, endpoint: Endpoint, timeout: float) -> None:
+        self._endpoint, self._timeout = endpoint, timeout
         self._stream: ByteStream | None = None
         self._replies: BufferedByteReceiveStream | None = None
         # Each call to a blocked handler puts a traceback in the user's scheduler log, so ask only once.
@@ -61,13 +61,13 @@ class Rpc:
         where = self._endpoint.authority(self._endpoint.rpc_port)
         try:
             stream = self._stream = self._stream or await self._connect(where)
-            with anyio.move_on_after(self._patience):
+            with anyio.move_on_after(self._timeout):
                 if self._replies is None:
                     stream, self._replies = await self._greet(stream)
                     self._stream = stream
                 await stream.send(pack_message(message))
                 return await read_message(self._replies)
-            raise Slow(f"RPC at {where} did not reply within {self._patience:.0f}s")
+            raise Slow(f"RPC at {where} did not reply within {self._timeout:.0f}s")
         except BaseException as error:
             # Half a reply may still be on its way, so the connection is of no further use.
             await self.aclose()

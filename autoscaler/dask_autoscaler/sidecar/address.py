@@ -4,7 +4,7 @@ import ssl
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from dask_autoscaler.errors import SetupError
+from dask_autoscaler.runtime.errors import SetupError
 from dask_autoscaler.scheduler.endpoint import Endpoint
 from dask_autoscaler.scheduler.tls import client_context
 
@@ -27,15 +27,15 @@ def _dask_client_context() -> ssl.SSLContext:
 
     names = ("ca-file", "client.cert", "client.key", "ciphers")
     authority, certificate, key, ciphers = (dask.config.get(f"distributed.comm.tls.{name}", None) for name in names)
-    mend = "set DASK_DISTRIBUTED__COMM__TLS__CA_FILE, ..._TLS__CLIENT__CERT and ..._TLS__CLIENT__KEY"
+    fix = "set DASK_DISTRIBUTED__COMM__TLS__CA_FILE, ..._TLS__CLIENT__CERT and ..._TLS__CLIENT__KEY"
     if not (authority and certificate):
-        raise SetupError(f"a tls:// scheduler needs a client certificate: {mend}")
+        raise SetupError(f"a tls:// scheduler needs a client certificate: {fix}")
     try:
         context = client_context(_pem(authority), _pem(certificate), _pem(key) if key else b"")
         if ciphers:
             context.set_ciphers(str(ciphers))
     except (OSError, ValueError) as error:
-        raise SetupError(f"Dask's TLS settings are unusable ({error}): {mend}") from error
+        raise SetupError(f"Dask's TLS settings are unusable ({error}): {fix}") from error
     return context
 
 

@@ -7,8 +7,8 @@ deletion cost, which is all that we can set.
 import math
 from collections.abc import Sequence
 
-from dask_autoscaler.fleet import Member
-from dask_autoscaler.kube.objects import Deployment, Pod, ReplicaSet
+from dask_autoscaler.model.objects import Deployment, Pod, ReplicaSet
+from dask_autoscaler.model.worker_pod import Member
 
 DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
 LOWEST_COST = str(-(2**31) + 1)

@@ -4,21 +4,23 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dask_autoscaler.concurrency import for_each
-from dask_autoscaler.fleet import Goal, Member, Wish
 from dask_autoscaler.kube.access import READ, Permission
 from dask_autoscaler.kube.cache import Cache
-from dask_autoscaler.kube.events import Notice
-from dask_autoscaler.kube.objects import DEPLOYMENTS, PODS, REPLICA_SETS, Deployment, Pod
 from dask_autoscaler.kube.ownership import pods_of
-from dask_autoscaler.kube.problems import find_problem
+from dask_autoscaler.kube.resources import DEPLOYMENTS, PODS, REPLICA_SETS
 from dask_autoscaler.kube.selectors import selector_text
-from dask_autoscaler.placement import place_workers
-from dask_autoscaler.retirement.drain import DRAIN_ANNOTATION, Drain
+from dask_autoscaler.model.drain import DRAIN_ANNOTATION, Drain
+from dask_autoscaler.model.event import Event
+from dask_autoscaler.model.objects import Deployment, Pod
+from dask_autoscaler.model.placement import place_workers
+from dask_autoscaler.model.problems import find_problem
+from dask_autoscaler.model.snapshot import Snapshot
+from dask_autoscaler.model.text import some_of
+from dask_autoscaler.model.worker_pod import Goal, Member, Wish
 from dask_autoscaler.retirement.drainer import Drainer
 from dask_autoscaler.retirement.steps import Wait
+from dask_autoscaler.runtime.concurrency import for_each
 from dask_autoscaler.scheduler.monitor import Monitor
-from dask_autoscaler.scheduler.reports import Snapshot
 from dask_autoscaler.sidecar.deletion_order import (
     DELETION_COST,
     LOWEST_COST,
@@ -29,7 +31,6 @@ from dask_autoscaler.sidecar.deletion_order import (
 )
 from dask_autoscaler.sidecar.loop import Surroundings, TargetKind
 from dask_autoscaler.sidecar.target import HPAS, Observation, governing_hpa
-from dask_autoscaler.text import some_of
 
 
 class DeploymentTarget:
@@ -57,8 +58,8 @@ class DeploymentTarget:
             return f"{owner.kind} {owner.name}"
         return governing_hpa(self._hpas, DEPLOYMENTS.kind, self._deployment.name)
 
-    def notify(self, notice: Notice) -> None:
-        self._around.recorder.post(DEPLOYMENTS, self._deployment, notice)
+    def notify(self, event: Event) -> None:
+        self._around.recorder.post(DEPLOYMENTS, self._deployment, event)
 
     def observe(self, snapshot: Snapshot | None, now: float) -> Observation:
         deployment = self._deployment = self._deployments.get(self._deployment.key) or self._deployment
@@ -89,7 +90,7 @@ class DeploymentTarget:
 
     async def resize(self, replicas: int) -> None:
         deployment = self._deployment
-        self._deployments.doubt(deployment.key)  # the reply is a Scale, which the cache cannot take
+        self._deployments.mark_dirty(deployment.key)  # the reply is a Scale, which the cache cannot take
         change = {"metadata": {"resourceVersion": deployment.metadata.resource_version}, "spec": {"replicas": replicas}}
         await self._around.api.request("PATCH", DEPLOYMENTS.path(*deployment.key, "scale"), change)
 
@@ -135,7 +136,7 @@ class DeploymentTarget:
         if survivors:
             names = some_of([member.name for member in survivors])
             message = f"Kubernetes removed another pod in place of {names}; its tasks and results may be lost"
-            self.notify(Notice("WrongPodRemoved", message, warning=True))
+            self.notify(Event("WrongPodRemoved", message, warning=True))
         return bool(survivors)
 
     def _within_maximum(self, replicas: int) -> int:

@@ -12,17 +12,18 @@ from anyio.abc import TaskGroup
 
 from dask_autoscaler.kube.access import Permission
 from dask_autoscaler.kube.api import Api
-from dask_autoscaler.kube.events import Notice, Recorder
-from dask_autoscaler.kube.objects import Resource, T
-from dask_autoscaler.metrics import Metrics
+from dask_autoscaler.kube.events import Recorder
+from dask_autoscaler.kube.resources import Resource, T
+from dask_autoscaler.model.event import Event
+from dask_autoscaler.model.policy import SizingPolicy
+from dask_autoscaler.model.settings import AutoscalerSettings
 from dask_autoscaler.retirement.drainer import RECHECK_INTERVAL
 from dask_autoscaler.retirement.steps import Wait
+from dask_autoscaler.runtime.metrics import Metrics
 from dask_autoscaler.scheduler.monitor import Monitor
-from dask_autoscaler.settings import AutoscalerSettings
 from dask_autoscaler.sidecar.target import Target
 from dask_autoscaler.sizing.census import ARRIVAL_POLL_INTERVAL, Census
 from dask_autoscaler.sizing.decision import Decision
-from dask_autoscaler.sizing.policy import SizingPolicy
 from dask_autoscaler.sizing.sizer import Sizer, announce, explain, pool_of
 
 logger = logging.getLogger(__name__)
@@ -62,7 +63,7 @@ class Loop:
         seen, acting = target.observe(monitor.snapshot, now), not self._around.settings.recommends_only
         if acting and (rival := target.rival()):
             message = f"{rival} already governs its size, so adapt changes nothing: remove one of the two"
-            target.notify(Notice("AlreadyGoverned", message, warning=True))
+            target.notify(Event("AlreadyGoverned", message, warning=True))
             self._sizer = Sizer(self._around.metrics, target.notify)
             return math.inf
         census, sizer = self._census, self._sizer
@@ -82,7 +83,7 @@ class Loop:
         if notice := announce(before, decision, seen.replicas, acting):
             target.notify(notice)
         if sizer.unservable:
-            target.notify(Notice("NoGroupFits", sizer.unservable, warning=True))
+            target.notify(Event("NoGroupFits", sizer.unservable, warning=True))
         self._log(seen.replicas, decision, waits)
         if monitor.snapshot and census.expects_arrival(now):
             monitor.refresh(self, self._around.wake, ARRIVAL_POLL_INTERVAL)

@@ -9,17 +9,18 @@ from typing import Any
 
 import anyio
 
-from dask_autoscaler.errors import SetupError
 from dask_autoscaler.kube.access import require
 from dask_autoscaler.kube.api import Api, ApiError
-from dask_autoscaler.kube.events import Notice, Recorder
-from dask_autoscaler.kube.objects import Key, Object
-from dask_autoscaler.metrics import Metrics
-from dask_autoscaler.queue import WorkQueue
+from dask_autoscaler.kube.events import Recorder
+from dask_autoscaler.model.event import Event
+from dask_autoscaler.model.objects import Key, Object
+from dask_autoscaler.model.settings import AutoscalerSettings
+from dask_autoscaler.runtime.errors import SetupError
+from dask_autoscaler.runtime.metrics import Metrics
+from dask_autoscaler.runtime.queue import WorkQueue
+from dask_autoscaler.runtime.service import Health
 from dask_autoscaler.scheduler.endpoint import Endpoint
 from dask_autoscaler.scheduler.monitor import Monitor
-from dask_autoscaler.service import Health
-from dask_autoscaler.settings import AutoscalerSettings
 from dask_autoscaler.sidecar.loop import Loop, Surroundings, TargetKind
 
 logger = logging.getLogger(__name__)
@@ -69,8 +70,8 @@ async def _find_target(api: Api, assignment: Assignment, key: Key, first: bool) 
                 return found
             missing_since = min(missing_since, time.monotonic())
             if first and time.monotonic() > missing_since + TARGET_GRACE:
-                mend = "create it, or correct --target or --namespace"
-                raise SetupError(f"there is no {kind.resource.kind} {key.name!r} in namespace {key.namespace}: {mend}")
+                fix = "create it, or correct --target or --namespace"
+                raise SetupError(f"there is no {kind.resource.kind} {key.name!r} in namespace {key.namespace}: {fix}")
         await anyio.sleep(RETRY_INTERVAL)
 
 
@@ -90,7 +91,7 @@ async def _adapt(api: Api, assignment: Assignment, found: Object, health: Health
 
         async def reconcile(key: Key) -> float:
             for cache in target.caches:
-                await cache.settle(key.namespace)
+                await cache.refresh(key.namespace)
             if target.is_gone():
                 tasks.cancel_scope.cancel()
                 return math.inf
@@ -106,7 +107,7 @@ async def _adapt(api: Api, assignment: Assignment, found: Object, health: Health
         for cache in target.caches:
             await cache.wait_until_listed()
         if settings.maximum is None:
-            target.notify(Notice("DefaultMaximum", f"No maximum was given, so it is {policy.maximum}"))
+            target.notify(Event("DefaultMaximum", f"No maximum was given, so it is {policy.maximum}"))
         await queue.run(reconcile)
     health.caches = ()
     metrics.forget()

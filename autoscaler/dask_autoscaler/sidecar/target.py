@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from dask_autoscaler.fleet import Member, Wish
 from dask_autoscaler.kube.cache import Cache
-from dask_autoscaler.kube.events import Notice
-from dask_autoscaler.kube.objects import Model, Object, PodSpec, Resource
+from dask_autoscaler.kube.resources import Resource
+from dask_autoscaler.model.event import Event
+from dask_autoscaler.model.objects import Model, Object, PodSpec
+from dask_autoscaler.model.snapshot import Snapshot
+from dask_autoscaler.model.worker_pod import Member, Wish
 from dask_autoscaler.retirement.steps import Wait
 from dask_autoscaler.scheduler.monitor import Monitor
-from dask_autoscaler.scheduler.reports import Snapshot
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Target(Protocol):
 
     def observe(self, snapshot: Snapshot | None, now: float) -> Observation: ...
 
-    def notify(self, notice: Notice) -> None: ...
+    def notify(self, event: Event) -> None: ...
 
     async def resize(self, replicas: int) -> None: ...
 

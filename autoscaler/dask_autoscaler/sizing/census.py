@@ -4,12 +4,12 @@ import statistics
 from collections import deque
 from collections.abc import Sequence
 
-from dask_autoscaler.fleet import Member
-from dask_autoscaler.kube.objects import PodSpec
-from dask_autoscaler.kube.problems import Problem
-from dask_autoscaler.metrics import Metrics
-from dask_autoscaler.scheduler.reports import Snapshot
-from dask_autoscaler.sizing.shape import Shape, shape_from_spec
+from dask_autoscaler.model.objects import PodSpec
+from dask_autoscaler.model.problems import Problem
+from dask_autoscaler.model.shape import Shape, shape_from_spec
+from dask_autoscaler.model.snapshot import Snapshot
+from dask_autoscaler.model.worker_pod import Member
+from dask_autoscaler.runtime.metrics import Metrics
 
 STARTUPS_REMEMBERED = 9
 # While a pod has been running for less than this without joining, its arrival is watched for closely.

@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass, field, replace
 
-from dask_autoscaler.fleet import Wish
+from dask_autoscaler.model.policy import LONGEST_AUTO_DELAY, SizingPolicy
+from dask_autoscaler.model.text import format_duration
+from dask_autoscaler.model.worker_pod import Wish
 from dask_autoscaler.sizing.peaks import Peaks
-from dask_autoscaler.sizing.policy import LONGEST_AUTO_DELAY, SizingPolicy
 from dask_autoscaler.sizing.target import Target
-from dask_autoscaler.text import format_duration
 
 STEP_SECONDS = 5.0
 

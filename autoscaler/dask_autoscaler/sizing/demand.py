@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 
-from dask_autoscaler.scheduler.reports import Demand, Worker
-from dask_autoscaler.sizing.shape import Shape, slots_in
+from dask_autoscaler.model.shape import Shape, slots_in
+from dask_autoscaler.model.snapshot import Demand, Worker
 
 
 @dataclass(frozen=True)

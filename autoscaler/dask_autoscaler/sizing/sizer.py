@@ -3,18 +3,18 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from dask_autoscaler.kube.events import Notice
-from dask_autoscaler.metrics import Metrics
-from dask_autoscaler.retirement.drain import Cause
+from dask_autoscaler.model.drain import Cause
+from dask_autoscaler.model.event import Event
+from dask_autoscaler.model.policy import SizingPolicy
+from dask_autoscaler.model.snapshot import Demand
+from dask_autoscaler.model.text import count, some_of
 from dask_autoscaler.retirement.steps import Wait
+from dask_autoscaler.runtime.metrics import Metrics
 from dask_autoscaler.scheduler.monitor import Monitor
-from dask_autoscaler.scheduler.reports import Demand
 from dask_autoscaler.sizing.census import Census
 from dask_autoscaler.sizing.decision import Decision, History, decide
 from dask_autoscaler.sizing.demand import Pool, share_out
-from dask_autoscaler.sizing.policy import SizingPolicy
 from dask_autoscaler.sizing.target import Target, find_target
-from dask_autoscaler.text import count, some_of
 
 
 def pool_of(name: str, policy: SizingPolicy, census: Census, is_default: bool) -> Pool:
@@ -30,18 +30,18 @@ def explain(decision: Decision, replicas: int, waits: Sequence[Wait]) -> str:
     return decision.why
 
 
-def announce(before: Decision | None, decision: Decision, replicas: int, acting: bool) -> Notice | None:
+def announce(before: Decision | None, decision: Decision, replicas: int, acting: bool) -> Event | None:
     """The Event for a change of size. Pods that retire have Events of their own."""
     if acting and decision.replicas != replicas:
         reason = "ScaledUp" if decision.replicas > replicas else "ScaledDown"
-        return Notice(reason, f"From {replicas} to {decision.replicas}: {decision.why}")
+        return Event(reason, f"From {replicas} to {decision.replicas}: {decision.why}")
     if not acting and decision.desired not in (replicas, before.desired if before else replicas):
-        return Notice("Recommendation", f"Would go from {replicas} to {decision.desired}: {decision.why}")
+        return Event("Recommendation", f"Would go from {replicas} to {decision.desired}: {decision.why}")
     return None
 
 
 class Sizer:
-    def __init__(self, metrics: Metrics, notify: Callable[[Notice], None]) -> None:
+    def __init__(self, metrics: Metrics, notify: Callable[[Event], None]) -> None:
         self.decision: Decision | None = None
         self.has_answer = False
         # What no group can run, in words.
@@ -86,7 +86,7 @@ class Sizer:
             self._history = History.starting_from(replicas)
         elif replicas != last:
             if replicas not in self._expected:
-                self._notify(Notice("ResizedByOrder", f"Someone else set the count to {replicas}; going on from there"))
+                self._notify(Event("ResizedByOrder", f"Someone else set the count to {replicas}; going on from there"))
                 self._history = History.starting_from(replicas)
                 self._following_order = replicas < last
             self._expected.discard(replicas)

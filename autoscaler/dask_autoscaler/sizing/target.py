@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dask_autoscaler.fleet import Member
+from dask_autoscaler.model.policy import SizingPolicy
+from dask_autoscaler.model.snapshot import Load
+from dask_autoscaler.model.text import count, format_bytes, format_duration
+from dask_autoscaler.model.worker_pod import Member
 from dask_autoscaler.retirement.room import COMFORTABLE
-from dask_autoscaler.scheduler.reports import Load
 from dask_autoscaler.sizing.demand import Pool, Shares
-from dask_autoscaler.sizing.policy import SizingPolicy
-from dask_autoscaler.text import count, format_bytes, format_duration
 
 
 @dataclass(frozen=True)

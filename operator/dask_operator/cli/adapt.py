@@ -8,16 +8,16 @@ from typing import Any
 import click
 import msgspec.inspect
 
-from dask_autoscaler.logs import configure_logging
-from dask_autoscaler.service import Health, run_service
-from dask_autoscaler.settings import AutoscalerSettings, InvalidSetting
+from dask_autoscaler.model.settings import AutoscalerSettings, InvalidSetting
+from dask_autoscaler.model.text import plain
+from dask_autoscaler.runtime.logs import configure_logging
+from dask_autoscaler.runtime.service import Health, run_service
 from dask_autoscaler.sidecar.address import endpoint_at
 from dask_autoscaler.sidecar.deployment import DEPLOYMENT
 from dask_autoscaler.sidecar.loop import TargetKind
 from dask_autoscaler.sidecar.service import Assignment, run_sidecar
-from dask_autoscaler.text import plain
 from dask_operator.cli.common import F, checked_name, run, service_options, setting
-from dask_operator.group_target import WORKER_GROUP
+from dask_operator.controllers.workergroup.adapt_target import WORKER_GROUP
 from dask_operator.resources.schema import schema_of
 
 _KINDS: tuple[TargetKind[Any], ...] = (DEPLOYMENT, WORKER_GROUP)

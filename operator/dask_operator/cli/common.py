@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import anyio
 import click
 
-from dask_autoscaler.errors import SetupError
 from dask_autoscaler.kube.api import ApiError
-from dask_autoscaler.logs import FORMATS, LEVELS
-from dask_autoscaler.text import plain
+from dask_autoscaler.model.text import plain
+from dask_autoscaler.runtime.errors import SetupError
+from dask_autoscaler.runtime.logs import FORMATS, LEVELS
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -60,7 +60,7 @@ def checked_name(what: str, name: str) -> str:
 
 
 def run(main: Callable[[], Awaitable[None]]) -> None:
-    """Run to the end. What a person must mend is one line, and not a traceback."""
+    """Run to the end. What a person must fix is one line, and not a traceback."""
     try:
         anyio.run(main)
     except* (SetupError, ApiError) as errors:

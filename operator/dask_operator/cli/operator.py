@@ -6,11 +6,11 @@ from pathlib import Path
 import click
 
 from dask_autoscaler.kube.cache import ALL_NAMESPACES
-from dask_autoscaler.logs import configure_logging
-from dask_autoscaler.service import run_service
-from dask_autoscaler.units import parse_duration
+from dask_autoscaler.model.units import parse_duration
+from dask_autoscaler.runtime.logs import configure_logging
+from dask_autoscaler.runtime.service import run_service
 from dask_operator.cli.common import checked_name, run, service_options, setting
-from dask_operator.runtime.options import SCHEDULER_ACCESS, Options
+from dask_operator.options import SCHEDULER_ACCESS, Options
 
 
 @click.command()
@@ -43,7 +43,7 @@ def operator(
     log_level: str,
 ) -> None:
     """Run the controllers for DaskClusters, DaskWorkerGroups, DaskAutoscalers and DaskJobs."""
-    from dask_operator.runtime.operator import run_operator  # the other commands need not hold it in memory
+    from dask_operator.manager import run_operator
 
     configure_logging(log_format, log_level)
     names = {checked_name("--namespace", name) for given in namespaces for name in given.split(",")}

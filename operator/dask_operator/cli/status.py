@@ -9,14 +9,14 @@ import anyio
 import click
 import msgspec
 
-from dask_autoscaler.errors import SetupError
 from dask_autoscaler.kube.api import Api, ApiError
 from dask_autoscaler.kube.cache import Cache
-from dask_autoscaler.kube.objects import PODS
+from dask_autoscaler.kube.resources import PODS
 from dask_autoscaler.kube.watch import list_objects
+from dask_autoscaler.runtime.errors import SetupError
 from dask_operator.cli.common import checked_name, kubeconfig_option, run
+from dask_operator.cli.overview import ClusterView, as_text, overview
 from dask_operator.manifests.metadata import GROUP_LABEL
-from dask_operator.overview import ClusterView, as_text, overview
 from dask_operator.resources.autoscaler import AUTOSCALERS
 from dask_operator.resources.cluster import CLUSTERS
 from dask_operator.resources.workergroup import WORKER_GROUPS

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from dask_autoscaler.metrics import Metrics
+from dask_autoscaler.model.policy import SizingPolicy
 from dask_autoscaler.retirement.drainer import Drainer
+from dask_autoscaler.runtime.metrics import Metrics
 from dask_autoscaler.sizing.census import Census
-from dask_autoscaler.sizing.policy import SizingPolicy
 from dask_autoscaler.sizing.sizer import Sizer
 from dask_operator.resources.autoscaler import Autoscaler
 from dask_operator.resources.workergroup import WorkerGroupStatus

@@ -1,7 +1,7 @@
 """Which keys run when an object changes."""
 
-from dask_autoscaler.kube.objects import Key, Object
-from dask_operator.controllers.world import GATHER, World
+from dask_autoscaler.model.objects import Key, Object
+from dask_operator.controllers.world import DEBOUNCE, World
 from dask_operator.manifests.metadata import COMPONENT_LABEL, GROUP_LABEL, cluster_of
 from dask_operator.resources.autoscaler import Autoscaler
 from dask_operator.resources.cluster import CLUSTERS, Cluster
@@ -16,7 +16,7 @@ def connect_triggers(world: World) -> None:
 
     def on_group(group: WorkerGroup) -> None:
         world.group_queue.add(group.key)
-        world.cluster_queue.gather(group.cluster_key, GATHER)
+        world.cluster_queue.debounce(group.cluster_key, DEBOUNCE)
         world.wake_autoscalers(group.cluster_key)
 
     def on_autoscaler(autoscaler: Autoscaler) -> None:
@@ -31,13 +31,13 @@ def connect_triggers(world: World) -> None:
         if owner and owner.kind == WORKER_GROUPS.kind:
             world.wake_group(Key(child.namespace, owner.name))
         elif owner and owner.kind == CLUSTERS.kind:
-            world.cluster_queue.gather(Key(child.namespace, owner.name), GATHER)
+            world.cluster_queue.debounce(Key(child.namespace, owner.name), DEBOUNCE)
         elif owner and owner.kind == JOBS.kind:
             world.job_queue.add(Key(child.namespace, owner.name))
         elif GROUP_LABEL in labels:
             world.wake_group(Key(child.namespace, labels[GROUP_LABEL]))
         elif labels.get(COMPONENT_LABEL) == "scheduler":
-            world.cluster_queue.gather(cluster_of(child), GATHER)
+            world.cluster_queue.debounce(cluster_of(child), DEBOUNCE)
 
     # We write these statuses ourselves, so only a job has anything to learn from them.
     world.clusters.listen(lambda cluster: world.wake_cluster(cluster.key), to_status=False)

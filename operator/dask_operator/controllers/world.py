@@ -7,19 +7,20 @@ from anyio.abc import TaskGroup
 from dask_autoscaler.kube.api import Api
 from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.events import Recorder
-from dask_autoscaler.kube.objects import DEPLOYMENTS, PODS, REPLICA_SETS, SERVICES, Key
-from dask_autoscaler.queue import WorkQueue
+from dask_autoscaler.kube.resources import DEPLOYMENTS, PODS, REPLICA_SETS, SERVICES
+from dask_autoscaler.model.objects import Key
+from dask_autoscaler.runtime.queue import WorkQueue
 from dask_operator.controllers.group_state import GroupState
-from dask_operator.controllers.schedulers import Schedulers
+from dask_operator.controllers.shared.schedulers import Schedulers
 from dask_operator.manifests.metadata import CLUSTER_LABEL, cluster_of
+from dask_operator.options import Options
 from dask_operator.resources.autoscaler import AUTOSCALERS
 from dask_operator.resources.cluster import CLUSTERS
 from dask_operator.resources.job import JOBS
 from dask_operator.resources.workergroup import WORKER_GROUPS
-from dask_operator.runtime.options import Options
 
 # Changes come in bursts, and one pass serves for all that arrive within this long.
-GATHER = 0.05
+DEBOUNCE = 0.05
 
 
 class World:
@@ -59,7 +60,7 @@ class World:
     def wake_group(self, group: Key) -> None:
         """A pass costs time in proportion to the group, so the changes to a large one are gathered for longer."""
         state = self.group_states.get(group)
-        self.group_queue.gather(group, GATHER + len(state.census.members) / 2000 if state else 0)
+        self.group_queue.debounce(group, DEBOUNCE + len(state.census.members) / 2000 if state else 0)
 
     def wake_autoscalers(self, cluster: Key) -> None:
         for autoscaler in self.autoscalers.under(cluster):

@@ -3,8 +3,8 @@
 from contextlib import suppress
 from typing import Any
 
-from dask_autoscaler.kube.objects import Json, Object
-from dask_autoscaler.units import parse_bytes, parse_cores
+from dask_autoscaler.model.objects import Json, Object
+from dask_autoscaler.model.units import parse_bytes, parse_cores
 from dask_operator.manifests.metadata import SPEC_HASH
 from dask_operator.manifests.pods import SCHEDULER_ADDRESS, WORKER_NAME
 

@@ -2,8 +2,8 @@
 
 import msgspec
 
-from dask_autoscaler.kube.objects import Json, Key
 from dask_autoscaler.kube.ownership import reference_to
+from dask_autoscaler.model.objects import Json, Key
 from dask_operator.manifests.adoption import IGNORED_EDITS
 from dask_operator.manifests.metadata import annotations_with, child_metadata, digest, identity, inherit
 from dask_operator.resources.cluster import CLUSTERS, Cluster

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 
 import msgspec
 
-from dask_autoscaler.kube.objects import Json, Key, Metadata, Object
+from dask_autoscaler.model.objects import Json, Key, Metadata, Object
 from dask_operator.resources.common import ChildMetadata
 
 CLUSTER_LABEL = "dask.org/cluster-name"

@@ -4,7 +4,7 @@ import copy
 import json
 from collections.abc import Mapping
 
-from dask_autoscaler.kube.objects import Json
+from dask_autoscaler.model.objects import Json
 
 SCHEDULER_ADDRESS = "DASK_SCHEDULER_ADDRESS"
 WORKER_NAME = "DASK_WORKER_NAME"

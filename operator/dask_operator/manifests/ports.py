@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from dask_autoscaler.command import Command, find_command
-from dask_autoscaler.kube.objects import Json, PodSpec
+from dask_autoscaler.model.command import Command, find_command
+from dask_autoscaler.model.objects import Json, PodSpec
 from dask_operator.resources.cluster import SchedulerSpec
 
 COMM, DASHBOARD = "tcp-comm", "http-dashboard"

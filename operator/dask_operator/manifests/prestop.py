@@ -4,7 +4,7 @@ It needs only `sh` and `grep` in the image, and works with TLS, because it speak
 registered for as long as its pod has a connection to the scheduler's port.
 """
 
-from dask_autoscaler.kube.objects import Json
+from dask_autoscaler.model.objects import Json
 
 
 def hold_sigterm(container: Json, scheduler_port: int) -> None:

@@ -3,9 +3,9 @@
 import ast
 from dataclasses import dataclass
 
-from dask_autoscaler.command import find_command
-from dask_autoscaler.kube.objects import Json, Key
 from dask_autoscaler.kube.ownership import reference_to
+from dask_autoscaler.model.command import find_command
+from dask_autoscaler.model.objects import Json, Key
 from dask_operator.manifests.metadata import (
     NO_ISTIO,
     SPEC_HASH,

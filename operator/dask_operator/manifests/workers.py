@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from dask_autoscaler.command import find_command
-from dask_autoscaler.kube.objects import Json
 from dask_autoscaler.kube.ownership import reference_to
+from dask_autoscaler.model.command import find_command
+from dask_autoscaler.model.objects import Json
 from dask_operator.manifests.metadata import (
     NO_ISTIO,
     SPEC_HASH,

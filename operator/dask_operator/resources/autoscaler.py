@@ -2,8 +2,9 @@
 
 from typing import Annotated
 
-from dask_autoscaler.kube.objects import Key, Object, Resource
-from dask_autoscaler.settings import AutoscalerSettings, doc
+from dask_autoscaler.kube.resources import Resource
+from dask_autoscaler.model.objects import Key, Object
+from dask_autoscaler.model.settings import AutoscalerSettings, doc
 from dask_operator.resources.common import API_VERSION, Status
 from dask_operator.resources.workergroup import default_group_name
 

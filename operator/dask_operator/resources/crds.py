@@ -5,7 +5,8 @@ from typing import Any, get_type_hints
 
 import yaml
 
-from dask_autoscaler.kube.objects import Json, Resource
+from dask_autoscaler.kube.resources import Resource
+from dask_autoscaler.model.objects import Json
 from dask_operator.resources.autoscaler import AUTOSCALERS
 from dask_operator.resources.cluster import CLUSTERS
 from dask_operator.resources.common import (

@@ -6,8 +6,8 @@ from importlib.resources import files
 
 import msgspec.inspect as inspect
 
-from dask_autoscaler.kube.objects import Json
-from dask_autoscaler.settings import AutoscalerSettings
+from dask_autoscaler.model.objects import Json
+from dask_autoscaler.model.settings import AutoscalerSettings
 
 KUBERNETES_SCHEMAS = "kubernetes_schemas.json"
 

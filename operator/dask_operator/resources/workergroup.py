@@ -6,9 +6,18 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Annotated
 
-from dask_autoscaler.kube.objects import Key, Object, PodSpec, Resource
-from dask_autoscaler.retirement.drain import DrainPolicy
-from dask_autoscaler.settings import COUNT, DURATION, DrainSettings, InvalidSetting, doc, read_count, read_duration
+from dask_autoscaler.kube.resources import Resource
+from dask_autoscaler.model.drain import DrainPolicy
+from dask_autoscaler.model.objects import Key, Object, PodSpec
+from dask_autoscaler.model.settings import (
+    COUNT,
+    DURATION,
+    DrainSettings,
+    InvalidSetting,
+    doc,
+    read_count,
+    read_duration,
+)
 from dask_operator.resources.common import (
     API_VERSION,
     GROUP_NAME_PATTERN,

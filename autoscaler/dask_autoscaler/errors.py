@@ -1,5 +1,0 @@
-"""Errors that a person must mend."""
-
-
-class SetupError(Exception):
-    """The program cannot run as it was set up. The message is one line that names the cause and the mend."""

@@ -1,0 +1,115 @@
+"""Reads the `dask worker` or `dask scheduler` command of a pod, however it was written."""
+
+import math
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import takewhile, zip_longest
+from typing import Literal
+
+from dask_autoscaler.model.objects import Container, EnvVar, PodSpec
+from dask_autoscaler.model.units import parse_bytes, parse_cores
+
+Role = Literal["worker", "scheduler"]
+
+_SHELL_COMMAND_FLAG = re.compile(r"-[a-z]*c")
+_SHELL_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?-([^}]*))?\})")
+_SEPARATORS = {";", "&", "&&", "|", "||"}
+# Longer commands are read only this far, so that none can tie up the operator.
+_LONGEST_WORD = 20_000
+
+
+@dataclass(frozen=True)
+class Command:
+    container: Container
+    flags: Mapping[str, str]
+    env: Mapping[str, str]
+
+    def number(self, *names: str) -> int | None:
+        for name in names:
+            if re.fullmatch(r"-?[0-9]{1,9}", self.flags.get(name, "")):
+                return int(self.flags[name])
+        return None
+
+
+def find_command(spec: PodSpec, role: Role, pod_name: str = "") -> Command:
+    """The container that runs Dask in this role. Where none is recognised, the likeliest one."""
+    guesses = []
+    for container in spec.containers or (Container(),):
+        env = _environment(container, pod_name)
+        words = _unwrap_shell([_expand(word, env) for word in (*container.command, *container.args)], env)
+        start = _find_program(words, role)
+        if start is not None:
+            assigned = dict(word.split("=", 1) for word in words[:start] if re.match(r"\w+=", word))
+            return Command(container, _flags(words[start + 1 :]), env | assigned)
+        guesses.append(Command(container, _flags(words), env))
+    return next((guess for guess in guesses if role in guess.container.name), guesses[0])
+
+
+def _find_program(words: Sequence[str], role: Role) -> int | None:
+    programs = {f"dask-{role}", f"dask-cuda-{role}", f"distributed.cli.dask_{role}"}
+    names = [word.rpartition("/")[2] for word in words]
+    for position, name in enumerate(names):
+        if name in programs or (name == role and (position == 0 or names[position - 1] in ("dask", "cuda"))):
+            return position
+    return None
+
+
+def _flags(words: Sequence[str]) -> dict[str, str]:
+    own = list(takewhile(lambda word: word not in _SEPARATORS, words))
+    flags = {}
+    for word, following in zip_longest(own, own[1:], fillvalue=""):
+        if word.startswith("--"):
+            name, joined, value = word.partition("=")
+            flags[name] = value if joined else "" if following.startswith("--") else following
+    return flags
+
+
+def _unwrap_shell(words: list[str], env: Mapping[str, str]) -> list[str]:
+    for position, word in enumerate(words[:-1]):
+        if _SHELL_COMMAND_FLAG.fullmatch(word):
+            return [*_split_script(words[position + 1], env), *words[position + 2 :]]
+    return words
+
+
+def _split_script(script: str, env: Mapping[str, str]) -> list[str]:
+    script = _SHELL_VARIABLE.sub(lambda m: env.get(m[1] or m[2]) or m[3] or m[0], script)[:_LONGEST_WORD]
+    lines = [line for line in script.replace("\\\n", " ").splitlines() if not line.lstrip().startswith("#")]
+    lexer = shlex.shlex(" ; ".join(lines), posix=True, punctuation_chars=";&|")
+    lexer.whitespace_split, lexer.commenters = True, ""
+    words: list[str] = []
+    with suppress(ValueError):  # an unclosed quote: keep what came before it
+        words.extend(lexer)
+    return words
+
+
+def _expand(text: str, env: Mapping[str, str]) -> str:
+    """Kubernetes' own `$(NAME)` substitution."""
+    expanded = re.sub(r"\$\(([\w.-]+)\)", lambda match: env.get(match[1], match[0]), text[:_LONGEST_WORD])
+    return expanded[:_LONGEST_WORD]
+
+
+def _environment(container: Container, pod_name: str) -> dict[str, str]:
+    env: dict[str, str] = {}
+    for variable in container.env:
+        if variable.value_from is None:
+            env[variable.name] = _expand(str(variable.value), env)
+        elif value := _downward_value(variable, container, pod_name):
+            env[variable.name] = value
+    return env
+
+
+def _downward_value(variable: EnvVar, container: Container, pod_name: str) -> str:
+    source = variable.value_from or {}
+    if source.get("fieldRef", {}).get("fieldPath") == "metadata.name":
+        return pod_name
+    reference = source.get("resourceFieldRef", {})
+    section, _, resource = reference.get("resource", "").partition(".")
+    amounts = container.resources.limits if section == "limits" else container.resources.requests
+    parse = parse_cores if resource == "cpu" else parse_bytes
+    try:
+        return str(math.ceil(parse(amounts[resource]) / (parse(reference.get("divisor", 1)) or 1)))
+    except (KeyError, ValueError):
+        return ""

@@ -1,0 +1,248 @@
+"""Kubernetes objects, cut down to the fields that we read so that a large cache stays small."""
+
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from msgspec import Struct, field
+
+Json = dict[str, Any]
+
+EPOCH = datetime.fromtimestamp(0, UTC)
+
+
+def instant(seconds: float) -> datetime:
+    """A time as Kubernetes stores it: in UTC, to the second."""
+    return datetime.fromtimestamp(int(seconds), UTC)
+
+
+class Key(NamedTuple):
+    namespace: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+
+class Model(Struct, frozen=True, kw_only=True, rename="camel"):
+    """A value with Kubernetes' field names on the wire. Unknown fields are skipped."""
+
+
+class OwnerReference(Model, frozen=True, omit_defaults=True):
+    api_version: str
+    kind: str
+    name: str
+    uid: str
+    controller: bool = False
+    block_owner_deletion: bool = False
+
+
+class Metadata(Model, frozen=True):
+    name: str = ""
+    namespace: str = ""
+    uid: str = ""
+    resource_version: str = "0"
+    generation: int = 0
+    creation_timestamp: datetime | None = None
+    deletion_timestamp: datetime | None = None
+    deletion_grace_period_seconds: int = 0
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+    owner_references: tuple[OwnerReference, ...] = ()
+    finalizers: tuple[str, ...] = ()
+
+
+class Object(Model, frozen=True, kw_only=True):
+    metadata: Metadata
+
+    @property
+    def name(self) -> str:
+        return self.metadata.name
+
+    @property
+    def namespace(self) -> str:
+        return self.metadata.namespace
+
+    @property
+    def uid(self) -> str:
+        return self.metadata.uid
+
+    @property
+    def key(self) -> Key:
+        return Key(self.metadata.namespace, self.metadata.name)
+
+    @property
+    def version(self) -> int:
+        return int(self.metadata.resource_version)
+
+    @property
+    def created(self) -> float:
+        return (self.metadata.creation_timestamp or EPOCH).timestamp()
+
+    @property
+    def deleting(self) -> bool:
+        return self.metadata.deletion_timestamp is not None
+
+    @property
+    def controller(self) -> OwnerReference | None:
+        return next((owner for owner in self.metadata.owner_references if owner.controller), None)
+
+    def is_controlled_by(self, owner: "Object") -> bool:
+        controller = self.controller
+        return controller is not None and controller.uid == owner.uid
+
+
+class Condition(Model, frozen=True, omit_defaults=True):
+    type: str
+    status: str
+    reason: str = ""
+    message: str = ""
+    last_transition_time: datetime | None = None
+    observed_generation: int = 0
+
+
+def find_condition(conditions: tuple[Condition, ...], name: str) -> Condition | None:
+    return next((condition for condition in conditions if condition.type == name), None)
+
+
+class EnvVar(Model, frozen=True):
+    name: str
+    value: str | int | float | bool = ""
+    value_from: Json | None = None
+
+
+class ContainerPort(Model, frozen=True):
+    container_port: int
+    name: str = ""
+
+
+class ResourceRequirements(Model, frozen=True):
+    limits: dict[str, str | int | float] = {}
+    requests: dict[str, str | int | float] = {}
+
+
+class Container(Model, frozen=True):
+    name: str = ""
+    image: str = ""
+    command: tuple[str, ...] = ()
+    args: tuple[str, ...] = ()
+    env: tuple[EnvVar, ...] = ()
+    ports: tuple[ContainerPort, ...] = ()
+    resources: ResourceRequirements = ResourceRequirements()
+
+
+class PodSpec(Model, frozen=True):
+    containers: tuple[Container, ...] = ()
+    node_name: str = ""
+    host_network: bool = False
+    restart_policy: str = "Always"
+    active_deadline_seconds: int | None = None
+    scheduling_gates: tuple[Json, ...] = ()
+
+
+class StateDetail(Model, frozen=True):
+    reason: str = ""
+    message: str = ""
+    exit_code: int = 0
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
+
+
+class ContainerState(Model, frozen=True):
+    waiting: StateDetail | None = None
+    running: StateDetail | None = None
+    terminated: StateDetail | None = None
+
+
+class ContainerStatus(Model, frozen=True):
+    name: str
+    restart_count: int = 0
+    state: ContainerState = ContainerState()
+    last_state: ContainerState = ContainerState()
+
+
+class PodIP(Model, frozen=True):
+    ip: str
+
+
+class PodStatus(Model, frozen=True):
+    phase: str = "Pending"
+    reason: str = ""
+    message: str = ""
+    pod_ips: tuple[PodIP, ...] = field(default=(), name="podIPs")
+    nominated_node_name: str = ""
+    conditions: tuple[Condition, ...] = ()
+    container_statuses: tuple[ContainerStatus, ...] = ()
+    init_container_statuses: tuple[ContainerStatus, ...] = ()
+
+
+class Pod(Object, frozen=True):
+    spec: PodSpec = PodSpec()
+    status: PodStatus = PodStatus()
+
+    @property
+    def ips(self) -> tuple[str, ...]:
+        return tuple(entry.ip for entry in self.status.pod_ips)
+
+    @property
+    def running(self) -> bool:
+        return self.status.phase == "Running"
+
+    @property
+    def finished(self) -> bool:
+        return self.status.phase in ("Succeeded", "Failed")
+
+    @property
+    def ready(self) -> bool:
+        condition = find_condition(self.status.conditions, "Ready")
+        return condition is not None and condition.status == "True"
+
+
+class ReplicaSetSpec(Model, frozen=True):
+    replicas: int = 1
+
+
+class ReplicaSet(Object, frozen=True):
+    spec: ReplicaSetSpec = ReplicaSetSpec()
+
+
+class LabelRequirement(Model, frozen=True):
+    key: str
+    operator: str
+    values: tuple[str, ...] = ()
+
+
+class LabelSelector(Model, frozen=True):
+    match_labels: dict[str, str] = {}
+    match_expressions: tuple[LabelRequirement, ...] = ()
+
+
+class PodTemplate(Model, frozen=True):
+    metadata: Metadata = Metadata()
+    spec: PodSpec = PodSpec()
+
+
+class DeploymentSpec(Model, frozen=True):
+    replicas: int = 1
+    selector: LabelSelector = LabelSelector()
+    template: PodTemplate = PodTemplate()
+
+
+class DeploymentStatus(Model, frozen=True):
+    observed_generation: int = 0
+    conditions: tuple[Condition, ...] = ()
+
+
+class Deployment(Object, frozen=True):
+    spec: DeploymentSpec = DeploymentSpec()
+    status: DeploymentStatus = DeploymentStatus()
+
+
+class Untyped(Object, frozen=True):
+    """An object whose spec and status are kept whole."""
+
+    spec: Json = {}
+    status: Json = {}
+
+
+class Secret(Object, frozen=True):
+    data: dict[str, bytes] = {}

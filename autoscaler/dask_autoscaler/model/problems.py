@@ -1,0 +1,52 @@
+"""Why a pod is not working, in Kubernetes' own words."""
+
+from dataclasses import dataclass
+
+from dask_autoscaler.model.objects import ContainerStatus, Deployment, Pod, find_condition
+
+OOM_REPORTED_FOR = 600.0
+_ON_ITS_WAY = ("", "ContainerCreating", "PodInitializing")
+
+
+@dataclass(frozen=True)
+class Problem:
+    reason: str
+    message: str
+    # Whether more pods would only fail alike. Unschedulable ones are what makes a node autoscaler add nodes.
+    blocks_growth: bool = True
+
+
+def find_problem(deployment: Deployment, pod: Pod | None, now: float) -> Problem | None:
+    if pod is None:
+        failure = find_condition(deployment.status.conditions, "ReplicaFailure")
+        if failure is None or failure.status != "True":
+            return None
+        return Problem("QuotaExceeded" if "exceeded quota" in failure.message else "FailedCreate", failure.message)
+    return find_pod_problem(pod, now)
+
+
+def find_pod_problem(pod: Pod, now: float) -> Problem | None:
+    scheduled = find_condition(pod.status.conditions, "PodScheduled")
+    if scheduled and scheduled.status == "False" and scheduled.reason == "Unschedulable":
+        return Problem("Unschedulable", scheduled.message, blocks_growth=False)
+    statuses = (*pod.status.init_container_statuses, *pod.status.container_statuses)
+    return next(filter(None, (_container_problem(pod, status, now) for status in statuses)), None)
+
+
+def _container_problem(pod: Pod, status: ContainerStatus, now: float) -> Problem | None:
+    where = f"container {status.name} of pod {pod.name}"
+    waiting = status.state.waiting
+    ended = status.state.terminated or status.last_state.terminated
+    since_end = now - ended.finished_at.timestamp() if ended and ended.finished_at else OOM_REPORTED_FOR
+    backing_off = waiting is not None and waiting.reason == "CrashLoopBackOff"
+    if ended and ended.reason == "OOMKilled" and (backing_off or since_end < OOM_REPORTED_FOR):
+        return Problem("OOMKilled", f"{where} ran out of memory: raise its limit", status.restart_count > 1)
+    # Between two back-offs a crashing container is briefly running or terminated.
+    if backing_off or (ended and ended.exit_code and status.restart_count > 1 and since_end < 60):
+        cause = f"exit code {ended.exit_code} {ended.message}".strip() if ended else "no exit code"
+        detail = f": {waiting.message}" if waiting and waiting.message else ""
+        return Problem("CrashLoopBackOff", f"{where} keeps stopping ({cause}){detail}")
+    if waiting and waiting.reason not in _ON_ITS_WAY:
+        reason = "ImagePullBackOff" if waiting.reason == "ErrImagePull" else waiting.reason
+        return Problem(reason, f"{where}: {waiting.message or waiting.reason}")
+    return None

@@ -1,0 +1,160 @@
+"""The sizing and drain settings, declared once. The DaskAutoscaler's fields and `adapt`'s flags come from here."""
+
+import math
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from dask_autoscaler.model.drain import DrainPolicy
+from dask_autoscaler.model.objects import Model
+from dask_autoscaler.model.policy import SizingPolicy
+from dask_autoscaler.model.shape import ShapeOverride
+from dask_autoscaler.model.units import DURATION_PATTERN, parse_bytes, parse_duration
+
+MOST_REPLICAS = 10_000
+DEFAULT_MAXIMUM = 100
+
+# The constraints below are for the API server. Decoding does not enforce them, so that an object which was
+# stored under a looser schema can still be read, told what is wrong, and deleted.
+COUNT: dict[str, Any] = {"minimum": 0, "maximum": MOST_REPLICAS}
+POSITIVE: dict[str, Any] = COUNT | {"minimum": 1}
+DURATION: dict[str, Any] = {"minimum": 0, "pattern": f"^{DURATION_PATTERN}$"}
+FALLBACKS = ["LIFO", "Never"]
+MODES = ["Auto", "Recommend"]
+
+
+def doc(description: str, **schema: Any) -> Meta:
+    return Meta(description=description, extra_json_schema=schema)
+
+
+class InvalidSetting(Exception):
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(f"{field}: {problem}")
+        self.field = field
+        self.problem = problem
+
+    def under(self, path: str) -> "InvalidSetting":
+        return InvalidSetting(f"{path}.{self.field}", self.problem)
+
+
+def read_duration(field: str, value: str | int) -> float:
+    try:
+        return parse_duration(value)
+    except ValueError as error:
+        raise InvalidSetting(field, str(error)) from None
+
+
+def read_count(field: str, value: int, least: int = 0) -> int:
+    if not least <= value <= MOST_REPLICAS:
+        raise InvalidSetting(field, f"{value} is out of range: give a number from {least} to {MOST_REPLICAS}")
+    return value
+
+
+def read_choice(field: str, value: str, choices: list[str]) -> str:
+    if value not in choices:
+        raise InvalidSetting(field, f"{value!r} is unknown: choose {' or '.join(choices)}")
+    return value
+
+
+class DrainSettings(Model, frozen=True, kw_only=True, omit_defaults=True):
+    drain_timeout: Annotated[
+        int | str | None,
+        doc("How long an ordered removal waits for tasks, shuffles and results. 10m if unset.", **DURATION),
+    ] = None
+    fallback: Annotated[
+        str | None,
+        doc(
+            "What an order does once the scheduler has been unusable for 30s: `LIFO` (if unset) removes the "
+            "newest pods, `Never` waits.",
+            enum=FALLBACKS,
+        ),
+    ] = None
+
+    def drain_policy(self, base: DrainPolicy | None = None) -> DrainPolicy:
+        """These settings, with those of `base` for any that are unset."""
+        base = base or DrainPolicy()
+        timeout, fallback = self.drain_timeout, self.fallback
+        return DrainPolicy(
+            timeout=base.timeout if timeout is None else read_duration("drainTimeout", timeout),
+            lifo=base.lifo if fallback is None else read_choice("fallback", fallback, FALLBACKS) == "LIFO",
+        )
+
+
+class AutoscalerSettings(DrainSettings, frozen=True, kw_only=True):
+    minimum: Annotated[int, doc("The fewest pods.", default=0, **COUNT)] = 0
+    maximum: Annotated[int | None, doc("The most pods. If unset: 100, or `minimum` if that is more.", **COUNT)] = None
+    minimum_while_connected: Annotated[
+        int, doc("The fewest pods while a client is connected. At 1, `scatter` works on an empty cluster.", **COUNT)
+    ] = 0
+    target_duration: Annotated[
+        int | str, doc("Add pods until the work that is ready would take this long.", **DURATION)
+    ] = "5s"
+    scale_down_delay: Annotated[
+        int | str,
+        doc(
+            "How long a pod must be surplus before it goes. `auto` is twice the measured start-up time, "
+            "within 10s to 5m.",
+            minimum=0,
+            pattern=f"^(auto|{DURATION_PATTERN})$",
+        ),
+    ] = "auto"
+    data_scale_down_delay: Annotated[int | str, doc("The same, for a pod that holds results.", **DURATION)] = "5m"
+    max_step_up: Annotated[int | None, doc("The most pods added in 5s. No cap if unset.", **POSITIVE)] = None
+    max_step_down: Annotated[int | None, doc("The most pods removed in 5s. No cap if unset.", **POSITIVE)] = None
+    mode: Annotated[str, doc("`Recommend` reports decisions and changes nothing.", enum=MODES)] = "Auto"
+    worker_processes: Annotated[
+        int | None, doc("Worker processes in a pod, in place of the number detected.", **POSITIVE)
+    ] = None
+    worker_threads: Annotated[
+        int | None, doc("Threads in each worker process, in place of the number detected.", **POSITIVE)
+    ] = None
+    worker_memory: Annotated[
+        int | str | None, doc("Memory of each worker process, such as `4GB`, in place of that detected.")
+    ] = None
+    worker_resources: Annotated[
+        dict[str, float] | None, doc("Dask resources of each worker process, in place of those detected.")
+    ] = None
+
+    @property
+    def recommends_only(self) -> bool:
+        return self.mode == "Recommend"
+
+    def sizing_policy(self) -> SizingPolicy:
+        read_choice("mode", self.mode, MODES)
+        minimum = read_count("minimum", self.minimum)
+        maximum = max(DEFAULT_MAXIMUM, minimum) if self.maximum is None else read_count("maximum", self.maximum)
+        if minimum > maximum:
+            raise InvalidSetting("minimum", f"{minimum} is above the maximum of {maximum}: change one of them")
+        target_duration = read_duration("targetDuration", self.target_duration)
+        if target_duration < 0.001:
+            raise InvalidSetting("targetDuration", "it must be at least 1ms")
+        delay = self.scale_down_delay
+        return SizingPolicy(
+            minimum=minimum,
+            maximum=maximum,
+            minimum_while_connected=read_count("minimumWhileConnected", self.minimum_while_connected),
+            target_duration=target_duration,
+            scale_down_delay=None if delay == "auto" else read_duration("scaleDownDelay", delay),
+            data_scale_down_delay=read_duration("dataScaleDownDelay", self.data_scale_down_delay),
+            max_step_up=_optional_count("maxStepUp", self.max_step_up),
+            max_step_down=_optional_count("maxStepDown", self.max_step_down),
+            shape=self._shape_override(),
+        )
+
+    def _shape_override(self) -> ShapeOverride:
+        try:
+            memory = None if self.worker_memory is None else parse_bytes(self.worker_memory)
+        except ValueError as error:
+            raise InvalidSetting("workerMemory", str(error)) from None
+        if not all(0 <= amount < math.inf for amount in (self.worker_resources or {}).values()):
+            raise InvalidSetting("workerResources", "each amount must be a number from 0 up")
+        return ShapeOverride(
+            processes=_optional_count("workerProcesses", self.worker_processes),
+            threads=_optional_count("workerThreads", self.worker_threads),
+            memory=memory,
+            resources=self.worker_resources,
+        )
+
+
+def _optional_count(field: str, value: int | None) -> int | None:
+    return None if value is None else read_count(field, value, least=1)

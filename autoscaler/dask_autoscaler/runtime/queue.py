@@ -1,0 +1,121 @@
+"""Runs a function for each key that is due: one run per key at a time, and retries with backoff."""
+
+import bisect
+import heapq
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import NoReturn
+
+import anyio
+from anyio.abc import TaskGroup
+
+from dask_autoscaler.kube.api import ApiError
+from dask_autoscaler.model.objects import Key
+
+logger = logging.getLogger(__name__)
+
+FIRST_BACKOFF = 0.05
+LONGEST_BACKOFF = 30.0
+CALM_RUNS_PER_SECOND = 3
+LONGEST_STRETCH = 10
+
+# Returns the time of day at which the key must run again though nothing happens, or infinity.
+Reconcile = Callable[[Key], Awaitable[float]]
+
+
+class RetryLater(Exception):
+    """The run could not finish, and has already said why where users will see it."""
+
+
+class WorkQueue:
+    def __init__(self, subject: str, at_once: int = 8) -> None:
+        self._subject, self._at_once = subject, at_once
+        self._due: dict[Key, float] = {}
+        self._timers: list[tuple[float, Key]] = []
+        # Namespaces take turns, so that one tenant's burst does not starve the others.
+        self._ready: dict[str, dict[Key, None]] = {}
+        self._running: set[Key] = set()
+        self._again: set[Key] = set()
+        self._failures: dict[Key, int] = {}
+        self._alarm = anyio.CancelScope()
+        self._started: deque[float] = deque(maxlen=CALM_RUNS_PER_SECOND * LONGEST_STRETCH)
+
+    def add(self, key: Key, after: float = 0) -> None:
+        """Run `key` within `after` seconds. Of several requests, the soonest stands for all."""
+        due = anyio.current_time() + max(after, 0)
+        if due < self._due.get(key, math.inf):
+            self._due[key] = due
+            heapq.heappush(self._timers, (due, key))
+            if due < self._alarm.deadline:
+                self._alarm.cancel()
+
+    def debounce(self, key: Key, least: float) -> None:
+        """Run `key` once more changes have had time to arrive. The busier we are, the more one run should serve."""
+        self.add(key, least * min(max(self._recent_runs() / CALM_RUNS_PER_SECOND, 1), LONGEST_STRETCH))
+
+    async def run(self, reconcile: Reconcile) -> NoReturn:
+        async with anyio.create_task_group() as tasks:
+            while True:
+                self._promote_due()
+                self._start_ready(tasks, reconcile)
+                with anyio.CancelScope(deadline=self._timers[0][0] if self._timers else math.inf) as self._alarm:
+                    await anyio.sleep_forever()
+        raise AssertionError("unreachable")
+
+    def _recent_runs(self) -> int:
+        return len(self._started) - bisect.bisect(self._started, anyio.current_time() - 1)
+
+    def _promote_due(self) -> None:
+        now = anyio.current_time()
+        while self._timers and self._timers[0][0] <= now:
+            due, key = heapq.heappop(self._timers)
+            if self._due.get(key) != due:
+                continue
+            if key in self._running:
+                self._again.add(key)
+            else:
+                self._ready.setdefault(key.namespace, {})[key] = None
+        # Superseded timers would otherwise pile up behind a distant deadline.
+        if len(self._timers) > 4 * len(self._due) + 100:
+            self._timers = sorted((due, key) for key, due in self._due.items() if due > now)
+
+    def _start_ready(self, tasks: TaskGroup, reconcile: Reconcile) -> None:
+        while self._ready and len(self._running) < self._at_once:
+            namespace = next(iter(self._ready))
+            keys = self._ready.pop(namespace)
+            key = next(iter(keys))
+            del keys[key], self._due[key]
+            if keys:
+                self._ready[namespace] = keys
+            self._running.add(key)
+            self._started.append(anyio.current_time())
+            tasks.start_soon(self._run_one, key, reconcile)
+
+    async def _run_one(self, key: Key, reconcile: Reconcile) -> None:
+        try:
+            after = max(await reconcile(key) - time.time(), 0.01)
+            self._failures.pop(key, None)
+        except Exception as error:
+            after = self._back_off(key, error)
+        self._running.remove(key)
+        if key in self._again:
+            self._again.remove(key)
+            self._ready.setdefault(key.namespace, {})[key] = None
+        else:
+            self.add(key, after)
+        self._alarm.cancel()
+
+    def _back_off(self, key: Key, error: Exception) -> float:
+        failures = self._failures[key] = self._failures.get(key, 0) + 1
+        if isinstance(error, ApiError):
+            # A conflict or a vanished object is only a lagging cache.
+            routine = error.status in (404, 409) or "being terminated" in str(error)
+            logger.log(logging.DEBUG if routine else logging.WARNING, "%s %s: %s", self._subject, key, error)
+        elif isinstance(error, RetryLater):
+            failures += 4
+        else:
+            logger.error("%s %s: unexpected failure", self._subject, key, exc_info=error)
+        return min(FIRST_BACKOFF * 2.0 ** min(failures - 1, 20), LONGEST_BACKOFF)

@@ -1,0 +1,31 @@
+"""The real dask-kubernetes, which `make` installs beside the project's own packages."""
+
+import os
+import sys
+
+from dask_sandbox.network import pod_environment
+from harness.specs import other_release
+
+RELEASE = "dask-kubernetes-2026.3.0"
+COMMAND = [sys.executable, "-m", "kopf", "run", "-m", "dask_kubernetes.operator.controller", "--all-namespaces"]
+
+
+def environment(space):
+    """On the pod network, so that Service names resolve."""
+    env = pod_environment(space.sandbox.directory, f"{space.sandbox.network}.255.1", space.name)
+    path = os.pathsep.join([env["PYTHONPATH"], str(other_release(RELEASE))])
+    return env | {"PYTHONPATH": path, "KUBECONFIG": str(space.sandbox.kubeconfig)}
+
+
+def crds():
+    return other_release(RELEASE) / "dask_kubernetes/operator/deployment/helm/dask-kubernetes-operator/crds"
+
+
+def service(cluster):
+    """It fills in nothing of a scheduler's Service."""
+    ports = [{"name": "tcp-comm", "port": 8786}, {"name": "http-dashboard", "port": 8787}]
+    return {
+        "type": "ClusterIP",
+        "selector": {"dask.org/cluster-name": cluster, "dask.org/component": "scheduler"},
+        "ports": ports,
+    }

@@ -1,0 +1,73 @@
+"""Parts of manifests, for pods that the sandbox runs as local processes."""
+
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+CHART = ROOT / "charts/dask-autoscaler"
+IMAGE = "ghcr.io/dask/dask:latest"
+MISSING_IMAGE = "registry.invalid/dask:none"
+NAMED = ("--name", "$(DASK_WORKER_NAME)")
+# No node has this label, so no process is started.
+NOWHERE = {"nodeSelector": {"nowhere": "true"}}
+BLOCKED_HANDLERS = "DASK_DISTRIBUTED__SCHEDULER__BLOCKED_HANDLERS"
+ROUTES = "DASK_DISTRIBUTED__SCHEDULER__HTTP__ROUTES"
+# What keeps Dask busy while nothing is happening, turned down.
+THRIFT = {
+    "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
+    "DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL": "500ms",
+    "OPENBLAS_NUM_THREADS": "1",
+}
+
+
+def other_release(name):
+    """Where `make test` has put another release of a package."""
+    path = Path(sys.prefix) / "others" / name
+    assert path.is_dir(), f"{path} is missing: run the tests with `make test`"
+    return path
+
+
+def pod(name, args, env=None, image=IMAGE, **container):
+    variables = [{"name": key, "value": value} for key, value in (THRIFT | (env or {})).items()]
+    return {"containers": [{"name": name, "image": image, "args": list(args), "env": variables, **container}]}
+
+
+def workers(replicas, *flags, name=NAMED, env=None, image=IMAGE, nanny=False, pod_fields=None, **settings):
+    args = ["dask", "worker", "--nthreads", "1", "--memory-limit", "1GB", "--no-dashboard", *name, *flags]
+    spec = pod("worker", args + ([] if nanny else ["--no-nanny"]), env, image)
+    return {"replicas": replicas, "spec": spec | (pod_fields or {}), **settings}
+
+
+def scheduler(*flags, env=None, image=IMAGE, pod_fields=None, **settings):
+    ports = [{"name": "tcp-comm", "containerPort": 8786}, {"name": "http-dashboard", "containerPort": 8787}]
+    spec = pod("scheduler", ["dask", "scheduler", "--no-dashboard", *flags], env, image, ports=ports)
+    return {"spec": spec | (pod_fields or {}), **settings}
+
+
+def unplaced_workers(replicas, **settings):
+    return workers(replicas, pod_fields=NOWHERE, **settings)
+
+
+def unplaced_scheduler(**settings):
+    return scheduler(pod_fields=NOWHERE, **settings)
+
+
+def proxied_scheduler(mode):
+    """The operator reaches it only through scheduler_proxy.py, which obeys the file `mode`. Others use port 8785."""
+    mode.write_text("")
+    # The operator cannot see through the arithmetic, so it calls the default port.
+    real = pod("scheduler", ["sh", "-c", "exec dask scheduler --port $((8785)) --dashboard-address :$((8788))"])
+    proxy = pod("proxy", ["python", str(ROOT / "harness/scheduler_proxy.py"), "8786", "8785", str(mode)])
+    ports = [{"name": "tcp-comm", "port": 8786}, {"name": "direct", "port": 8785}]
+    return {"spec": {"containers": real["containers"] + proxy["containers"]}, "service": {"ports": ports}}
+
+
+def sleeper(name):
+    """A pod that runs and never speaks to anyone."""
+    return pod(name, ["sleep", "600"])
+
+
+def env_of(manifest):
+    """The first container's environment, from a pod or a Deployment."""
+    spec = manifest["spec"].get("template", manifest)["spec"]
+    return {each["name"]: each.get("value") for each in spec["containers"][0].get("env", ())}

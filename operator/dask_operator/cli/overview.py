@@ -1,0 +1,118 @@
+"""Clusters, their groups and their pods as `dask-autoscaler status` shows them. Nothing here does I/O."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from dask_autoscaler.model.objects import Condition, Key, Model, Pod, find_condition
+from dask_autoscaler.model.problems import find_pod_problem
+from dask_autoscaler.model.text import plain
+from dask_operator.manifests.metadata import GROUP_LABEL
+from dask_operator.resources.autoscaler import Autoscaler
+from dask_operator.resources.cluster import Cluster
+from dask_operator.resources.workergroup import MOST_PODS_REPORTED, WorkerGroup
+
+
+class PodView(Model, frozen=True):
+    name: str
+    state: str
+    reason: str = ""
+
+
+class GroupView(Model, frozen=True):
+    name: str
+    replicas: int
+    joined: int
+    desired: int
+    autoscaler: str | None
+    reason: str
+    pods: list[PodView]
+
+
+class ClusterView(Model, frozen=True):
+    namespace: str
+    name: str
+    phase: str
+    ready: bool
+    problems: list[str]
+    groups: list[GroupView]
+
+
+def overview(
+    clusters: Iterable[Cluster],
+    groups: Iterable[WorkerGroup],
+    autoscalers: Iterable[Autoscaler],
+    pods: Iterable[Pod],
+    only: str | None = None,
+) -> list[ClusterView]:
+    pods_by_group: dict[Key, list[Pod]] = defaultdict(list)
+    for pod in sorted(pods, key=lambda pod: pod.name):
+        pods_by_group[Key(pod.namespace, pod.metadata.labels[GROUP_LABEL])].append(pod)
+    # Of several on one group, the one that was accepted comes last and stays.
+    governors = {each.group_key: each for each in sorted(autoscalers, key=lambda each: each.status.worker_group)}
+    groups_by_cluster: dict[Key, list[GroupView]] = defaultdict(list)
+    for group in sorted(groups, key=lambda group: group.name):
+        groups_by_cluster[group.cluster_key].append(
+            _group_view(group, governors.get(group.key), pods_by_group[group.key])
+        )
+    return [
+        ClusterView(
+            cluster.namespace,
+            cluster.name,
+            cluster.status.phase or "Unknown",
+            ready=any(each.type == "Ready" and each.status == "True" for each in cluster.status.conditions),
+            problems=list(dict.fromkeys(_problems(cluster.status.conditions))),
+            groups=groups_by_cluster[cluster.key],
+        )
+        for cluster in sorted(clusters, key=lambda cluster: cluster.key)
+        if only in (None, cluster.name)
+    ]
+
+
+def as_text(clusters: Sequence[ClusterView]) -> str:
+    return "\n".join(plain(line, 2000).rstrip() for cluster in clusters for line in _lines(cluster))
+
+
+def _lines(cluster: ClusterView) -> Iterator[str]:
+    yield f"{cluster.namespace}/{cluster.name}  {cluster.phase}, {'ready' if cluster.ready else 'not ready'}"
+    yield from (f"  ! {problem}" for problem in cluster.problems)
+    for group in cluster.groups:
+        yield f"  {group.name}  size {group.replicas}, joined {group.joined}, desired {group.desired}  {group.reason}"
+        width = max((len(pod.name) for pod in group.pods), default=0)
+        yield from (f"    {pod.name:{width}}  {pod.state:11}  {pod.reason}" for pod in group.pods)
+
+
+def _problems(conditions: Iterable[Condition]) -> Iterator[str]:
+    return (f"{each.reason}: {each.message}" for each in conditions if each.status == "False" and each.message)
+
+
+def _group_view(group: WorkerGroup, autoscaler: Autoscaler | None, pods: Sequence[Pod]) -> GroupView:
+    replicas, draining = group.spec.worker.replicas, find_condition(group.status.conditions, "Draining")
+    desired = autoscaler.status.desired_replicas if autoscaler else None
+    reason = autoscaler.status.reason if autoscaler else (draining and draining.message) or "fixed size"
+    if autoscaler and autoscaler.spec.recommends_only:
+        reason = f"recommendation only: {reason}"
+    return GroupView(
+        name=group.name,
+        replicas=replicas,
+        joined=group.status.joined_replicas or 0,
+        desired=replicas if desired is None else desired,
+        autoscaler=autoscaler.name if autoscaler else None,
+        reason=reason,
+        pods=[_pod_view(pod, group) for pod in pods],
+    )
+
+
+def _pod_view(pod: Pod, group: WorkerGroup) -> PodView:
+    report = next((each for each in group.status.pods if each.name == pod.name), None)
+    if report and report.state != "Starting":
+        return PodView(pod.name, report.state, report.reason)
+    if pod.deleting:
+        return PodView(pod.name, "Terminating")
+    if problem := find_pod_problem(pod, time.time()):
+        return PodView(pod.name, pod.status.phase, f"{problem.reason}: {problem.message}")
+    if report:
+        return PodView(pod.name, report.state, report.reason)
+    # The status lists the running pods that have not joined, unless there are too many or no scheduler to ask.
+    known = pod.running and group.status.joined_replicas and len(group.status.pods) < MOST_PODS_REPORTED
+    return PodView(pod.name, "Joined" if known else pod.status.phase)

@@ -1,0 +1,1 @@
+"""DaskAutoscaler: whether it is accepted, and what its group decided."""

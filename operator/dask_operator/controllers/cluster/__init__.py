@@ -1,0 +1,1 @@
+"""DaskCluster: the scheduler, its Service and the default group."""

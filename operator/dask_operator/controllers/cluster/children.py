@@ -1,0 +1,110 @@
+"""Keeps a cluster's three children in being and in step: the scheduler's Deployment, its Service, the default group."""
+
+from dask_autoscaler.kube.ownership import pods_of
+from dask_autoscaler.model.objects import Deployment, Pod, Untyped
+from dask_operator.controllers.shared.children import adopt_deployment, create_child, owned_child, sync_metadata
+from dask_operator.controllers.shared.conditions import writing_child
+from dask_operator.controllers.shared.scheduler_update import awaits_scheduler
+from dask_operator.controllers.world import World
+from dask_operator.manifests import default_group, scheduler
+from dask_operator.manifests.adoption import adoption_stamp, has_ignored_edits
+from dask_operator.manifests.metadata import SPEC_HASH, annotations_with, digest
+from dask_operator.resources.cluster import Cluster
+from dask_operator.resources.common import read_pod_spec
+from dask_operator.resources.workergroup import WorkerGroup
+
+
+class ClusterChildren:
+    def __init__(self, world: World, cluster: Cluster) -> None:
+        self._world, self._cluster = world, cluster
+        self._scheduler_key = scheduler.scheduler_key(cluster.key)
+
+    @property
+    def deployment(self) -> Deployment | None:
+        return owned_child(self._world.deployments, self._scheduler_key, self._cluster)
+
+    @property
+    def service(self) -> Untyped | None:
+        return owned_child(self._world.services, self._scheduler_key, self._cluster)
+
+    @property
+    def group(self) -> WorkerGroup | None:
+        """One that names this cluster is its own, even before its controller has given it an owner."""
+        group = self._world.groups.get(default_group.default_group_key(self._cluster.key))
+        if group and group.spec.cluster == self._cluster.name:
+            return group if group.controller is None or group.is_controlled_by(self._cluster) else None
+        return None
+
+    @property
+    def pod(self) -> Pod | None:
+        deployment = self.deployment
+        pods = pods_of(deployment, self._world.replica_sets, self._world.pods) if deployment else ()
+        return next((pod for pod in pods if not pod.deleting), None)
+
+    def with_ignored_edits(self) -> str:
+        """The child, if any, that dask-kubernetes left behind its spec."""
+        cluster = self._cluster
+        candidates = (
+            ("the scheduler pod", self.deployment, scheduler.scheduler_hash),
+            ("the scheduler's Service", self.service, scheduler.service_hash),
+            ("the default group", self.group, lambda _: digest(cluster.spec.worker.spec)),
+        )
+        return next((what for what, child, hash_of in candidates if has_ignored_edits(child, hash_of(cluster))), "")
+
+    async def ensure(self) -> None:
+        with writing_child("spec.scheduler"):
+            await self._ensure_deployment()
+        with writing_child("spec.scheduler.service"):
+            await self._ensure_service()
+        with writing_child("spec.worker"):
+            await self._ensure_group()
+
+    async def replace_scheduler(self, deployment: Deployment) -> None:
+        wanted = scheduler.scheduler_deployment(self._cluster)["spec"]
+        # An adopted Deployment's selector has the user's labels of that time, and cannot change.
+        wanted["template"]["metadata"]["labels"] |= deployment.spec.selector.match_labels
+        fields = {"/spec/template": wanted["template"], "/spec/strategy": wanted["strategy"]}
+        stamp = annotations_with(deployment, {SPEC_HASH: scheduler.scheduler_hash(self._cluster)})
+        with writing_child("spec.scheduler"):
+            await self._world.deployments.replace(deployment, fields | stamp)
+
+    async def _ensure_deployment(self) -> None:
+        world, cluster, deployment = self._world, self._cluster, self.deployment
+        if deployment is None:
+            await create_child(world.api, world.deployments, scheduler.scheduler_deployment(cluster), cluster)
+            return
+        if SPEC_HASH not in deployment.metadata.annotations:
+            spec_hash, pod_spec = scheduler.scheduler_hash(cluster), cluster.spec.scheduler.spec
+            await adopt_deployment(world.api, world.deployments, deployment, spec_hash, pod_spec)
+        if deployment.spec.replicas != 1:
+            await world.deployments.patch(deployment, {"spec": {"replicas": 1}})
+        await sync_metadata(world.deployments, deployment, scheduler.scheduler_metadata(cluster))
+
+    async def _ensure_service(self) -> None:
+        world, cluster, service = self._world, self._cluster, self.service
+        if service is None:
+            await create_child(world.api, world.services, scheduler.scheduler_service(cluster), cluster)
+            return
+        spec_hash, stamped = scheduler.service_hash(cluster), service.metadata.annotations.get(SPEC_HASH)
+        if stamped is None:
+            await world.services.patch(service, adoption_stamp(spec_hash, cluster.spec.scheduler.service, service.spec))
+        elif stamped != spec_hash:
+            spec = scheduler.keeping_allocations(scheduler.scheduler_service(cluster)["spec"], service.spec)
+            await world.services.replace(service, {"/spec": spec} | annotations_with(service, {SPEC_HASH: spec_hash}))
+        await sync_metadata(world.services, service, scheduler.service_metadata(cluster))
+
+    async def _ensure_group(self) -> None:
+        world, cluster, group = self._world, self._cluster, self.group
+        if group is None:
+            await create_child(world.api, world.groups, default_group.default_group(cluster), cluster)
+        elif not group.deleting:
+            if change := default_group.default_group_change(cluster, group, self.workers_await_scheduler()):
+                group = await world.groups.replace(group, change)
+            await sync_metadata(world.groups, group, default_group.default_group_metadata(cluster))
+
+    def workers_await_scheduler(self) -> bool:
+        """The default group keeps its old spec meanwhile, so that pods added now match the running scheduler."""
+        group = self.group
+        have = (read_pod_spec("spec.worker.spec", each.spec.worker.spec) for each in (group,) if each)
+        wanted = read_pod_spec("spec.worker.spec", self._cluster.spec.worker.spec)
+        return awaits_scheduler(self._cluster, self.deployment, wanted, have)

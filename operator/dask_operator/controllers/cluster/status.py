@@ -1,0 +1,96 @@
+"""A cluster's status, derived in full from one pass. It never depends on the order in which things happened."""
+
+import time
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from dask_autoscaler.model.objects import Condition, find_condition, instant
+from dask_autoscaler.model.problems import Problem, find_problem
+from dask_autoscaler.model.text import plain
+from dask_autoscaler.scheduler.monitor import Monitor
+from dask_operator.controllers.cluster.activity import shutdown_deadline
+from dask_operator.controllers.cluster.children import ClusterChildren
+from dask_operator.controllers.shared.conditions import Blocked, accepted, condition, pods_healthy, refused
+from dask_operator.manifests.metadata import group_selector
+from dask_operator.resources.cluster import Cluster, ClusterStatus
+from dask_operator.resources.workergroup import WorkerGroupStatus, default_group_name
+
+# None for a group that has yet to be looked at.
+Groups = Mapping[str, WorkerGroupStatus | None]
+
+
+def describe(
+    cluster: Cluster,
+    children: ClusterChildren,
+    monitor: Monitor,
+    groups: Groups,
+    blocked: Blocked | None,
+    up_to_date: Condition | None,
+    idle_due: float | None,
+) -> ClusterStatus:
+    problem = find_problem(children.deployment, children.pod, time.time()) if children.deployment else None
+    default_name = default_group_name(cluster.name)
+    default = groups.get(default_name)
+    conditions = [
+        accepted(blocked) if blocked else _first_false("Accepted", {default_name: default}) or accepted(None),
+        _ready(children, monitor, problem, blocked),
+        _first_false("WorkersReady", groups) or _workers_ready(groups),
+        (None if problem else _first_false("PodsHealthy", groups)) or pods_healthy(problem),
+        up_to_date or _first_false("UpToDate", groups) or condition("UpToDate", True, "UpToDate"),
+    ]
+    if cluster.deleting and not blocked:
+        message = f"waiting for running tasks, until {instant(shutdown_deadline(cluster))} at the latest"
+        conditions.append(condition("ShuttingDown", True, "WaitingForTasks", message))
+    return ClusterStatus(
+        phase=_phase(children, blocked),
+        replicas=(default and default.replicas) or 0,
+        joined_replicas=sum(status.joined_replicas or 0 for status in groups.values() if status),
+        selector=group_selector(default_name),
+        idle_deletion_time=instant(idle_due) if idle_due else None,
+        conditions=tuple(conditions),
+    )
+
+
+def _phase(children: ClusterChildren, blocked: Blocked | None) -> str:
+    """It does not wait for the scheduler's pod: KubeCluster deletes a cluster that is not Running within 60s."""
+    if blocked and blocked.reason in ("InvalidSpec", "NameTaken"):
+        return "Error"
+    return "Running" if children.deployment and children.group and not _service_complaint(children) else "Pending"
+
+
+def _service_complaint(children: ClusterChildren) -> str:
+    service = children.service
+    if service is None:
+        return "the scheduler has no Service"
+    if service.spec.get("type") == "LoadBalancer" and not service.status.get("loadBalancer", {}).get("ingress"):
+        return "the LoadBalancer has no ingress yet"
+    return ""
+
+
+def _ready(children: ClusterChildren, monitor: Monitor, problem: Problem | None, blocked: Blocked | None) -> Condition:
+    if monitor.snapshot:
+        return condition("Ready", True, "SchedulerAnswers", _service_complaint(children))
+    if blocked:
+        return refused("Ready", blocked)
+    if problem:
+        return condition("Ready", False, problem.reason, problem.message)
+    if children.pod is None or not children.pod.running or monitor.outage is None:
+        return condition("Ready", False, "SchedulerStarting", "the scheduler is starting")
+    return condition(
+        "Ready", False, "SchedulerSlow" if monitor.outage.slow else "SchedulerUnreachable", monitor.outage.cause
+    )
+
+
+def _workers_ready(groups: Groups) -> Condition:
+    if groups and all(groups.values()):
+        return condition("WorkersReady", True, "AllJoined")
+    return condition("WorkersReady", False, "Starting", "a group has yet to be looked at")
+
+
+def _first_false(name: str, groups: Groups) -> Condition | None:
+    for group, status in sorted(groups.items()):
+        found = find_condition(status.conditions, name) if status else None
+        if found and found.status == "False":
+            return replace(found, message=plain(f"{group}: {found.message}"))
+    return None

@@ -1,0 +1,181 @@
+"""The DaskJob controller. Each step is stored in the status before anything is removed on account of it."""
+
+import math
+import time
+
+from msgspec.structs import replace
+
+from dask_autoscaler.kube.cache import Cache
+from dask_autoscaler.kube.resources import T
+from dask_autoscaler.model.event import Event
+from dask_autoscaler.model.objects import Condition, Json, Key, Object, Pod, find_condition
+from dask_autoscaler.model.problems import find_pod_problem
+from dask_operator.controllers.job.progress import active_deadline, advance, has_ended
+from dask_operator.controllers.shared.base import Controller
+from dask_operator.controllers.shared.children import create_child, owned_child, set_finalizer, sync_metadata
+from dask_operator.controllers.shared.conditions import (
+    Blocked,
+    accepted,
+    checking_spec,
+    condition,
+    refused,
+    writing_child,
+)
+from dask_operator.controllers.world import World
+from dask_operator.manifests import job as manifests
+from dask_operator.manifests.metadata import SPEC_HASH, annotations_with
+from dask_operator.resources.cluster import Cluster
+from dask_operator.resources.job import Job, JobStatus
+
+# How long sidecars get to end by themselves once the job has.
+SIDECAR_GRACE = 10.0
+
+
+class JobController(Controller[Job]):
+    def __init__(self, world: World) -> None:
+        super().__init__(world, world.jobs, world.job_queue)
+        self._blocked: dict[Key, Blocked] = {}
+
+    def forget(self, key: Key) -> None:
+        self._blocked.pop(key, None)
+
+    async def reconcile(self, job: Job) -> float:
+        job, now = await set_finalizer(self.cache, job, False), time.time()
+        if job.deleting:
+            return math.inf
+        if job.status.finished:
+            return await self._clean_up(job, now)
+        try:
+            with checking_spec():
+                job.check()
+        except Blocked as invalid:
+            conditions = (accepted(invalid), refused("Ready", invalid))
+            await self.statuses.write(
+                job, replace(job.status, job_status=job.status.job_status or "JobCreated", conditions=conditions)
+            )
+            return math.inf
+
+        job = await self._record(job, now)
+        if job.status.finished:
+            self.notify(job, _ending(job.status))
+            return await self._clean_up(job, now)
+        try:
+            await self._provide(job, now)
+            self._blocked.pop(job.key, None)
+        except Blocked as blocked:
+            self._blocked[job.key] = blocked
+        job = await self._record(job, now)
+        retry_at = job.status.retry_time.timestamp() if job.status.retry_time else math.inf
+        if job.key in self._blocked:
+            retry_at = now + 2  # not with backoff: the active deadline must still be kept
+        return min(active_deadline(job, job.status), retry_at if retry_at > now else math.inf)
+
+    def _runner(self, job: Job) -> Pod | None:
+        return owned_child(self.world.pods, manifests.runner_key(job.key), job)
+
+    def _cluster(self, job: Job) -> Cluster | None:
+        return owned_child(self.world.clusters, job.key, job)
+
+    async def _record(self, job: Job, now: float) -> Job:
+        runner, cluster = self._runner(job), self._cluster(job)
+        if runner and runner.uid == job.status.dismissed_runner_uid:
+            runner = None
+        status = advance(job, runner, cluster is not None, now)
+        if not status.finished:
+            blocked = self._blocked.get(job.key)
+            suspended = condition("Suspended", job.spec.suspend, "Suspended" if job.spec.suspend else "Active")
+            ready = refused("Ready", blocked) if blocked else _ready(job, runner, cluster, now)
+            status = replace(status, conditions=(accepted(blocked), ready, suspended))
+        return await self.statuses.write(job, status)
+
+    async def _provide(self, job: Job, now: float) -> None:
+        world, runner, cluster = self.world, self._runner(job), self._cluster(job)
+        if runner and runner.uid == job.status.dismissed_runner_uid:
+            if not runner.deleting:
+                await world.pods.delete(runner)
+        elif runner:
+            await sync_metadata(world.pods, runner, manifests.runner_metadata(job))
+        if job.spec.suspend:
+            await self._remove_cluster(job)
+            return
+        if runner is None:
+            if job.status.runner_uid or (job.status.retry_time and now < job.status.retry_time.timestamp()):
+                return
+            await self._start_runner(job)
+        with writing_child("spec.cluster"):
+            cluster = await self._ensure(world.clusters, cluster, manifests.job_cluster(job), job)
+            await sync_metadata(world.clusters, cluster, manifests.job_cluster_metadata(job))
+        await self._ensure_autoscaler(job, cluster)
+
+    async def _start_runner(self, job: Job) -> None:
+        """Before the cluster, whose workers could otherwise use up the quota that the runner needs."""
+        taken = self.world.clusters.get(job.key)
+        if taken and not taken.is_controlled_by(job):
+            # Says why, before a runner can start work on somebody else's cluster.
+            await create_child(self.world.api, self.world.clusters, manifests.job_cluster(job), job)
+        try:
+            with writing_child("spec.job"):
+                await create_child(self.world.api, self.world.pods, manifests.runner_pod(job), job)
+        except Blocked as blocked:
+            if blocked.reason == "QuotaExceeded":
+                await self._remove_cluster(job)  # left from an earlier attempt
+            raise
+
+    async def _ensure_autoscaler(self, job: Job, cluster: Cluster) -> None:
+        autoscalers = self.world.autoscalers
+        existing = owned_child(autoscalers, job.key, cluster)
+        if job.spec.autoscaler and not cluster.deleting:
+            with writing_child("spec.autoscaler"):
+                await self._ensure(autoscalers, existing, manifests.job_autoscaler(job, cluster), cluster)
+        elif existing and SPEC_HASH in existing.metadata.annotations:  # and not one that the runner made
+            await autoscalers.delete(existing)
+
+    async def _ensure(self, cache: Cache[T], child: T | None, manifest: Json, owner: Object) -> T:
+        if child is None:
+            return await create_child(self.world.api, cache, manifest, owner)
+        wanted, stamped = manifest["metadata"]["annotations"][SPEC_HASH], child.metadata.annotations.get(SPEC_HASH)
+        if stamped == wanted or child.deleting:
+            return child
+        spec = {"/spec": manifest["spec"]} if stamped else {}  # an adopted child is taken as current
+        return await cache.replace(child, spec | annotations_with(child, {SPEC_HASH: wanted}))
+
+    async def _remove_cluster(self, job: Job) -> None:
+        if (cluster := self._cluster(job)) and not cluster.deleting:
+            await self.world.clusters.delete(cluster)
+
+    async def _clean_up(self, job: Job, now: float) -> float:
+        await self._remove_cluster(job)
+        ended = job.status.end_time.timestamp() if job.status.end_time else job.created
+        ttl = job.spec.ttl_seconds_after_finished
+        expires_at = math.inf if ttl is None else ended + ttl
+        if now >= expires_at:
+            await self.cache.delete(job, if_unchanged=True)
+            return math.inf
+        runner = self._runner(job)
+        if runner is None or runner.finished or runner.deleting or runner.spec.active_deadline_seconds == 1:
+            return expires_at
+        if has_ended(job, runner) and now < ended + SIDECAR_GRACE:
+            return min(expires_at, ended + SIDECAR_GRACE)
+        if runner.running:
+            # The kubelet stops the pod, and its logs stay.
+            await self.world.pods.patch(runner, {"spec": {"activeDeadlineSeconds": 1}})
+        else:
+            await self.world.pods.delete(runner)
+        return expires_at
+
+
+def _ready(job: Job, runner: Pod | None, cluster: Cluster | None, now: float) -> Condition:
+    if job.spec.suspend:
+        return condition("Ready", False, "Suspended")
+    if runner and (problem := find_pod_problem(runner, now)):
+        return condition("Ready", False, problem.reason, problem.message)
+    for name in ("Accepted", "PodsHealthy"):
+        found = find_condition(cluster.status.conditions, name) if cluster else None
+        if found and found.status == "False":
+            return condition("Ready", False, found.reason, f"its cluster: {found.message}")
+    return condition("Ready", True, "Running") if runner and runner.running else condition("Ready", False, "Starting")
+
+
+def _ending(status: JobStatus) -> Event:
+    outcome = status.conditions[0]
+    return Event(outcome.reason, outcome.message or "The runner succeeded", warning=outcome.type == "Failed")

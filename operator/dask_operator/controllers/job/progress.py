@@ -1,0 +1,139 @@
+"""How a job's status moves: only forward, and by what its runner pod shows. Nothing here does I/O."""
+
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from dask_autoscaler.model.objects import ContainerStatus, Pod, instant
+from dask_autoscaler.model.text import count
+from dask_operator.controllers.shared.conditions import condition
+from dask_operator.manifests.job import main_container, runner_key
+from dask_operator.resources.job import STAGES, Job, JobStatus
+
+LONGEST_RETRY_DELAY = 360
+
+
+@dataclass(frozen=True)
+class _Failure:
+    reason: str
+    message: str
+    # Whether this pod is done for, as opposed to restarting its container.
+    final: bool = True
+
+
+def advance(job: Job, runner: Pod | None, has_cluster: bool, now: float) -> JobStatus:
+    """`runner` is the job's own pod, unless that has been dismissed."""
+    status = job.status
+    if status.finished:
+        return status
+    status = _reach(replace(status, conditions=()), "JobCreated")
+    main = _main_status(job, runner) if runner else None
+    if runner and main and _succeeded(runner, main):
+        return _finish(_note_runner(job, status, runner, main, has_cluster), "Successful", "Completed", "", now)
+    if job.spec.suspend:
+        return _dismiss(replace(status, active_since=None), runner)
+    status = replace(status, active_since=status.active_since or instant(now))
+    if runner:
+        status = _note_runner(job, status, runner, main, has_cluster)
+    if failure := _find_failure(job, runner, main):
+        status = _count_failure(job, status, runner, main, failure, now)
+    if not status.finished and now >= active_deadline(job, status):
+        message = f"the job was active for more than {job.spec.active_deadline_seconds}s"
+        return _finish(status, "Failed", "DeadlineExceeded", message, now)
+    return status
+
+
+def active_deadline(job: Job, status: JobStatus) -> float:
+    limit = job.spec.active_deadline_seconds
+    # The stored time is rounded down to the second.
+    return status.active_since.timestamp() + 1 + limit if limit and status.active_since else float("inf")
+
+
+def has_ended(job: Job, runner: Pod) -> bool:
+    """Whether the main container has ended for good, whatever its sidecars do."""
+    main = _main_status(job, runner)
+    ended = main.state.terminated if main else None
+    return runner.finished or (ended is not None and (not ended.exit_code or runner.spec.restart_policy == "Never"))
+
+
+def _main_status(job: Job, runner: Pod) -> ContainerStatus | None:
+    name = main_container(job)
+    return next((status for status in runner.status.container_statuses if status.name == name), None)
+
+
+def _succeeded(runner: Pod, main: ContainerStatus) -> bool:
+    ended, deleted = main.state.terminated, runner.metadata.deletion_timestamp
+    if ended is None or ended.exit_code:
+        return False
+    if deleted is None or ended.finished_at is None:
+        return True
+    # A program that exits 0 on SIGTERM has not done its work.
+    return ended.finished_at.timestamp() < deleted.timestamp() - runner.metadata.deletion_grace_period_seconds
+
+
+def _find_failure(job: Job, runner: Pod | None, main: ContainerStatus | None) -> _Failure | None:
+    status = job.status
+    # dask-kubernetes records no UID, only that it had made the pod.
+    had_runner = status.runner_uid or (status.job_runner_pod_name and not status.observed_generation)
+    if runner is None or runner.deleting:
+        return _Failure("RunnerDeleted", "the runner pod was deleted") if had_runner or runner else None
+    ended = main and (main.state.terminated or main.last_state.terminated)
+    exit_message = f"the runner exited with code {ended.exit_code} ({ended.reason})" if ended else ""
+    if has_ended(job, runner):
+        return _Failure("RunnerFailed", runner.status.message or exit_message or "the runner pod failed")
+    if _restarts(runner, main):
+        return _Failure("RunnerFailed", exit_message or "an init container failed", final=False)
+    return None
+
+
+def _restarts(runner: Pod | None, main: ContainerStatus | None) -> int:
+    """Failures within one pod, counting the one that it is about to be restarted for."""
+    if runner is None or main is None:
+        return 0
+    about_to = main.state.running is None and (main.state.terminated or main.last_state.terminated) is not None
+    failing_inits = (each for each in runner.status.init_container_statuses if runner.status.phase == "Pending")
+    return main.restart_count + about_to + sum(each.restart_count for each in failing_inits)
+
+
+def _count_failure(
+    job: Job, status: JobStatus, runner: Pod | None, main: ContainerStatus | None, failure: _Failure, now: float
+) -> JobStatus:
+    limit = job.spec.backoff_limit
+    failures = status.failed + max(_restarts(runner, main), 1)
+    if limit is not None and failures > limit:
+        message = f"{failure.message}; {count(failures, 'failure')} in all"
+        return _finish(replace(status, failed=failures), "Failed", "BackoffLimitExceeded", message, now)
+    if not failure.final:
+        return status
+    if limit is None:
+        return _finish(replace(status, failed=failures), "Failed", failure.reason, failure.message, now)
+    retry_time = instant(now + min(2 ** min(failures, 10), LONGEST_RETRY_DELAY))
+    return _dismiss(replace(status, failed=failures, retry_time=retry_time), runner)
+
+
+def _note_runner(
+    job: Job, status: JobStatus, runner: Pod, main: ContainerStatus | None, has_cluster: bool
+) -> JobStatus:
+    status = replace(status, runner_uid=runner.uid, job_runner_pod_name=runner_key(job.key).name, retry_time=None)
+    if has_cluster:
+        status = _reach(replace(status, cluster_name=job.name), "ClusterCreated")
+    began = main and (main.state.running or main.state.terminated or main.last_state.terminated)
+    if began:
+        status = _reach(replace(status, start_time=status.start_time or began.started_at), "Running")
+    return status
+
+
+def _dismiss(status: JobStatus, runner: Pod | None) -> JobStatus:
+    """Stored before the pod is deleted, so that its going is not taken for one more failure."""
+    return replace(status, runner_uid="", dismissed_runner_uid=runner.uid if runner else status.dismissed_runner_uid)
+
+
+def _reach(status: JobStatus, stage: str) -> JobStatus:
+    reached = STAGES.index(status.job_status) if status.job_status in STAGES else -1
+    return replace(status, job_status=stage) if STAGES.index(stage) > reached else status
+
+
+def _finish(status: JobStatus, stage: str, reason: str, message: str, now: float) -> JobStatus:
+    outcome = condition("Complete" if stage == "Successful" else "Failed", True, reason, message)
+    conditions = (outcome, condition("Ready", False, reason, message))
+    return replace(status, job_status=stage, end_time=instant(now), conditions=conditions)

@@ -1,0 +1,1 @@
+"""DaskWorkerGroup: the engine's pass, over one Deployment for each worker pod."""

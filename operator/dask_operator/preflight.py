@@ -1,0 +1,110 @@
+"""What must be so before the operator starts. Each failure is one line that names the fix."""
+
+from collections.abc import Iterator
+
+import anyio
+import msgspec
+
+from dask_autoscaler.kube.access import READ, Permission, require
+from dask_autoscaler.kube.api import Api, ApiError
+from dask_autoscaler.model.objects import Json
+from dask_autoscaler.model.text import some_of
+from dask_autoscaler.runtime.errors import SetupError
+from dask_operator.options import Options
+from dask_operator.resources.common import API_GROUP, API_VERSION
+from dask_operator.resources.crds import DEFINITIONS
+
+APPLY_CRDS = "dask-autoscaler crds | kubectl apply --server-side --force-conflicts -f -"
+# The API server publishes a CRD's schema a moment after it is applied.
+PUBLICATION_DELAYS = (0.25, 0.5, 1, 2)
+# One dropped request is no reason to exit.
+RETRY_DELAYS = (0.5, 1)
+
+_MANAGE = (*READ, "create", "patch", "delete")
+PERMISSIONS = (
+    *(Permission(API_GROUP, kind, _MANAGE) for kind in ("daskclusters", "daskworkergroups", "daskautoscalers")),
+    Permission(API_GROUP, "daskjobs", (*READ, "patch", "delete")),
+    *(Permission(API_GROUP, f"{each.resource.plural}/status", ("patch",)) for each in DEFINITIONS),
+    # With OwnerReferencesPermissionEnforcement on, `blockOwnerDeletion` needs these.
+    *(
+        Permission(API_GROUP, f"{kind}/finalizers", ("update",))
+        for kind in ("daskclusters", "daskworkergroups", "daskjobs")
+    ),
+    Permission("apps", "deployments", _MANAGE),
+    Permission("apps", "replicasets", ("list", "watch")),
+    Permission("", "pods", _MANAGE),
+    Permission("", "services", (*READ, "create", "patch")),
+    Permission("", "events", ("create",)),
+)
+
+
+class _Schema(msgspec.Struct):
+    properties: "dict[str, _Schema]" = {}
+
+
+class _Components(msgspec.Struct):
+    schemas: dict[str, _Schema] = {}
+
+
+class _OpenApi(msgspec.Struct):
+    components: _Components
+
+
+async def check_cluster(api: Api, options: Options) -> None:
+    for delay in (*RETRY_DELAYS, None):
+        try:
+            await _check_crds(api)
+            await _check_permissions(api, options)
+            return
+        except ApiError as error:
+            if delay is None:
+                raise SetupError(f"{error}: check that the cluster is up, and that KUBECONFIG is current") from error
+            await anyio.sleep(delay)
+
+
+async def _check_permissions(api: Api, options: Options) -> None:
+    for namespace in options.namespaces:
+        fix = "install the chart with rbac.create=true, or choose namespaces with --namespace"
+        await require(api, PERMISSIONS, namespace, fix)
+    if options.lease:
+        lease = [
+            Permission("coordination.k8s.io", "leases", ("create",)),
+            Permission("coordination.k8s.io", "leases", ("get", "patch"), options.lease),
+        ]
+        await require(api, lease, api.credentials.namespace, "grant it, or leave out --leader-lease")
+
+
+async def _check_crds(api: Api) -> None:
+    for delay in PUBLICATION_DELAYS:
+        if not await _crd_complaint(api):
+            return
+        await anyio.sleep(delay)
+    if complaint := await _crd_complaint(api):
+        raise SetupError(f"{complaint}: run `{APPLY_CRDS}`")
+
+
+async def _crd_complaint(api: Api) -> str:
+    """Reads the published schemas, which unlike the CRDs themselves need no cluster-wide permission."""
+    try:
+        published = await api.request("GET", f"/openapi/v3/apis/{API_VERSION}")
+    except ApiError as error:
+        if error.status != 404:
+            raise
+        return f"the {API_GROUP} CRDs are not installed"
+    schemas = msgspec.json.decode(published, type=_OpenApi).components.schemas
+    for definition in DEFINITIONS:
+        served = schemas.get(f"org.dask.kubernetes.v1.{definition.resource.kind}")
+        if served is None:
+            return f"the CRD {definition.name} is not installed"
+        if missing := list(_missing_fields(definition.schema(), served)):
+            return f"the CRD {definition.name} is outdated (it lacks {some_of(missing)}), and Helm never upgrades CRDs"
+    return ""
+
+
+def _missing_fields(wanted: Json, served: _Schema, path: str = "") -> Iterator[str]:
+    """Of our own fields, which have descriptions. An older pod schema only refuses newer pod fields."""
+    for name, field in wanted.get("properties", {}).items():
+        if name in served.properties:
+            yield from _missing_fields(field, served.properties[name], f"{path}{name}.")
+        elif "description" in field:
+            yield path + name

@@ -1,1 +1,0 @@
-"""What the controllers run on: start-up checks, status writes, start and stop."""

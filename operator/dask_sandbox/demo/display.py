@@ -1,0 +1,79 @@
+"""Shows the demo: live in a terminal, and as plain lines anywhere else."""
+
+import time
+from collections.abc import Sequence
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from dask_sandbox.demo.scene import Scene
+
+CHART_WIDTH = 60
+_STYLES = {"Joined": "green", "Draining": "magenta", "Held": "cyan", "Terminating": "dim"}
+
+
+class Display:
+    def __init__(self) -> None:
+        self._console = Console(markup=False, highlight=False)
+        self._live = Live(console=self._console, auto_refresh=False, transient=True)
+        self._began = time.monotonic()
+        self._events_shown = 0
+        self._joined: set[str] = set()
+        self._last_size = ""
+        self.sizes: list[tuple[float, int]] = []
+
+    def __enter__(self) -> "Display":
+        if self._console.is_terminal:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._live.stop()
+
+    def say(self, line: str, style: str = "bold") -> None:
+        stamp = Text(f"{time.monotonic() - self._began:5.1f}s  ", "dim")
+        self._console.print(stamp + Text(line, style), soft_wrap=True)
+
+    def show(self, scene: Scene) -> None:
+        self.sizes.append((time.monotonic() - self._began, scene.size))
+        for message in scene.events[self._events_shown :]:
+            self.say(f"  {message}", "magenta" if message.startswith("Re") else "yellow")
+        self._events_shown = max(self._events_shown, len(scene.events))
+        for row in scene.rows:
+            if row.worker and row.pod not in self._joined:
+                self._joined.add(row.pod)
+                self.say(f"  Joined: worker {row.worker} -> pod {row.pod} -> Deployment {row.deployment}", "green")
+        if scene.group is None:
+            return
+        size = f"size {scene.size}, desired {scene.group.desired}"
+        if self._console.is_terminal:
+            self._live.update(Group(Text(f"\n{size}: {scene.group.reason}", "bold"), _table(scene)), refresh=True)
+        elif size != self._last_size and scene.group.reason:
+            self._last_size = size
+            self.say(f"  {size}: {scene.group.reason}")
+
+    def finish(self, verdict: str) -> None:
+        self._live.stop()
+        block = "█" if self._console.encoding.startswith("utf") else "#"
+        self._console.print(f"\nWorker pods over time\n{chart(self.sizes, block)}\n\n{verdict}", soft_wrap=True)
+
+
+def chart(sizes: Sequence[tuple[float, int]], block: str) -> str:
+    start, end = sizes[0][0], sizes[-1][0]
+    moments = (start + (end - start) * column / (CHART_WIDTH - 1) for column in range(CHART_WIDTH))
+    heights = [next(size for at, size in reversed(sizes) if at <= moment + 1e-6) for moment in moments]
+    levels = range(max(size for _, size in sizes), 0, -1)
+    rows = [f"{level:3} |" + "".join(block if height >= level else " " for height in heights) for level in levels]
+    axis = f"{f'{start:.0f}s':<{CHART_WIDTH // 2}}{f'{end:.0f}s':>{CHART_WIDTH // 2}}"
+    return "\n".join([*map(str.rstrip, rows), "  0 +" + "-" * CHART_WIDTH, f"     {axis}"])
+
+
+def _table(scene: Scene) -> Table:
+    table = Table("state", "worker", "-> pod", "-> Deployment", box=None, header_style="dim")
+    for row in scene.rows:
+        # A pod's name starts with its Deployment's, which stands beside it.
+        pod = "…" + row.pod.removeprefix(row.deployment) if row.deployment else row.pod
+        table.add_row(row.state, row.worker, pod, row.deployment, style=_STYLES.get(row.state, "yellow"))
+    return table

@@ -1,0 +1,73 @@
+"""Child processes that cannot outlive us."""
+
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from dask_autoscaler.runtime.errors import SetupError
+
+_PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl
+
+Process = subprocess.Popen[bytes]
+
+
+def spawn(
+    command: Sequence[str | Path], log: Path, env: Mapping[str, str] | None = None, orphan_signal: int = signal.SIGKILL
+) -> Process:
+    """In a session of its own, so that Ctrl-C reaches only us. It gets `orphan_signal` if this thread dies."""
+    with log.open("ab") as output:
+        return subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            env=env,
+            cwd=log.parent,
+            start_new_session=True,
+            preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, int(orphan_signal)),
+        )
+
+
+def kill_tree(process: Process) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+@contextmanager
+def running(
+    command: Sequence[str | Path], log: Path, env: Mapping[str, str] | None = None, grace: float = 0
+) -> Iterator[Process]:
+    """With a `grace`, the process is asked to stop first, so that it can end its own children."""
+    process = spawn(command, log, env, signal.SIGTERM if grace else signal.SIGKILL)
+    try:
+        yield process
+    finally:
+        try:
+            if grace:
+                process.terminate()
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(grace)
+        finally:
+            kill_tree(process)
+
+
+def wait_until_up(name: str, is_up: Callable[[], object], process: Process, log: Path, timeout: float = 90) -> None:
+    deadline = time.monotonic() + timeout
+    while not is_up():
+        if process.poll() is not None or time.monotonic() > deadline:
+            last_words = log.read_text(errors="replace").strip().rpartition("\n")[2]
+            raise SetupError(f"the sandbox's {name} did not start: {last_words}")
+        time.sleep(0.05)
+
+
+def free_port(host: str = "127.0.0.1") -> int:
+    with socket.create_server((host, 0)) as probe:
+        return int(probe.getsockname()[1])
