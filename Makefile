@@ -23,6 +23,7 @@ lint: $(VENV)/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	"$$($(BIN)/python -m dask_sandbox.binaries)/helm" lint --strict charts/dask-autoscaler
 
 generate: $(VENV)/has-dev

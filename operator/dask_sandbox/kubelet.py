@@ -18,7 +18,7 @@ from dask_autoscaler.kube.api import Api
 from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.resources import NODES, PODS, SERVICES
 from dask_autoscaler.model.objects import Json, Key, Untyped, instant
-from dask_autoscaler.runtime.queue import WorkQueue
+from dask_autoscaler.runtime.queue import DONE, Result, WorkQueue
 from dask_sandbox.container import Container
 from dask_sandbox.network import pod_environment, publish_service
 
@@ -66,16 +66,16 @@ class Kubelet:
         pods = self._pods.under(service.namespace) if self._services.get(service.key) else ()
         publish_service(self._kubeconfig.parent, service, pods)
 
-    async def _reconcile(self, key: Key) -> float:
+    async def _reconcile(self, key: Key) -> Result:
         pod, running = self._pods.get(key), self._running.get(key)
         if running and (pod is None or pod.uid != running.uid):
             self._running.pop(key).scope.cancel()
             running = None
         if pod is None:
-            return math.inf
+            return DONE
         if not pod.spec.get("nodeName"):
             await self._schedule(pod)
-            return math.inf
+            return DONE
         if running is None and not pod.deleting:
             running = self._running[key] = await self._start(pod)
         if running:
@@ -87,8 +87,8 @@ class Kubelet:
         if pod.deleting and (running is None or running.stopped):
             body = {"gracePeriodSeconds": 0, "preconditions": {"uid": pod.uid}}
             await self._api.request("DELETE", PODS.path(*key), body)
-            return math.inf
-        return time.time() + STATUS_INTERVAL
+            return DONE
+        return Result(time.time() + STATUS_INTERVAL)
 
     async def _schedule(self, pod: Untyped) -> None:
         if pod.deleting or pod.spec.get("schedulingGates") or pod.spec["schedulerName"] != "default-scheduler":

@@ -140,6 +140,23 @@ def test_adapt_sizes_a_group_from_outside_and_yields_to_an_autoscaler(space, gat
     assert "DaskAutoscaler c already governs" in space.wait_for_events("AlreadyGoverned")[0]
 
 
+def test_adapt_knows_a_users_count_from_one_that_it_once_wrote(space, tmp_path):
+    space.cluster(unplaced_workers(0))
+    client = space.connect(0)
+    where = (f"--scheduler={space.scheduler_ip()}", f"--kubeconfig={space.sandbox.kubeconfig}", f"-n{space.name}")
+    flags = ("--target=daskworkergroup/c-default", "--maximum=4", "--scale-down-delay=0")
+    space.enter_context(Service(tmp_path / "adapt.log", "adapt", *flags, *where))
+    tasks = client.map(abs, range(100))
+    space.wait_for_size(4)
+    client.cancel(tasks)
+    space.wait_for_size(0)
+    tasks = client.map(abs, range(100, 200))
+    space.wait_for_size(4)
+    assert space.events("ResizedByOrder") == []
+    space.scale(2)
+    assert "set the count to 2" in space.wait_for_events("ResizedByOrder")[0]
+
+
 def test_status_can_be_watched_across_namespaces(space):
     command = [COMMAND, "status", "c", "-A", "--watch", "-o", "json", f"--kubeconfig={space.sandbox.kubeconfig}"]
     with subprocess.Popen(["timeout", "90", *command], stdout=subprocess.PIPE) as watching:

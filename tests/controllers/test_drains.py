@@ -127,7 +127,7 @@ def test_a_successor_finishes_the_same_drain_and_starts_no_other(space, operator
     assert (gate.starts, lost(client, tasks)) == (2, 0)
 
 
-def test_raising_the_count_again_brings_capacity_back_at_once(space, gate):
+def test_raising_the_count_again_brings_capacity_back_at_once_and_lifts_the_deadline(space, gate):
     space.cluster(workers(2))
     client = space.connect(2)
     tasks = gate.occupy(client)
@@ -135,6 +135,8 @@ def test_raising_the_count_again_brings_capacity_back_at_once(space, gate):
     space.wait_for(*GROUP, "Draining", True, "Draining", "running 1 task")
     space.scale(2)
     assert client.submit(abs, -1).result(timeout=90) == 1  # both old workers are still occupied
+    space.edit(worker={"drainTimeout": 0})
+    space.wait_until_quiet(1)
     finish(gate, tasks)
     space.wait_for_size(2)
     assert (gate.starts, lost(client, tasks)) == (2, 0)

@@ -53,6 +53,15 @@ def test_other_ports_and_a_dashboard_prefix(space):
     shrinks_safely(space, space.connect(2, address="tcp://{}:9786"), "http")
 
 
+def test_a_dashboard_port_that_is_no_port_stops_neither_the_drain_nor_the_operator(space):
+    space.cluster(workers(2))
+    client = space.connect(2)
+    scheduling = scheduler(service={"ports": [{"name": "http-dashboard", "port": 8787, "targetPort": 87870}]})
+    space.edit(scheduler=scheduling)
+    space.wait_for("daskclusters", "c", "Accepted", False, "InvalidSpec", "87870")
+    shrinks_safely(space, client, "rpc")
+
+
 @pytest.mark.parametrize("http_api", [False, True])
 def test_the_oldest_dask_whose_nanny_starts_a_retired_worker_again(space, http_api):
     env = {"PYTHONPATH": f"$(PYTHONPATH):{other_release('distributed-2024.1.0')}"}

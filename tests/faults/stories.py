@@ -7,7 +7,7 @@ from collections import Counter
 
 from harness.specs import env_of, pod, unplaced_scheduler, unplaced_workers, workers
 from harness.waiting import until
-from tests.support.work import lost, scatter
+from tests.support.work import Gate, finish, lost, scatter
 
 # Long enough for a silent watch to be dropped, and then some.
 PATIENCE = 240
@@ -48,6 +48,19 @@ def drain(space):
     assert lost(client, results) == 0
 
 
+def busy_drain(space):
+    space.cluster(workers(2))
+    client, gate = space.connect(2), Gate(space.sandbox.directory)
+    space.callback(gate.open)
+    results, tasks = scatter(client), gate.occupy(client)
+    yield Counter({"delete deployments": 1})
+    space.scale(1)
+    reach(space, "a cordon", lambda: "closing_gracefully" in str(client.scheduler_info()["workers"]), 2)
+    finish(gate, tasks)
+    reach(space, "1 pod", lambda: len(space.pods()) == space.status().get("replicas") == 1, 2)
+    assert (gate.starts, lost(client, results + tasks)) == (2, 0)
+
+
 def rollout(space):
     space.cluster(workers(1, env={"RELEASE": "1"}))
     client = space.connect(1)
@@ -85,7 +98,7 @@ def delete(space):
     reach(space, "the cluster to go", lambda: not space.list("daskclusters") and not space.list("pods"), 1)
 
 
-STORIES = (create, scale_up, drain, rollout, job, delete)
+STORIES = (create, scale_up, drain, busy_drain, rollout, job, delete)
 
 
 def play(story, space, switch_on):

@@ -1,7 +1,9 @@
-"""The operator is killed just after a write, before it hears the reply, and started again."""
+"""The operator is killed just after a write or a call to the scheduler, before it hears the reply, and started again."""
 
 import itertools
+import os
 import random
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,8 +11,11 @@ import pytest
 
 from harness.program import Service
 from harness.space import Space
-from tests.faults.stories import STORIES, play
+from harness.specs import workers
+from harness.waiting import until
+from tests.faults.stories import STORIES, drain, play
 from tests.support.api_proxy import ApiProxy, lose_reply
+from tests.support.work import finish, lost, scatter
 
 
 def play_with_crashes(story, space, proxy, operator, fatal):
@@ -33,7 +38,32 @@ def play_with_crashes(story, space, proxy, operator, fatal):
     return proxy.faults
 
 
-@pytest.mark.parametrize("story", STORIES)
+def test_crashes_after_a_cordon_and_after_a_retirement(space, operator, gate):
+    def kill_after_next_call(pid, dask_scheduler):
+        async def retire_workers(**arguments):
+            dask_scheduler.handlers["retire_workers"] = dask_scheduler.retire_workers
+            await dask_scheduler.retire_workers(**arguments)
+            os.kill(pid, signal.SIGKILL)
+
+        dask_scheduler.handlers["retire_workers"] = retire_workers
+
+    space.cluster(workers(2))
+    client = space.connect(2)
+    results, tasks = scatter(client), gate.occupy(client)
+    client.run_on_scheduler(kill_after_next_call, operator.process.pid)
+    space.scale(1)
+    until("the crash after the cordon", operator.process.poll)
+    operator.start()
+    client.run_on_scheduler(kill_after_next_call, operator.process.pid)
+    space.wait_for("daskworkergroups", "c-default", "Draining", True, saying="running 1 task")
+    finish(gate, tasks)
+    until("the crash after the retirement", operator.process.poll)
+    operator.start()
+    space.wait_for_size(1)
+    assert (gate.starts, lost(client, results + tasks), len(client.nthreads())) == (2, 0, 1)
+
+
+@pytest.mark.parametrize("story", [story for story in STORIES if story is not drain])
 def test_crashes_after_some_writes(story, space, proxy, operator):
     chosen = {0, *random.Random(story.__name__).sample(range(1, 6), 2)}
     assert play_with_crashes(story, space, proxy, operator, chosen.__contains__)

@@ -29,10 +29,11 @@ def mode(space, tmp_path):
 def test_it_harms_no_other_cluster_and_loses_nothing_of_its_own(space, operator, mode):
     space.cluster(unplaced_workers(0), name="other")
     space.autoscale(0, 9, name="other", cluster="other", minimumWhileConnected=1)
-    space.autoscale(2, 2, scaleDownDelay=0, dataScaleDownDelay=0)
     client = space.connect(2, address="tcp://{}:8785")
     results = scatter(client)
     space.connect(0, "other")
+    # Only the scheduler's word that a client is connected keeps these two pods.
+    space.autoscale(0, 2, minimumWhileConnected=2, scaleDownDelay=0, dataScaleDownDelay=0)
 
     for size, (fault, kind) in enumerate(ERRORS.items(), start=2):
         space.wait_for("daskclusters", "c", "Ready", True)
@@ -42,6 +43,7 @@ def test_it_harms_no_other_cluster_and_loses_nothing_of_its_own(space, operator,
         space.wait_for_size(size, "other-default")
         until(kind, lambda: operator.metric("scheduler_errors_total", cluster="c", kind=kind) > before)  # noqa: B023
         space.wait_for_reason("holding 2: the scheduler does not answer")
+        assert space.replicas() == len(space.deployments()) == 2
         mode.write_text("")
 
     mode.write_text("absurd-target")

@@ -11,7 +11,9 @@ from dataclasses import replace
 import anyio
 import pytest
 
-from dask_autoscaler.model.snapshot import Transport
+from dask_autoscaler.model.calls import Action, Call
+from dask_autoscaler.model.snapshot import Transport, Worker
+from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.scheduler.client import SchedulerClient
 from dask_autoscaler.scheduler.endpoint import Endpoint
 from dask_autoscaler.scheduler.errors import SchedulerError
@@ -60,63 +62,67 @@ def start(request, tmp_path):
     print((tmp_path / "dask.log").read_text()[-3000:])
 
 
-async def survey_when(client, reached):
+async def snapshot_when(client, reached):
     with anyio.fail_after(PATIENCE):
         while True:
             try:
-                if reached(survey := await client.snapshot(survey=True)):
-                    return survey
+                if reached(snapshot := await client.snapshot(detailed=True)):
+                    return snapshot
             except SchedulerError:
                 pass
             await anyio.sleep(0.1)
 
 
-def at_work(survey):
-    return sum(each.running for each in survey.workers) == 1 and sum(each.results for each in survey.workers) == 3
+def at_work(snapshot):
+    return sum(each.running for each in snapshot.workers) == 1 and sum(each.results for each in snapshot.workers) == 3
+
+
+async def ask(client, action, addresses=(), count=0):
+    """The workers that the scheduler accepted, and by which way."""
+    pod = WorkerPod("pod", "pod", 0, workers=tuple(map(Worker, addresses)))
+    reply = await client.make(Call(action, (pod,), count))
+    return reply.accepted, reply.transport
 
 
 async def test_a_drain_by_rpc(start, tmp_path):
     async with aclosing(SchedulerClient(start({}))) as client:
-        await survey_when(client, at_work)
-        survey = await survey_when(client, lambda each: each.transport is Transport.RPC)
-        busy, second, last = sorted(each.address for each in survey.workers)
-        assert (survey.busy, survey.ranking[-1], len(survey.ranking)) == (True, busy, 3)
-        load = await client.load(5, survey)
+        await snapshot_when(client, at_work)
+        snapshot = await snapshot_when(client, lambda each: each.transport is Transport.RPC)
+        busy, second, last = sorted(each.address for each in snapshot.workers)
+        assert (snapshot.busy, snapshot.ranking[-1], len(snapshot.ranking)) == (True, busy, 3)
+        load = await client.load(5, snapshot)
         assert sorted((each.tasks, *each.resources.items()) for each in load.demands) == [(1,), (1, ("GPU", 2))]
         assert (load.clients, load.busy_workers) == (1, {busy})
 
-        assert await client.cordon([busy], PATIENCE) == {busy}
-        (cordoned,) = (each for each in (await client.snapshot(survey=True)).workers if each.cordoned)
+        assert await ask(client, Action.CORDON, [busy]) == ({busy}, Transport.RPC)
+        (cordoned,) = (each for each in (await client.snapshot(detailed=True)).workers if each.cordoned)
         assert (cordoned.address, cordoned.assigned) == (busy, 1)
         (tmp_path / "opened").touch()
-        await survey_when(client, lambda each: not any(worker.busy for worker in each.workers))
+        await snapshot_when(client, lambda each: not any(worker.busy for worker in each.workers))
 
-        assert await client.retire([busy, second], PATIENCE) == {busy, second}
-        assert client.retirement_transport is Transport.RPC
-        await survey_when(client, lambda each: [worker.results for worker in each.workers] == [4])
-        assert await client.retire([last], PATIENCE) == set()  # it has the only copies
-        await client.expel([last])
+        assert await ask(client, Action.RETIRE, [busy, second]) == ({busy, second}, Transport.RPC)
+        await snapshot_when(client, lambda each: [worker.results for worker in each.workers] == [4])
+        assert await ask(client, Action.RETIRE, [last]) == (set(), Transport.RPC)  # it has the only copies
+        await ask(client, Action.EXPEL, [last])
         assert (await client.snapshot()).workers == ()
 
 
 @pytest.mark.parametrize("start", ["installed"], indirect=True)
 async def test_ipv6(start):
     async with aclosing(SchedulerClient(start(WITH_API, host="::1"))) as client:
-        idle = next(each for each in (await survey_when(client, at_work)).workers if not each.busy)
+        idle = next(each for each in (await snapshot_when(client, at_work)).workers if not each.busy)
         assert idle.host == "::1"
-        assert await client.retire([idle.address], PATIENCE) == {idle.address}
-        assert client.retirement_transport is Transport.HTTP
+        assert await ask(client, Action.RETIRE, [idle.address]) == ({idle.address}, Transport.HTTP)
 
 
 async def test_a_drain_by_http_alone(start):
     async with aclosing(SchedulerClient(replace(start(WITH_API), rpc_port=free_port()))) as client:
-        survey = await survey_when(client, at_work)
-        busy, *idle = sorted(each.address for each in survey.workers)
-        assert (survey.transport, survey.busy, survey.ranking) == (Transport.HTTP, True, None)
-        assert (await client.load(5, survey)).demands
+        snapshot = await snapshot_when(client, at_work)
+        busy, *idle = sorted(each.address for each in snapshot.workers)
+        assert (snapshot.transport, snapshot.busy, snapshot.ranking) == (Transport.HTTP, True, None)
+        assert (await client.load(5, snapshot)).demands
 
-        (chosen,) = await client.retire(1, PATIENCE)
+        (chosen,), _ = await ask(client, Action.CHOOSE, count=1)
         idle.remove(chosen)
-        assert await client.retire(idle, PATIENCE) == set(idle)
-        assert client.retirement_transport is Transport.HTTP
-        await survey_when(client, lambda each: [(w.address, w.results) for w in each.workers] == [(busy, 3)])
+        assert await ask(client, Action.RETIRE, idle) == (set(idle), Transport.HTTP)
+        await snapshot_when(client, lambda each: [(w.address, w.results) for w in each.workers] == [(busy, 3)])

@@ -77,7 +77,7 @@ async def test_a_bad_reply_is_an_error(reply, error):
 
 async def test_slow_broken_and_absent_schedulers_are_told_apart():
     async def failure_of(endpoint, timeout):
-        async with aclosing(SchedulerClient(endpoint, timeout)) as client:
+        async with aclosing(SchedulerClient(endpoint, timeout=timeout)) as client:
             with pytest.raises(SchedulerError) as raised:
                 await client.snapshot()
         return raised.type

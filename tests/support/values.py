@@ -2,9 +2,12 @@
 
 import msgspec
 
+from dask_autoscaler.model.goal import Goal
 from dask_autoscaler.model.objects import Pod, PodSpec
 from dask_autoscaler.model.snapshot import Snapshot, Worker
-from dask_autoscaler.model.worker_pod import Goal, Member
+from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_autoscaler.retirement.counts import count_replicas
+from dask_autoscaler.retirement.plan import make_plan
 from dask_autoscaler.retirement.situation import Situation
 
 GB = 10**9
@@ -29,21 +32,22 @@ def pod(name, ip=None, spec=None, phase="Running", metadata=None, **status):
 def joined(name, created=0, *, tasks=0, held=0, cordoned=False, memory=10 * GB, **fields):
     status = "closing_gracefully" if cordoned else "running"
     worker = Worker(name, name, status, memory_limit=memory, held_bytes=held, running=tasks, assigned=tasks)
-    return Member(name, name, created, pod(name), (worker,), **fields)
+    return WorkerPod(name, name, created, (pod(name),), (worker,), **fields)
 
 
 def unjoined(name, created=0, *, running=False, **fields):
-    return Member(name, name, created, pod(name, phase="Running" if running else "Pending"), **fields)
+    return WorkerPod(name, name, created, (pod(name, phase="Running" if running else "Pending"),), **fields)
 
 
-def survey(members, protected=(), others=()):
+def snapshot(pods, protected=(), others=()):
     """As a scheduler would answer: the idle and the emptiest rank first."""
-    workers = (*(worker for member in members for worker in member.workers), *others)
+    workers = (*(worker for each in pods for worker in each.workers), *others)
     ranked = sorted(workers, key=lambda worker: (worker.busy, worker.held_bytes))
     ranking = tuple(worker.address for worker in ranked if worker.address not in protected)
-    return Snapshot(NOW, workers, busy=any(worker.busy for worker in workers), surveyed=True, ranking=ranking)
+    return Snapshot(NOW, workers, busy=any(worker.busy for worker in workers), detailed=True, ranking=ranking)
 
 
-def situation(members, goal, **fields):
+def plan(pods, goal, **fields):
     goal = Goal(goal) if isinstance(goal, int) else goal
-    return Situation(**{"now": NOW, "members": members, "goal": goal, "survey": survey(members)} | fields)
+    situation = Situation(**{"now": NOW, "pods": pods, "goal": goal, "snapshot": snapshot(pods)} | fields)
+    return make_plan(situation, count_replicas(pods, goal))

@@ -1,60 +1,65 @@
 """Who may go, in what order, and by which steps."""
 
-from dataclasses import replace
+import pytest
+from msgspec.structs import replace
 
-from dask_autoscaler.model.drain import Cause, Drain, DrainPolicy
+from dask_autoscaler.model.departure import Outcome
+from dask_autoscaler.model.drain import Cause, Drain
+from dask_autoscaler.model.goal import Goal, ScaleDownTarget
+from dask_autoscaler.model.policy import DrainPolicy
 from dask_autoscaler.model.snapshot import Outage, Transport, Worker
-from dask_autoscaler.model.worker_pod import Goal, Wish
-from dask_autoscaler.retirement.headcount import take_headcount
-from dask_autoscaler.retirement.plan import make_plan
+from dask_autoscaler.retirement.counts import count_replicas
+from dask_autoscaler.retirement.headroom import Headroom
+from dask_autoscaler.retirement.phases import Phase, next_step, phase_of
 from dask_autoscaler.retirement.progress import Progress
-from dask_autoscaler.retirement.steps import Outcome
-from tests.support.values import GB, NOW, joined, situation, survey, unjoined
+from dask_autoscaler.retirement.situation import Situation
+from dask_autoscaler.retirement.steps import Remove
+from tests.support.values import GB, NOW, joined, plan, snapshot, unjoined
 
-ORDERED = Drain(Cause.ORDER, NOW)
-
-
-def steps(members, goal, **fields):
-    return [(type(step).__name__, step.member.uid) for step in make_plan(situation(members, goal, **fields)).steps]
+REQUESTED = Drain(Cause.ORDER, NOW)
 
 
-def wishing(replicas, size):
-    return Goal(replicas, Wish(size, size, size))
+def steps(pods, goal, **fields):
+    return [(type(step).__name__, step.pod.uid) for step in plan(pods, goal, **fields).steps]
+
+
+def targeting(replicas, size):
+    return Goal(replicas, ScaleDownTarget(size, size, size))
 
 
 def test_the_order_of_leaving():
-    members = [
+    pods = [
         joined("full", held=GB),
         joined("empty"),
         joined("outdated", held=2 * GB, outdated=True),
         unjoined("silent", running=True),
         unjoined("pending"),
     ]
-    assert [uid for _, uid in steps(members, 1)] == ["pending", "silent", "outdated", "empty"]
+    assert [uid for _, uid in steps(pods, 1)] == ["pending", "silent", "outdated", "empty"]
 
 
-def test_the_autoscaler_takes_no_busy_pod_but_an_order_cordons_one():
-    members = [joined("a", tasks=1), joined("b", tasks=1)]
-    assert steps(members, wishing(2, 1)) == [("Wait", "a")]
-    assert steps(members, 1) == [("Begin", "a")]
+def test_the_autoscaler_takes_no_busy_pod_but_a_request_cordons_one():
+    pods = [joined("a", tasks=1), joined("b", tasks=1)]
+    assert steps(pods, targeting(2, 1)) == [("Wait", "a")]
+    assert steps(pods, 1) == [("Record", "a")]
 
 
 def test_a_shuffle_participant_is_passed_over_and_never_cordoned():
-    members = [joined("shuffling"), joined("b", held=GB)]
-    assert steps(members, 1, survey=survey(members, protected=["shuffling"])) == [("Begin", "b")]
-    members[0] = joined("shuffling", drain=ORDERED)
-    assert steps(members, 1, survey=survey(members, protected=["shuffling"])) == [("Abandon", "shuffling")]
+    pods = [joined("shuffling"), joined("b", held=GB)]
+    assert steps(pods, 1, snapshot=snapshot(pods, protected=["shuffling"])) == [("Record", "b")]
+    pods[0] = joined("shuffling", drain=REQUESTED)
+    assert steps(pods, 1, snapshot=snapshot(pods, protected=["shuffling"])) == [("Cancel", "shuffling")]
 
 
 def test_pods_that_leave_together_must_fit_together():
-    members = [joined(name, held=2 * GB) for name in "abcd"]
-    assert [kind for kind, _ in steps(members, wishing(4, 1))] == ["Begin", "Begin", "Wait"]
+    pods = [joined(name, held=2 * GB) for name in "abcd"]
+    assert [kind for kind, _ in steps(pods, targeting(4, 1))] == ["Record", "Record", "Wait"]
 
 
 def test_another_groups_workers_take_results_but_are_never_chosen():
-    members = [joined("a", held=GB)]
-    assert steps(members, 0) == [("Wait", "a")]
-    assert steps(members, 0, survey=survey(members, others=[Worker("other")])) == [("Begin", "a")]
+    pods = [joined("a", held=GB)]
+    assert steps(pods, 0) == [("Wait", "a")]
+    assert steps(pods, 0, snapshot=snapshot(pods, others=[Worker("other")])) == [("Record", "a")]
 
 
 def test_a_pod_that_a_strange_worker_may_be_in_is_not_taken_for_unjoined():
@@ -63,62 +68,87 @@ def test_a_pod_that_a_strange_worker_may_be_in_is_not_taken_for_unjoined():
 
 def test_a_drain_cordons_waits_retires_and_only_then_removes():
     def step(progress=None, **state):
-        members = [joined("a", drain=ORDERED, **state), joined("b")]
-        return steps(members, 1, progress={"a": progress} if progress else {})[0][0]
+        pods = [joined("a", drain=REQUESTED, **state), joined("b")]
+        return steps(pods, 1, progress={"a": progress} if progress else {})[0][0]
 
     assert step(tasks=1) == "Cordon"
     assert step(tasks=1, cordoned=True) == "Wait"
     assert step(cordoned=True) == "Retire"
     assert step(Progress(calling=True), cordoned=True) == "Wait"
-    assert step(Progress(retired_by=Transport.RPC), cordoned=True) == "Remove"
+    assert steps([unjoined("a", running=True, drain=REQUESTED), joined("b")], 1) == [("Remove", "a")]
 
 
-def test_lifo_is_for_orders_after_thirty_seconds_of_an_unusable_scheduler():
-    members = [unjoined("old", 1, running=True), unjoined("new", 3, running=True), unjoined("pending", 2)]
+def test_lifo_is_for_requests_after_thirty_seconds_of_an_unusable_scheduler():
+    pods = [unjoined("old", 1, running=True), unjoined("new", 3, running=True), unjoined("pending", 2)]
 
     def kinds(goal, outage, **fields):
-        return {kind for kind, _ in steps(members, goal, survey=None, outage=outage, **fields)}
+        return {kind for kind, _ in steps(pods, goal, snapshot=None, outage=outage, **fields)}
 
     down = Outage(NOW - 30, "refused")
-    assert steps(members, 1, survey=None, outage=down) == [("Remove", "pending"), ("Remove", "new")]
+    assert steps(pods, 1, snapshot=None, outage=down) == [("Remove", "pending"), ("Remove", "new")]
     assert kinds(1, Outage(NOW - 29, "refused")) == {"Wait"}
     assert kinds(1, down, policy=DrainPolicy(lifo=False)) == {"Wait"}
-    assert kinds(wishing(3, 1), down) == {"Wait"}
+    assert kinds(targeting(3, 1), down) == {"Wait"}
     slow = replace(down, slow=True)
-    assert kinds(1, slow, ordered_at=NOW - 599) == {"Wait"}
-    assert kinds(1, slow, ordered_at=NOW - 600) == {"Remove"}
+    assert kinds(1, slow, requested_at=NOW - 599) == {"Wait"}
+    assert kinds(1, slow, requested_at=NOW - 600) == {"Remove"}
 
 
 def test_past_the_timeout_results_get_one_chance_and_then_the_pod_goes():
-    members = [joined("a", tasks=1, held=GB, cordoned=True, drain=Drain(Cause.ORDER, NOW - 600)), joined("b")]
-    assert steps(members, 1) == [("Retire", "a")]
-    (step,) = make_plan(situation(members, 1, progress={"a": Progress(called_at=NOW)})).steps
+    pods = [joined("a", tasks=1, held=GB, cordoned=True, drain=Drain(Cause.ORDER, NOW - 600)), joined("b")]
+    assert steps(pods, 1) == [("Retire", "a")]
+    (step,) = plan(pods, 1, progress={"a": Progress(called_at=NOW)}).steps
     assert step.outcome is Outcome.TIMED_OUT
 
 
 def test_without_a_ranking_the_scheduler_chooses_only_among_whole_pods_of_this_group():
-    members = [joined("busy", tasks=1), joined("idle")]
+    pods = [joined("busy", tasks=1), joined("idle")]
 
     def by_http(*others):
-        return replace(survey(members, others=others), ranking=None, transport=Transport.HTTP)
+        return replace(snapshot(pods, others=others), ranking=None, transport=Transport.HTTP, can_cordon=False)
 
-    assert steps(members, 1, survey=by_http()) == [("Delegate", "idle")]
-    assert steps(members, 1, survey=by_http(Worker("other"))) == [("Wait", "idle")]
+    assert steps(pods, 1, snapshot=by_http()) == [("Delegate", "idle")]
+    assert steps(pods, 1, snapshot=by_http(Worker("other"))) == [("Wait", "idle")]
 
 
 def test_an_old_pod_drains_only_once_its_replacement_has_joined():
     goal, old = Goal(1, max_surge=1), joined("old", outdated=True)
-    assert take_headcount([old], goal).to_add == 1
+    assert count_replicas([old], goal).to_add == 1
     assert steps([old, unjoined("new", running=True)], goal) == []
-    assert steps([old, joined("new")], goal) == [("Begin", "old")]
+    assert steps([old, joined("new")], goal) == [("Record", "old")]
 
 
 def test_a_raised_count_calls_off_a_drain_or_replaces_a_cordoned_pod():
-    assert steps([joined("a", drain=ORDERED)], 1) == [("Abandon", "a")]
-    assert take_headcount([joined("a", tasks=1, cordoned=True, drain=ORDERED)], Goal(1)).to_add == 1
+    assert steps([joined("a", drain=REQUESTED)], 1) == [("Cancel", "a")]
+    assert count_replicas([joined("a", tasks=1, cordoned=True, drain=REQUESTED)], Goal(1)).to_add == 1
 
 
 def test_lowering_the_count_again_after_a_crash_changes_nothing():
-    members = [joined("a"), joined("b"), unjoined("retired", running=True, drain=Drain(Cause.IDLE, NOW))]
-    goals = [Goal(replicas, Wish(2, 2, 0)) for replicas in (3, 2)]
-    assert [make_plan(situation(members, goal)).replicas for goal in goals] == [2, 2]
+    pods = [joined("a"), joined("b"), unjoined("retired", running=True, drain=Drain(Cause.IDLE, NOW))]
+    goals = [Goal(replicas, ScaleDownTarget(2, 2, 0)) for replicas in (3, 2)]
+    assert [plan(pods, goal).replicas for goal in goals] == [2, 2]
+
+
+def test_a_pod_that_outstays_the_autoscalers_own_count_gets_its_place_back():
+    pods, target = [joined("a", tasks=1), joined("b", tasks=1)], ScaleDownTarget(1, 1, 1, maximum=5)
+    ours, theirs = (plan(pods, Goal(1, target, count_is_ours=each)) for each in (True, False))
+    assert (ours.replicas, [type(step).__name__ for step in ours.steps]) == (2, ["Wait"])
+    assert (theirs.replicas, theirs.steps[0].drain.cause) == (1, Cause.ORDER)
+
+
+@pytest.mark.parametrize("cause", Cause)
+@pytest.mark.parametrize("phase", Phase)
+def test_only_a_cause_with_a_deadline_ever_removes_a_pod_that_has_workers(cause, phase):
+    pod = {
+        Phase.UNSEEN: unjoined("a", running=True),
+        Phase.UNIDENTIFIED: unjoined("a", running=True, unidentified=True),
+        Phase.EMPTY: unjoined("a", running=True),
+        Phase.FINISHING: joined("a", tasks=1, held=GB, cordoned=True),
+        Phase.CORDONED: joined("a", held=GB, cordoned=True),
+    }.get(phase, joined("a", held=GB))
+    progress = {"a": Progress(calling=phase is Phase.CALLING, called_at=1)}
+    seen = {"outage": Outage(0, "slow", slow=True)} if phase is Phase.UNSEEN else {"snapshot": snapshot([pod])}
+    long_overdue = Situation(NOW, [pod], Goal(0), progress=progress, **seen)
+    assert phase_of(pod, long_overdue) is phase
+    step = next_step(pod, Drain(cause, 0), long_overdue, Headroom([], GB))
+    assert isinstance(step, Remove) == (phase is Phase.EMPTY or cause in (Cause.ORDER, Cause.ROLLOUT))

@@ -21,12 +21,6 @@ def test_the_command_prints_the_charts_crds():
     assert printed == {each["metadata"]["name"]: each for each in committed}
 
 
-def test_the_engine_knows_nothing_of_the_operator():
-    sources = list((ROOT / "autoscaler").rglob("*.py"))
-    assert sources
-    assert [path for path in sources if re.search(r"(from|import) dask_operator", path.read_text())] == []
-
-
 def test_every_link_between_documents_leads_somewhere():
     pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
     links = [page.parent / link for page in pages for link in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())]

@@ -1,11 +1,9 @@
-import math
-
 import anyio
 import pytest
 
 from dask_autoscaler.kube.api import ApiError
 from dask_autoscaler.model.objects import Key
-from dask_autoscaler.runtime.queue import WorkQueue
+from dask_autoscaler.runtime.queue import DONE, WorkQueue
 
 pytestmark = pytest.mark.anyio
 A, B = Key("x", "a"), Key("x", "b")
@@ -33,7 +31,7 @@ async def test_a_key_runs_once_at_a_time_and_holds_up_no_other():
             log.append("a ends")
         else:
             done.set()
-        return math.inf
+        return DONE
 
     queue.add(A)
     await run_until(queue, reconcile, done)
@@ -47,7 +45,7 @@ async def test_a_failure_is_retried():
         if failures:
             raise failures.pop()
         done.set()
-        return math.inf
+        return DONE
 
     queue.add(A)
     await run_until(queue, reconcile, done)
@@ -61,9 +59,25 @@ async def test_namespaces_take_turns():
         order.append(key.namespace)
         if len(order) == 51:
             done.set()
-        return math.inf
+        return DONE
 
     for key in [*(Key("crowd", str(number)) for number in range(50)), Key("small", "one")]:
         queue.add(key)
     await run_until(queue, reconcile, done)
     assert order.index("small") == 1
+
+
+async def test_a_run_that_steps_aside_holds_up_no_other():
+    queue, done = WorkQueue("test", at_once=1), anyio.Event()
+
+    async def reconcile(key):
+        if key == B:
+            done.set()
+        with queue.stepping_aside():
+            await done.wait()
+        return DONE
+
+    for key in (A, B):
+        queue.add(key)
+    await run_until(queue, reconcile, done)
+    assert done.is_set()

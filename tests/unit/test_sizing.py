@@ -2,14 +2,17 @@
 
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
+from dask_autoscaler.model.load import Demand, Load
 from dask_autoscaler.model.policy import SizingPolicy
 from dask_autoscaler.model.shape import Shape
-from dask_autoscaler.model.snapshot import Demand, Load, Worker
+from dask_autoscaler.model.snapshot import Worker
+from dask_autoscaler.sizing.claims import Claim, largest_claim
 from dask_autoscaler.sizing.decision import History, decide
 from dask_autoscaler.sizing.demand import Pool, share_out
-from dask_autoscaler.sizing.target import Target, find_target
-from tests.support.values import GB, joined
+from dask_autoscaler.sizing.stats import GroupStats, learn
+from tests.support.values import GB, NOW, joined, pod_spec, snapshot
 
 POLICY = SizingPolicy(0, 100)
 PLAIN = Pool("plain", Shape(threads=1), 0, 100, is_default=True)
@@ -18,14 +21,14 @@ GPU = Pool("gpu", Shape(threads=4, resources={"GPU": 1}), 0, 100)
 
 def target_for(demands, shape, members=(), policy=POLICY, clients=1):
     pool = Pool("plain", shape, policy.minimum, policy.maximum, is_default=True)
-    return find_target(pool, policy, members, Load(demands, clients), share_out(demands, [pool], [], 5))
+    return largest_claim(pool, policy, members, Load(demands, clients), share_out(demands, [pool], [], 5))
 
 
 def follow(policy, targets, replicas=0, **options):
     """The decisions for `(time, target)` pairs, where shrinking is granted at once."""
     history, decisions = History.starting_from(replicas), []
     for now, pods in targets:
-        decision, history = decide(now, policy, history, replicas, Target(pods, "Load", ""), **options)
+        decision, history = decide(now, policy, history, replicas, Claim(pods, "Load", ""), **options)
         replicas = decision.desired
         decisions.append(decision)
     return decisions
@@ -80,8 +83,8 @@ def test_the_automatic_delay_is_twice_the_start_up_time_within_limits():
 
 
 def test_pods_with_results_wait_longer():
-    wishes = [decision.wish for decision in follow(POLICY, [(0, 4), (1, 0), (11, 0), (301, 0)])]
-    assert (wishes[2].size, wishes[2].size_with_results, wishes[3].size_with_results) == (0, 4, 0)
+    targets = [decision.target for decision in follow(POLICY, [(0, 4), (1, 0), (11, 0), (301, 0)])]
+    assert (targets[2].size, targets[2].size_with_results, targets[3].size_with_results) == (0, 4, 0)
 
 
 def test_steps_are_capped():
@@ -103,3 +106,11 @@ def test_the_size_is_the_highest_target_within_the_delay(steps, delay):
     for place, now in enumerate(times):
         recent = [targets[each] for each in range(place) if times[each + 1] + delay > now]
         assert found[place] == max([targets[place], *recent])
+
+
+def test_one_sighting_of_two_workers_in_a_pod_is_not_remembered():
+    spec, one = pod_spec("dask", "worker"), joined("a")
+    stats = GroupStats()
+    for pod in (replace(one, workers=one.workers * 2), one):
+        stats, _ = learn(stats, [pod], spec, snapshot([pod]), NOW)
+    assert stats.shape.processes == 1

@@ -3,9 +3,9 @@
 import msgspec
 
 from dask_autoscaler.model.drain import Cause, Drain
+from dask_autoscaler.model.goal import ScaleDownTarget
 from dask_autoscaler.model.objects import Metadata, Object
-from dask_autoscaler.model.worker_pod import Wish
-from dask_operator.controllers.workergroup.published_target import PublishedWish
+from dask_operator.controllers.workergroup.published_target import PublishedTarget
 from dask_operator.manifests.default_group import default_group, default_group_change
 from dask_operator.manifests.metadata import metadata_change
 from dask_operator.manifests.scheduler import scheduler_hash, service_hash
@@ -35,13 +35,15 @@ def test_hashes_never_change_since_that_would_restart_every_pod():
 def test_a_drain():
     stored = annotated("drain", '{"cause":"rollout","since":"1970-01-01T00:01:40.500000Z"}')
     assert Drain.recorded_on(stored) == Drain(Cause.ROLLOUT, 100.5)
+    called_off = annotated("drain", '{"cause":"order","since":"1970-01-01T00:01:40Z","replicas":2,"calledOff":true}')
+    assert Drain.recorded_on(called_off) == Drain(Cause.ORDER, 100, replicas=2, called_off=True)
     assert Drain.recorded_on(annotated("drain", "nonsense")) is None
 
 
-def test_a_wish():
+def test_a_scale_down_target():
     stored = annotated("wish", '{"size":1,"sizeWithResults":2,"needed":0,"until":"1970-01-01T00:01:40Z"}')
-    assert PublishedWish.standing_on(stored, 99).wish == Wish(1, 2, 0)
-    assert PublishedWish.standing_on(stored, 100) is None
+    assert PublishedTarget.standing_on(stored, 99).target == ScaleDownTarget(1, 2, 0)
+    assert PublishedTarget.standing_on(stored, 100) is None
 
 
 def test_what_was_handed_down():

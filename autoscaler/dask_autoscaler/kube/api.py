@@ -13,7 +13,7 @@ import msgspec
 from dask_autoscaler.kube.credentials import Credentials, Login
 from dask_autoscaler.kube.resources import Resource, T
 from dask_autoscaler.model.objects import Json, Key
-from dask_autoscaler.runtime.errors import SetupError
+from dask_autoscaler.runtime.errors import SetupError, TransientError
 
 REQUEST_TIMEOUT = 20.0
 CREDENTIALS_LIFETIME = 600.0
@@ -23,13 +23,18 @@ LONGEST_RETRY_AFTER = 10.0
 Params = Mapping[str, str | int]
 
 
-class ApiError(Exception):
+class ApiError(TransientError):
     """A failed request. `status` is 0 where no reply came."""
 
     def __init__(self, status: int, message: str, reason: str = "") -> None:
         super().__init__(message)
         self.status = status
         self.reason = reason
+
+    @property
+    def routine(self) -> bool:
+        """A conflict or a vanished object is only a lagging cache."""
+        return self.status in (404, 409) or "being terminated" in str(self)
 
     @property
     def rejected(self) -> bool:
@@ -47,6 +52,8 @@ class ApiError(Exception):
 
 
 class Api:
+    """At most `connections` requests at once, with credentials that are renewed as they expire."""
+
     def __init__(self, login: Login, credentials: Credentials, connections: int) -> None:
         self._login = login
         self.credentials = credentials
@@ -89,12 +96,19 @@ class Api:
         body = {"apiVersion": resource.api_version, "kind": resource.kind} | manifest
         return msgspec.json.decode(await self.request("POST", path, body), type=resource.model)
 
-    async def patch(self, resource: Resource[T], key: Key, change: Json | list[Json], subresource: str = "") -> T:
+    async def patch(
+        self, resource: Resource[T], key: Key, change: Json | list[Json], subresource: str = "", manager: str = ""
+    ) -> T:
         """Apply a merge patch (a mapping) or a JSON patch (a list of operations)."""
-        body = await self.request("PATCH", resource.path(*key, subresource), change)
+        body = await self.request(
+            "PATCH", resource.path(*key, subresource), change, {"fieldManager": manager} if manager else None
+        )
         return msgspec.json.decode(body, type=resource.model)
 
-    async def request(self, method: str, path: str, body: Any = None, params: Params | None = None) -> bytes:
+    async def request(
+        self, method: str, path: str, body: Any = None, params: Params | None = None, *, retry: bool = True
+    ) -> bytes:
+        """A deletion, and any request without `retry`, is not sent again after a wait: its grounds may have gone."""
         attempts_left = ATTEMPTS
         while True:
             attempts_left -= 1
@@ -104,7 +118,7 @@ class Api:
                 return reply.content
             if reply.status_code == 401 and attempts_left == ATTEMPTS - 1:
                 await self._renew(credentials)
-            elif reply.status_code == 429 and attempts_left:
+            elif reply.status_code == 429 and attempts_left and retry and method != "DELETE":
                 await anyio.sleep(_retry_after(reply))
             else:
                 raise ApiError.from_reply(reply.status_code, reply.content)

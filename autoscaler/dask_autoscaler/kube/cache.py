@@ -72,11 +72,11 @@ class Cache(Generic[T]):
         with self._writing(Key(manifest["metadata"].get("namespace", ""), manifest["metadata"]["name"])):
             return self._remember(await self._api.create(self.resource, manifest))
 
-    async def patch(self, target: T, change: Json, *, if_unchanged: bool = False) -> T:
+    async def patch(self, target: T, change: Json, *, if_unchanged: bool = False, manager: str = "") -> T:
         """Merge `change` into this very object, never into a later one of the same name."""
         change = change | {"metadata": change.get("metadata", {}) | _guard(target, if_unchanged)}
         with self._writing(target.key):
-            return self._remember(await self._api.patch(self.resource, target.key, change))
+            return self._remember(await self._api.patch(self.resource, target.key, change, manager=manager))
 
     async def replace(self, target: T, fields: Json, *, subresource: str = "") -> T:
         """Set whole the fields at these JSON pointers, where a merge would keep what they no longer have."""

@@ -3,13 +3,13 @@
 import logging
 import uuid
 from collections import deque
-from time import time
 from typing import NoReturn
 
 import anyio
 
 from dask_autoscaler.kube.api import Api, ApiError
 from dask_autoscaler.kube.resources import EVENTS, Resource, T
+from dask_autoscaler.model.clock import Clock
 from dask_autoscaler.model.event import Event
 from dask_autoscaler.model.objects import Json, instant
 from dask_autoscaler.model.text import plain
@@ -22,15 +22,17 @@ ATTEMPTS = 3
 
 
 class Recorder:
-    def __init__(self, api: Api, *, log_only: bool = False) -> None:
-        self._api, self._log_only = api, log_only
+    """`post` returns at once. What cannot be sent after a few tries is dropped."""
+
+    def __init__(self, api: Api, clock: Clock, *, log_only: bool = False) -> None:
+        self._api, self._clock, self._log_only = api, clock, log_only
         self._backlog: deque[Json] = deque(maxlen=BACKLOG)
         self._arrived = anyio.Event()
         self._last: dict[tuple[str, str], tuple[str, float]] = {}
 
     def post(self, resource: Resource[T], about: T, event: Event) -> None:
         """Log the Event and post it, unless it is the same as the last of its reason."""
-        message, now = plain(event.message), time()
+        message, now = plain(event.message), self._clock()
         last_message, last_time = self._last.pop((about.uid, event.reason), ("", 0.0))
         repeated = message == last_message and now < last_time + REPEAT_AFTER
         self._last[about.uid, event.reason] = (message, last_time if repeated else now)

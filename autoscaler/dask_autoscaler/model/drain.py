@@ -1,10 +1,10 @@
 """A drain: why a pod is leaving, and since when."""
 
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from enum import StrEnum
 
 import msgspec
+from msgspec import Struct
 
 from dask_autoscaler.model.objects import Object, Pod
 
@@ -12,41 +12,36 @@ DRAIN_ANNOTATION = "autoscaler.dask.org/drain"
 
 
 class Cause(StrEnum):
+    """Why a pod leaves. `retirement/phases.py` has the rules for each."""
+
     IDLE = "idle"
     ORDER = "order"
     ROLLOUT = "rollout"
     EVICTION = "eviction"
 
-    @property
-    def ordered(self) -> bool:
-        return self in (Cause.ORDER, Cause.ROLLOUT)
 
-
-@dataclass(frozen=True)
-class DrainPolicy:
-    timeout: float = 600.0
-    lifo: bool = True
-
-
-class _Record(msgspec.Struct):
+class _Record(Struct, omit_defaults=True, rename="camel"):
     cause: Cause
     since: datetime
+    replicas: int | None = None
+    called_off: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Drain:
+class Drain(Struct, frozen=True):
+    """It is stored on the pod's Kubernetes object, so that a successor finishes this drain and starts no other."""
+
     cause: Cause
     since: float
+    # An eviction's, which the kubelet enforces.
     grace_period: float = 0.0
-
-    def deadline(self, policy: DrainPolicy) -> float:
-        """When waiting for tasks must end. The autoscaler's own drains wait for ever."""
-        if self.cause is Cause.EVICTION:
-            return self.since + self.grace_period - min(self.grace_period / 3, 30)  # time to move results
-        return self.since + policy.timeout if self.cause.ordered else float("inf")
+    # The count that a requested scale-down was for, by which a later change of the count is noticed.
+    replicas: int | None = None
+    # Nobody asks for it any more, but its cordon cannot be undone. It goes on with no deadline.
+    called_off: bool = False
 
     def annotation(self) -> str:
-        return msgspec.json.encode(_Record(self.cause, datetime.fromtimestamp(self.since, UTC))).decode()
+        record = _Record(self.cause, datetime.fromtimestamp(self.since, UTC), self.replicas, self.called_off)
+        return msgspec.json.encode(record).decode()
 
     @classmethod
     def recorded_on(cls, holder: Object) -> "Drain | None":
@@ -54,7 +49,7 @@ class Drain:
             record = msgspec.json.decode(holder.metadata.annotations[DRAIN_ANNOTATION], type=_Record)
         except (KeyError, msgspec.DecodeError):
             return None
-        return cls(record.cause, record.since.timestamp())
+        return cls(record.cause, record.since.timestamp(), replicas=record.replicas, called_off=record.called_off)
 
     @classmethod
     def of_terminating(cls, pod: Pod) -> "Drain":

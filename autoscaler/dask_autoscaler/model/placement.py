@@ -10,9 +10,14 @@ from dask_autoscaler.model.command import find_command
 from dask_autoscaler.model.objects import Pod
 from dask_autoscaler.model.snapshot import Worker
 
+# A worker can join this long before we learn that its pod is running.
+POD_STATUS_LAG = 10.0
+
 
 @dataclass(frozen=True)
 class Placement:
+    """Workers by the UID of their pod."""
+
     by_pod: Mapping[str, Sequence[Worker]]
     # Workers that map to no pod that we know of.
     strangers: Sequence[Worker]
@@ -22,7 +27,9 @@ class Placement:
 
     def might_hide_in(self, pod: Pod) -> bool:
         """Whether a stranger could be this pod's worker. Only a known, different `--name` rules that out."""
-        if not self.strangers or not pod.running or pod.uid in self.by_pod:
+        if not self.strangers or pod.uid in self.by_pod:
+            return False
+        if not pod.running and all(worker.age >= POD_STATUS_LAG for worker in self.strangers):
             return False
         name = find_command(pod.spec, "worker", pod.name).flags.get("--name", "$")
         return "$" in name or name in self._stranger_names

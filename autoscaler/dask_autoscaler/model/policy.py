@@ -1,6 +1,6 @@
-"""The settings of one autoscaler, parsed and checked."""
+"""Settings, parsed and checked."""
 
-from dataclasses import dataclass, field
+from msgspec import Struct
 
 from dask_autoscaler.model.shape import ShapeOverride
 
@@ -8,8 +8,16 @@ SHORTEST_AUTO_DELAY = 10.0
 LONGEST_AUTO_DELAY = 300.0
 
 
-@dataclass(frozen=True)
-class SizingPolicy:
+class DrainPolicy(Struct, frozen=True):
+    """How long a requested removal may wait, and whether it may go on without the scheduler."""
+
+    timeout: float = 600.0
+    lifo: bool = True
+
+
+class SizingPolicy(Struct, frozen=True):
+    """One autoscaler's."""
+
     minimum: int
     maximum: int
     minimum_while_connected: int = 0
@@ -18,7 +26,8 @@ class SizingPolicy:
     data_scale_down_delay: float = 300.0
     max_step_up: int | None = None
     max_step_down: int | None = None
-    shape: ShapeOverride = field(default_factory=ShapeOverride)
+    shape: ShapeOverride = ShapeOverride()
+    recommends_only: bool = False
 
     def delay(self, startup: float | None) -> float:
         """Keeping an idle pod about as long as a new one takes bounds the cost of guessing wrong either way."""

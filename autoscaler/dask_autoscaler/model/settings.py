@@ -5,9 +5,8 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from dask_autoscaler.model.drain import DrainPolicy
 from dask_autoscaler.model.objects import Model
-from dask_autoscaler.model.policy import SizingPolicy
+from dask_autoscaler.model.policy import DrainPolicy, SizingPolicy
 from dask_autoscaler.model.shape import ShapeOverride
 from dask_autoscaler.model.units import DURATION_PATTERN, parse_bytes, parse_duration
 
@@ -59,12 +58,12 @@ def read_choice(field: str, value: str, choices: list[str]) -> str:
 class DrainSettings(Model, frozen=True, kw_only=True, omit_defaults=True):
     drain_timeout: Annotated[
         int | str | None,
-        doc("How long an ordered removal waits for tasks, shuffles and results. 10m if unset.", **DURATION),
+        doc("How long a requested removal waits for tasks, shuffles and results. 10m if unset.", **DURATION),
     ] = None
     fallback: Annotated[
         str | None,
         doc(
-            "What an order does once the scheduler has been unusable for 30s: `LIFO` (if unset) removes the "
+            "What a requested removal does once the scheduler has been unusable for 30s: `LIFO` (if unset) removes the "
             "newest pods, `Never` waits.",
             enum=FALLBACKS,
         ),
@@ -139,6 +138,7 @@ class AutoscalerSettings(DrainSettings, frozen=True, kw_only=True):
             max_step_up=_optional_count("maxStepUp", self.max_step_up),
             max_step_down=_optional_count("maxStepDown", self.max_step_down),
             shape=self._shape_override(),
+            recommends_only=self.recommends_only,
         )
 
     def _shape_override(self) -> ShapeOverride:

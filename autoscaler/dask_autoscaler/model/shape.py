@@ -11,6 +11,9 @@ from dask_autoscaler.model.objects import PodSpec
 from dask_autoscaler.model.snapshot import Worker
 from dask_autoscaler.model.units import parse_bytes, parse_cores
 
+# The share of a worker's memory that results may fill. By default Dask spills when its process reaches 0.7.
+COMFORTABLE = 0.6
+
 _RESOURCE_VARIABLE = "DASK_DISTRIBUTED__WORKER__RESOURCES__"
 
 

@@ -1,9 +1,14 @@
-"""What a scheduler reports, as values."""
+"""What a scheduler says of its workers."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dask_autoscaler.model.load import Load
 
 
 class Transport(StrEnum):
@@ -14,8 +19,7 @@ class Transport(StrEnum):
     LIFO = "lifo"
 
 
-@dataclass(frozen=True, slots=True)
-class Worker:
+class Worker(Struct, frozen=True):
     """One worker process. Its counts and sizes come by heartbeat, so they may be seconds old."""
 
     address: str
@@ -23,14 +27,17 @@ class Worker:
     status: str = "running"
     threads: int = 1
     memory_limit: int = 0
-    resources: Mapping[str, float] = field(default_factory=dict)
+    resources: Mapping[str, float] = {}
     process_bytes: int = 0
     held_bytes: int = 0
     results: int = 0
     running: int = 0
-    # The scheduler's own count of the tasks that it gave this worker, which is never late. Surveys only.
+    # The scheduler's own count of the tasks that it gave this worker, which is never late. Detailed snapshots only.
     assigned: int | None = None
+    # By the scheduler's clock.
     last_heartbeat: float = 0.0
+    # For how long we have known of it.
+    age: float = math.inf
 
     @property
     def host(self) -> str:
@@ -53,9 +60,8 @@ class Worker:
         return bool(self.results or self.held_bytes)
 
 
-@dataclass(frozen=True)
-class Snapshot:
-    """The scheduler's workers at one time. A survey adds what a drain must know."""
+class Snapshot(Struct, frozen=True, dict=True):
+    """The scheduler's workers at one time. A detailed one adds what a drain must know."""
 
     taken_at: float
     workers: tuple[Worker, ...]
@@ -63,9 +69,10 @@ class Snapshot:
     busy: bool = False
     # When the last task ended, by the scheduler's clock; None while busy, or where it will not say.
     idle_since: float | None = None
-    surveyed: bool = False
+    detailed: bool = False
     # Addresses of the workers that no shuffle or seceded task protects, the best to close first.
     ranking: tuple[str, ...] | None = None
+    can_cordon: bool = True
 
     @property
     def holds_results(self) -> bool:
@@ -79,32 +86,39 @@ class Snapshot:
     def ranks(self) -> Mapping[str, int]:
         return {address: rank for rank, address in enumerate(self.ranking or ())}
 
+    @property
+    def gist(self) -> object:
+        """What a decision could turn on; the rest changes with every heartbeat."""
+        workers = [(each.address, each.status, each.held_bytes, each.running > 0) for each in self.workers]
+        return self.transport, self.busy, self.idle_since, workers
 
-@dataclass(frozen=True)
-class Demand:
-    """The tasks, running or ready to run, that need the same Dask resources."""
-
-    tasks: int
-    seconds: float
-    resources: Mapping[str, float] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Load:
-    """The work in hand. The optional parts are None where the scheduler blocks the load probe."""
-
-    demands: tuple[Demand, ...] = ()
-    clients: int | None = None
-    busy_workers: frozenset[str] | None = None
-    # Tasks restricted to particular workers that are not there; no new pod would help them.
-    stranded: int = 0
+    def following(self, before: "Snapshot | None") -> "Snapshot":
+        """This snapshot with what only a series of them can tell."""
+        gap = self.taken_at - before.taken_at if before else 0
+        ages = {worker.address: worker.age + gap for worker in before.workers} if before else {}
+        return replace(self, workers=tuple(replace(each, age=ages.get(each.address, 0)) for each in self.workers))
 
 
-@dataclass(frozen=True)
-class Outage:
+class Outage(Struct, frozen=True):
+    """A time in which the scheduler has given no usable answer."""
+
     since: float
     cause: str
     # It accepts connections but does not reply, as a scheduler does while it digests a large graph.
     slow: bool = False
     # The port is closed: the fault is the scheduler's, and not in the way to it.
     down: bool = False
+
+
+class SchedulerView(Struct, frozen=True):
+    """The latest word from a scheduler: a snapshot or an outage, or neither before the first poll has ended."""
+
+    snapshot: Snapshot | None = None
+    outage: Outage | None = None
+    # Only while someone wants it.
+    load: Load | None = None
+    load_failure: str = ""
+
+    @property
+    def asking(self) -> bool:
+        return self.snapshot is None and self.outage is None

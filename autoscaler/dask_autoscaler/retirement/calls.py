@@ -1,100 +1,67 @@
-"""Cordons and retirements in flight. They can take minutes, so they run beside the passes that start them."""
+"""Keeps track of the calls to the scheduler that drains make."""
 
-import time
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
-from dataclasses import replace
+import math
+from collections.abc import Collection, Mapping, Sequence
 
-from anyio.abc import TaskGroup
+from msgspec import Struct
+from msgspec.structs import replace
 
-from dask_autoscaler.model.drain import Cause
-from dask_autoscaler.model.snapshot import Outage
-from dask_autoscaler.model.worker_pod import Member
+from dask_autoscaler.model.calls import Action, Call, Reply
+from dask_autoscaler.model.snapshot import Outage, Transport
+from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.retirement.progress import Progress
-from dask_autoscaler.runtime.metrics import Metrics
-from dask_autoscaler.scheduler.client import SchedulerClient
-from dask_autoscaler.scheduler.errors import SchedulerError, Slow
+from dask_autoscaler.retirement.situation import Situation
+from dask_autoscaler.retirement.steps import Cordon, Delegate, Retire, Step
 
-# The scheduler carries on when we hang up, and asking again is safe.
-PATIENCE = 300.0
 RETRY_INTERVAL = 2.0
 # A failure says nothing of the present once this long has passed without another.
 FAILURE_LIFETIME = 10.0
 
-Call = Callable[[], Awaitable[frozenset[str] | None]]
 
+class CallLog(Struct, frozen=True):
+    """What is known of each pod's calls. Each method gives the log after one more thing has happened."""
 
-class Calls:
-    def __init__(self, tasks: TaskGroup, metrics: Metrics, on_end: Callable[[], None]) -> None:
-        self.progress: dict[str, Progress] = {}
-        self.last_ended = 0.0
-        self._outage: Outage | None = None
-        self._failed_at = 0.0
-        self._tasks, self._metrics, self._on_end = tasks, metrics, on_end
+    progress: Mapping[str, Progress] = {}
+    last_outage: Outage | None = None
+    failed_at: float = -math.inf
+    last_transport: Transport | None = None
 
     def outage(self, now: float) -> Outage | None:
         """Set while these calls keep failing, even if the scheduler answers everything else."""
-        return self._outage if now < self._failed_at + FAILURE_LIFETIME else None
+        return self.last_outage if now < self.failed_at + FAILURE_LIFETIME else None
 
-    def may_retry(self, now: float) -> bool:
-        return now >= self._failed_at + RETRY_INTERVAL
-
-    def cordon(self, client: SchedulerClient, members: Sequence[Member]) -> None:
-        self._start(members, None, lambda: client.cordon(_addresses(members), PATIENCE), None)
-
-    def retire(self, client: SchedulerClient, members: Sequence[Member]) -> None:
-        self._start(members, None, lambda: client.retire(_addresses(members), PATIENCE), client)
-
-    def delegate(self, client: SchedulerClient, pool: Sequence[Member], count: int, cause: Cause) -> None:
-        """Have the scheduler retire `count` workers from `pool`, which must be all that it has."""
-        self._start(pool, cause, lambda: client.retire(count, PATIENCE), client)
-
-    def expel(self, client: SchedulerClient, members: Sequence[Member]) -> None:
-        async def best_effort() -> None:
-            with suppress(SchedulerError):  # the pods go at the end of their grace period in any case
-                await client.expel(_addresses(members))
-
-        self._tasks.start_soon(best_effort)
-
-    def _start(
-        self, members: Sequence[Member], delegated: Cause | None, call: Call, retiring: SchedulerClient | None
-    ) -> None:
-        now = time.time()
-        for member in members:
-            before = self.progress.get(member.uid, Progress())
-            self.progress[member.uid] = replace(before, calling=True, called_at=now, as_called=member, cause=delegated)
-        self._tasks.start_soon(self._run, members, call, retiring)
-
-    async def _run(self, members: Sequence[Member], call: Call, retiring: SchedulerClient | None) -> None:
-        accepted = None
-        try:
-            accepted = await call()
-            self._outage = None
-        except SchedulerError as error:
-            self._fail(error)
-        self.last_ended = time.time()
-        for member in members:
-            if before := self.progress.get(member.uid):
-                self.progress[member.uid] = self._after(replace(before, calling=False), member, accepted, retiring)
-        self._on_end()
-
-    def _after(
-        self, progress: Progress, member: Member, accepted: frozenset[str] | None, retiring: SchedulerClient | None
-    ) -> Progress:
-        if accepted is None or (progress.cause and accepted and accepted.isdisjoint(member.addresses)):
-            return progress
-        if not accepted.issuperset(member.addresses):
-            # Or already gone, which looks the same; the next survey tells.
-            return replace(progress, refusals=progress.refusals + 1, refused_at=self.last_ended)
-        return replace(progress, retired_by=retiring.retirement_transport if retiring else None)
-
-    def _fail(self, error: SchedulerError) -> None:
-        self._metrics.scheduler_error(error.kind)
-        now = time.time()
+    def after_reply(self, reply: Reply, now: float) -> "CallLog":
+        called = (pod for pod in reply.call.pods if pod.uid in self.progress)
+        progress = {**self.progress, **{pod.uid: self.progress[pod.uid].after_reply(pod, reply, now) for pod in called}}
+        if reply.accepted is not None:
+            transport = self.last_transport if reply.call.action is Action.CORDON else reply.transport
+            return CallLog(progress, last_transport=transport)
         before = self.outage(now)
-        self._outage = None if isinstance(error, Slow) else Outage(before.since if before else now, str(error))
-        self._failed_at = now
+        outage = Outage(before.since if before else now, reply.error) if reply.error else None
+        return CallLog(progress, outage, now, self.last_transport)
 
+    def after_seeing(self, pods: Sequence[WorkerPod], departing: Collection[str]) -> "CallLog":
+        """Forgets the pods that have gone, except those whose departure is still to be reported."""
+        progress = {uid: each for uid, each in self.progress.items() if uid in departing}
+        for pod in pods:
+            if pod.uid in self.progress or pod.drain:
+                before = self.progress.get(pod.uid, Progress())
+                progress[pod.uid] = before.after_seeing(pod) if pod.joined else before
+        return replace(self, progress=progress)
 
-def _addresses(members: Sequence[Member]) -> list[str]:
-    return [address for member in members for address in member.addresses]
+    def after_calling(self, steps: Sequence[Step], situation: Situation) -> tuple["CallLog", list[Call]]:
+        """The calls that `steps` ask for, unless one has only just failed."""
+        if situation.now < self.failed_at + RETRY_INTERVAL:
+            return self, []
+        delegated = [step.cause for step in steps if isinstance(step, Delegate)]
+        possible = (
+            Call(Action.CORDON, tuple(step.pod for step in steps if isinstance(step, Cordon))),
+            Call(Action.RETIRE, tuple(step.pod for step in steps if isinstance(step, Retire))),
+            Call(Action.CHOOSE, tuple(pod for pod in situation.pods if delegated and pod.joined), len(delegated)),
+        )
+        calls, progress = [call for call in possible if call.pods], dict(self.progress)
+        for call in calls:
+            cause = delegated[0] if call.action is Action.CHOOSE else None
+            for pod in call.pods:
+                progress[pod.uid] = situation.progress_of(pod).after_calling(pod, situation.now, cause)
+        return replace(self, progress=progress), calls

@@ -3,107 +3,113 @@
 import math
 from collections.abc import Sequence
 
+from dask_autoscaler.model.departure import Outcome
 from dask_autoscaler.model.drain import Cause, Drain
 from dask_autoscaler.model.snapshot import Snapshot, Transport
 from dask_autoscaler.model.text import format_bytes
-from dask_autoscaler.model.worker_pod import Member
-from dask_autoscaler.retirement import objections
-from dask_autoscaler.retirement.room import Room
+from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_autoscaler.retirement import blockers
+from dask_autoscaler.retirement.counts import most_per_pass
+from dask_autoscaler.retirement.headroom import Headroom
+from dask_autoscaler.retirement.phases import Limit, rules_for
 from dask_autoscaler.retirement.situation import Situation
-from dask_autoscaler.retirement.steps import Begin, Delegate, Outcome, Remove, Step, Wait
-from dask_autoscaler.runtime.concurrency import most_per_pass
+from dask_autoscaler.retirement.steps import Delegate, Record, Remove, Step, Wait
 
 
 def choose(
-    pool: Sequence[Member], wanted: int, cause: Cause, situation: Situation, may_hold_results: float = math.inf
+    pool: Sequence[WorkerPod], wanted: int, cause: Cause, situation: Situation, may_hold_results: float = math.inf
 ) -> list[Step]:
-    """Steps for up to `wanted` members of `pool`. Where none can go, a `Wait` says why."""
-    wanted = min(wanted, most_per_pass(len(pool)))
+    """Steps for up to `wanted` pods of `pool`. Where none can go, a `Wait` says why."""
+    wanted, rules = min(wanted, most_per_pass(len(pool))), rules_for(cause)
     if not wanted or not pool:
         return []
-    if situation.survey is None or (cause.ordered and situation.falls_back):
+    if situation.snapshot is None or (rules.falls_back and situation.falls_back):
         return _choose_blind(pool, wanted, cause, situation)
-    steps = _Selection(cause, situation, situation.survey, may_hold_results).run(pool, wanted)
-    if cause.ordered and situation.order_overdue and not situation.unusable:
-        assert situation.ordered_at is not None
-        overdue = Drain(cause, situation.ordered_at)
-        return [Begin(step.member, overdue) if isinstance(step, Wait) else step for step in steps]
+    steps = _Selection(cause, situation, situation.snapshot, may_hold_results).run(pool, wanted)
+    if rules.limit is Limit.DRAIN_TIMEOUT and situation.request_overdue and not situation.unusable:
+        overdue = _new_drain(cause, situation.requested_at, situation)
+        return [Record(step.pod, overdue) if isinstance(step, Wait) else step for step in steps]
     return steps
 
 
-def leaving_order(pool: Sequence[Member], survey: Snapshot) -> list[Member]:
-    def precedence(member: Member) -> tuple[float, ...]:
-        if not member.joined:
-            return member.tier, 0, member.running, member.unidentified, -member.created
-        rank = max(survey.ranks.get(address, math.inf) for address in member.addresses)
-        return member.tier, 1, not member.outdated, rank, member.busy, member.held_bytes, -member.created
+def leaving_order(pool: Sequence[WorkerPod], snapshot: Snapshot) -> list[WorkerPod]:
+    def precedence(pod: WorkerPod) -> tuple[float, ...]:
+        if not pod.joined:
+            return pod.tier, 0, pod.running, pod.unidentified, -pod.created
+        rank = max(snapshot.ranks.get(address, math.inf) for address in pod.addresses)
+        return pod.tier, 1, not pod.outdated, rank, pod.busy, pod.held_bytes, -pod.created
 
     return sorted(pool, key=precedence)
 
 
-def _choose_blind(pool: Sequence[Member], wanted: int, cause: Cause, situation: Situation) -> list[Step]:
-    victims = sorted(pool, key=lambda each: (each.tier, each.running, -each.created, each.name))[:wanted]
-    if cause.ordered and situation.falls_back:
-        return [Remove(member, cause, Outcome.UNCONFIRMED, Transport.LIFO) for member in victims]
-    if cause.ordered and situation.outage and situation.outage.slow and situation.order_overdue:
-        return [Remove(member, cause, Outcome.TIMED_OUT, Transport.LIFO) for member in victims]
-    return [Wait(member, situation.silence) for member in victims]
+def _new_drain(cause: Cause, since: float, situation: Situation) -> Drain:
+    return Drain(cause, since, replicas=situation.goal.replicas if cause is Cause.ORDER else None)
+
+
+def _choose_blind(pool: Sequence[WorkerPod], wanted: int, cause: Cause, situation: Situation) -> list[Step]:
+    newest = sorted(pool, key=lambda pod: (pod.tier, pod.running, -pod.created, pod.name))[:wanted]
+    rules = rules_for(cause)
+    if rules.falls_back and situation.falls_back:
+        return [Remove(pod, cause, Outcome.UNCONFIRMED, Transport.LIFO) for pod in newest]
+    if rules.limit is Limit.DRAIN_TIMEOUT and situation.slow and situation.request_overdue:
+        return [Remove(pod, cause, Outcome.TIMED_OUT, Transport.LIFO) for pod in newest]
+    return [Wait(pod, situation.silence) for pod in newest]
 
 
 class _Selection:
-    """Goes down the leaving order. Each pod that is chosen leaves less room for the next."""
+    """Goes down the leaving order. Each pod that is chosen leaves less headroom for the next."""
 
-    def __init__(self, cause: Cause, situation: Situation, survey: Snapshot, may_hold_results: float) -> None:
-        self._cause, self._situation, self._survey = cause, situation, survey
+    def __init__(self, cause: Cause, situation: Situation, snapshot: Snapshot, may_hold_results: float) -> None:
+        self._cause, self._situation, self._snapshot = cause, situation, snapshot
         self._may_hold_results = may_hold_results
-        self._room = Room.left_by([member for member in situation.members if not member.staying], survey)
+        self._headroom = Headroom.left_by([pod for pod in situation.pods if not pod.staying], snapshot.workers)
         self._chosen: list[Step] = []
         self._smallest_misfit = math.inf
 
-    def run(self, pool: Sequence[Member], wanted: int) -> list[Step]:
+    def run(self, pool: Sequence[WorkerPod], wanted: int) -> list[Step]:
         kept: list[Wait] = []
-        for member in leaving_order(pool, self._survey):
-            if len(self._chosen) == wanted or (kept and member.tier > kept[0].member.tier):
+        for pod in leaving_order(pool, self._snapshot):
+            if len(self._chosen) == wanted or (kept and pod.tier > kept[0].pod.tier):
                 break
-            if member.unidentified:
+            if pod.unidentified:
                 # It keeps its turn: it may never have joined, and then no working pod should go for it.
-                self._chosen.append(Wait(member, objections.UNIDENTIFIED))
-            elif not member.joined:
-                self._chosen.append(Remove(member, self._cause, Outcome.NEVER_JOINED, self._survey.transport))
-            elif why := self._objection(member):
+                self._chosen.append(Wait(pod, blockers.UNIDENTIFIED))
+            elif not pod.joined:
+                self._chosen.append(Remove(pod, self._cause, Outcome.NEVER_JOINED, self._snapshot.transport))
+            elif why := self._blocker(pod):
                 if len(kept) < wanted:
-                    kept.append(Wait(member, why))
+                    kept.append(Wait(pod, why))
             else:
-                self._take(member)
+                self._take(pod)
         return [*self._chosen, *kept][:wanted]
 
-    def _objection(self, member: Member) -> str:
-        if why := objections.to_disturbing(member, self._cause, self._situation, self._survey):
+    def _blocker(self, pod: WorkerPod) -> str:
+        if why := blockers.to_disturbing(pod, rules_for(self._cause).takes_busy_pods, self._situation, self._snapshot):
             return why
-        if objections.scheduler_must_choose(self._survey) and (member.busy or not self._can_delegate()):
+        if blockers.scheduler_must_choose(self._snapshot) and (pod.busy or not self._can_delegate()):
             return "tasks are running, and without RPC the scheduler cannot say which workers they need"
-        # Checking the room is the costly part, and a larger load will not fit where a smaller one did not.
-        if member.held_bytes >= self._smallest_misfit:
-            return objections.too_large(member)
-        if why := objections.to_moving_results(member, self._room.without(member)):
-            self._smallest_misfit = member.held_bytes or math.inf
+        # Checking the headroom is the costly part, and a larger load will not fit where a smaller one did not.
+        if pod.held_bytes >= self._smallest_misfit:
+            return blockers.too_large(pod)
+        if why := blockers.to_moving_results(pod, self._headroom.without(pod)):
+            self._smallest_misfit = pod.held_bytes or math.inf
             return why
-        if member.holds_results and len(self._chosen) >= self._may_hold_results:
-            return f"it holds {format_bytes(member.held_bytes)} of results, and waits for dataScaleDownDelay"
+        if pod.holds_results and len(self._chosen) >= self._may_hold_results:
+            return f"it holds {format_bytes(pod.held_bytes)} of results, and waits for dataScaleDownDelay"
         return ""
 
-    def _take(self, member: Member) -> None:
-        self._room = self._room.without(member)
-        if objections.scheduler_must_choose(self._survey):
-            self._chosen.append(Delegate(member, self._cause))
+    def _take(self, pod: WorkerPod) -> None:
+        self._headroom = self._headroom.without(pod)
+        if blockers.scheduler_must_choose(self._snapshot):
+            self._chosen.append(Delegate(pod, self._cause))
         else:
-            self._chosen.append(Begin(member, Drain(self._cause, self._situation.now)))
+            self._chosen.append(Record(pod, _new_drain(self._cause, self._situation.now, self._situation)))
 
     def _can_delegate(self) -> bool:
         """Only where any worker that the scheduler might choose is a whole pod that we may remove."""
-        joined = [member for member in self._situation.members if member.joined]
+        joined = [pod for pod in self._situation.pods if pod.joined]
         return (
             self._cause is not Cause.ROLLOUT
-            and len(joined) == len(self._survey.workers)
-            and all(member.staying and member.tier == joined[0].tier for member in joined)
+            and len(joined) == len(self._snapshot.workers)
+            and all(pod.staying and pod.tier == joined[0].tier for pod in joined)
         )

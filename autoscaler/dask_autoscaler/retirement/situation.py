@@ -1,36 +1,45 @@
 """Everything that a decision about retirement may look at."""
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 
-from dask_autoscaler.model.drain import DrainPolicy
+from msgspec import Struct
+
+from dask_autoscaler.model.goal import Goal
+from dask_autoscaler.model.policy import DrainPolicy
 from dask_autoscaler.model.snapshot import Outage, Snapshot
-from dask_autoscaler.model.worker_pod import Goal, Member
+from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.retirement.progress import Progress
 
 LIFO_AFTER = 30.0
 
+_NO_PROGRESS = Progress()
 
-@dataclass(frozen=True)
-class Situation:
+
+class Situation(Struct, frozen=True):
+    """One group at one moment."""
+
     now: float
-    members: Sequence[Member]
+    pods: Sequence[WorkerPod]
     goal: Goal
-    policy: DrainPolicy = field(default_factory=DrainPolicy)
-    # A fresh survey, which `members` were built from.
-    survey: Snapshot | None = None
-    # With a survey beside it, this says that the scheduler answers but cannot retire.
+    policy: DrainPolicy = DrainPolicy()
+    # A detailed one, begun after every earlier step had ended. `pods` were built from it.
+    snapshot: Snapshot | None = None
+    # With a snapshot beside it, this says that the scheduler answers but cannot retire.
     outage: Outage | None = None
-    can_cordon: bool = True
-    progress: Mapping[str, Progress] = field(default_factory=dict)
-    ordered_at: float | None = None
+    progress: Mapping[str, Progress] = {}
+    requested_at: float = math.inf
 
-    def progress_of(self, member: Member) -> Progress:
-        return self.progress.get(member.uid) or Progress()
+    def progress_of(self, pod: WorkerPod) -> Progress:
+        return self.progress.get(pod.uid, _NO_PROGRESS)
 
     @property
-    def order_overdue(self) -> bool:
-        return self.ordered_at is not None and self.now >= self.ordered_at + self.policy.timeout
+    def request_overdue(self) -> bool:
+        return self.now >= self.requested_at + self.policy.timeout
+
+    @property
+    def slow(self) -> bool:
+        return self.outage is not None and self.outage.slow
 
     @property
     def unusable(self) -> bool:

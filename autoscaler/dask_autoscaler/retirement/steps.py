@@ -1,64 +1,61 @@
 """What can be done next to one pod."""
 
-from dataclasses import dataclass
-from enum import StrEnum
+from msgspec import Struct
 
+from dask_autoscaler.model.departure import Outcome
 from dask_autoscaler.model.drain import Cause, Drain
 from dask_autoscaler.model.snapshot import Transport
-from dask_autoscaler.model.worker_pod import Member
+from dask_autoscaler.model.worker_pod import WorkerPod
 
 
-class Outcome(StrEnum):
-    RETIRED = "retired"
-    NEVER_JOINED = "never_joined"
-    REFUSED = "refused"
-    TIMED_OUT = "timed_out"
-    UNCONFIRMED = "unconfirmed"
+class Wait(Struct, frozen=True):
+    """Do nothing yet, and say why."""
 
-
-@dataclass(frozen=True)
-class Wait:
-    member: Member
+    pod: WorkerPod
     why: str
 
 
-@dataclass(frozen=True)
-class Begin:
-    member: Member
+class Record(Struct, frozen=True):
+    """Store a drain, which begins it or changes its terms."""
+
+    pod: WorkerPod
     drain: Drain
 
 
-@dataclass(frozen=True)
-class Abandon:
-    member: Member
+class Cancel(Struct, frozen=True):
+    """Erase the drain: the pod stays."""
+
+    pod: WorkerPod
     why: str
 
 
-@dataclass(frozen=True)
-class Cordon:
-    member: Member
+class Cordon(Struct, frozen=True):
+    """Have the scheduler copy the pod's results elsewhere and give it nothing new."""
+
+    pod: WorkerPod
 
 
-@dataclass(frozen=True)
-class Retire:
-    member: Member
+class Retire(Struct, frozen=True):
+    """Have the scheduler move the pod's results and close its workers."""
+
+    pod: WorkerPod
 
 
-@dataclass(frozen=True)
-class Delegate:
-    """Have the scheduler retire one worker of its own choice, which is most likely this member's."""
+class Delegate(Struct, frozen=True):
+    """Have the scheduler retire one worker of its own choice, which is most likely this pod's."""
 
-    member: Member
+    pod: WorkerPod
     cause: Cause
 
 
-@dataclass(frozen=True)
-class Remove:
-    member: Member
+class Remove(Struct, frozen=True):
+    """Delete the pod, unless a last look shows that a worker has joined from it since."""
+
+    pod: WorkerPod
     cause: Cause
     outcome: Outcome
     # None where the scheduler has let the workers go before we heard by which way.
     transport: Transport | None
 
 
-Step = Wait | Begin | Abandon | Cordon | Retire | Delegate | Remove
+Step = Wait | Record | Cancel | Cordon | Retire | Delegate | Remove

@@ -1,4 +1,4 @@
-"""How many requests are made side by side, and how many in one pass."""
+"""How many requests are made side by side."""
 
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
@@ -9,11 +9,6 @@ Item = TypeVar("Item")
 
 # Half of the connections to the API server, so that one large group leaves room for the others.
 AT_ONCE = 4
-
-
-def most_per_pass(fleet_size: int) -> int:
-    """A large change takes several passes, so that other fleets get their turn; but each pass reads the whole fleet."""
-    return max(100, fleet_size // 8)
 
 
 async def for_each(items: Iterable[Item], act: Callable[[Item], Awaitable[object]]) -> None:

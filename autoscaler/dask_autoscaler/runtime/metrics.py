@@ -23,8 +23,8 @@ STARTUP = Histogram(
 DRAIN = Histogram("dask_autoscaler_drain_seconds", "From choosing a pod until its removal.", _GROUP, buckets=_SECONDS)
 RETIREMENTS = Counter(
     "dask_autoscaler_retirements",
-    "Attempts to remove a pod. Transport: http, rpc or lifo. Outcome: retired, never_joined, refused, timed_out or "
-    "unconfirmed. Cause: idle, order, rollout or eviction.",
+    "Attempts to remove a pod. Transport: http, rpc or lifo. Outcome: retired, never_joined, already_gone, refused, "
+    "timed_out or unconfirmed. Cause: idle, order, rollout or eviction.",
     (*_GROUP, "transport", "outcome", "cause"),
 )
 SCHEDULER_ERRORS = Counter(
@@ -37,40 +37,20 @@ WATCH_FAILURE = Gauge("dask_autoscaler_watch_failing_seconds", "How long the wor
 ALL = (DESIRED_PODS, PODS_BY_STATE, DECISIONS, STARTUP, DRAIN, RETIREMENTS, SCHEDULER_ERRORS, WATCH_FAILURE)
 
 
-class Metrics:
-    """The series of one cluster, or of one group in it."""
+class Series:
+    """The series that share their first labels: a cluster's, or a group's. Each series has one such owner."""
 
-    def __init__(self, namespace: str, cluster: str, group: str = "") -> None:
-        self.subject = f"{namespace}/{group or cluster}"
-        self._cluster = (namespace, cluster)
-        self._group = (namespace, cluster, group)
+    def __init__(self, *labels: str) -> None:
+        self.subject = f"{labels[0]}/{labels[-1]}"
+        self._labels = labels
         self._made: set[tuple[Counter | Gauge | Histogram, tuple[str, ...]]] = set()
 
-    def size(self, desired: int, **by_state: int) -> None:
-        self._series(DESIRED_PODS, *self._group).set(desired)
-        for state, pods in by_state.items():
-            self._series(PODS_BY_STATE, *self._group, state).set(pods)
-
-    def decision(self, reason: str) -> None:
-        self._series(DECISIONS, *self._group, reason).inc()
-
-    def startup(self, seconds: float) -> None:
-        self._series(STARTUP, *self._group).observe(seconds)
-
-    def drain(self, seconds: float) -> None:
-        self._series(DRAIN, *self._group).observe(seconds)
-
-    def retirement(self, transport: str, outcome: str, cause: str) -> None:
-        self._series(RETIREMENTS, *self._group, transport, outcome, cause).inc()
-
-    def scheduler_error(self, kind: str) -> None:
-        self._series(SCHEDULER_ERRORS, *self._cluster, kind).inc()
+    def of(self, metric: M, *more_labels: str) -> M:
+        labels = (*self._labels, *more_labels)
+        self._made.add((metric, labels))
+        return metric.labels(*labels)
 
     def forget(self) -> None:
         while self._made:
             metric, labels = self._made.pop()
             metric.remove(*labels)
-
-    def _series(self, metric: M, *labels: str) -> M:
-        self._made.add((metric, labels))
-        return metric.labels(*labels)

@@ -4,16 +4,18 @@ import bisect
 import heapq
 import logging
 import math
-import time
 from collections import deque
-from collections.abc import Awaitable, Callable
-from typing import NoReturn
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple, NoReturn
 
 import anyio
 from anyio.abc import TaskGroup
 
-from dask_autoscaler.kube.api import ApiError
+from dask_autoscaler.model.clock import Clock
 from dask_autoscaler.model.objects import Key
+from dask_autoscaler.runtime.clock import wall_clock
+from dask_autoscaler.runtime.errors import TransientError
 
 logger = logging.getLogger(__name__)
 
@@ -22,8 +24,17 @@ LONGEST_BACKOFF = 30.0
 CALM_RUNS_PER_SECOND = 3
 LONGEST_STRETCH = 10
 
-# Returns the time of day at which the key must run again though nothing happens, or infinity.
-Reconcile = Callable[[Key], Awaitable[float]]
+
+class Result(NamedTuple):
+    """What a run that succeeded asks for. Of several, `min` gives the one that satisfies all."""
+
+    # The time of day at which to run again though nothing changes.
+    requeue_at: float
+
+
+DONE = Result(math.inf)
+
+Reconcile = Callable[[Key], Awaitable[Result]]
 
 
 class RetryLater(Exception):
@@ -31,8 +42,10 @@ class RetryLater(Exception):
 
 
 class WorkQueue:
-    def __init__(self, subject: str, at_once: int = 8) -> None:
-        self._subject, self._at_once = subject, at_once
+    """Keys that are added while they run are run once more. A failure is logged and retried, and never gets out."""
+
+    def __init__(self, subject: str, clock: Clock = wall_clock, at_once: int = 8) -> None:
+        self._subject, self._clock, self._at_once = subject, clock, at_once
         self._due: dict[Key, float] = {}
         self._timers: list[tuple[float, Key]] = []
         # Namespaces take turns, so that one tenant's burst does not starve the others.
@@ -55,6 +68,17 @@ class WorkQueue:
     def debounce(self, key: Key, least: float) -> None:
         """Run `key` once more changes have had time to arrive. The busier we are, the more one run should serve."""
         self.add(key, least * min(max(self._recent_runs() / CALM_RUNS_PER_SECOND, 1), LONGEST_STRETCH))
+
+    @contextmanager
+    def stepping_aside(self) -> Iterator[None]:
+        """For a run that waits on something which only its own key depends on: another may start meanwhile."""
+        self._at_once += 1
+        if self._ready:
+            self._alarm.cancel()
+        try:
+            yield
+        finally:
+            self._at_once -= 1
 
     async def run(self, reconcile: Reconcile) -> NoReturn:
         async with anyio.create_task_group() as tasks:
@@ -96,7 +120,7 @@ class WorkQueue:
 
     async def _run_one(self, key: Key, reconcile: Reconcile) -> None:
         try:
-            after = max(await reconcile(key) - time.time(), 0.01)
+            after = max((await reconcile(key)).requeue_at - self._clock(), 0.01)
             self._failures.pop(key, None)
         except Exception as error:
             after = self._back_off(key, error)
@@ -110,10 +134,8 @@ class WorkQueue:
 
     def _back_off(self, key: Key, error: Exception) -> float:
         failures = self._failures[key] = self._failures.get(key, 0) + 1
-        if isinstance(error, ApiError):
-            # A conflict or a vanished object is only a lagging cache.
-            routine = error.status in (404, 409) or "being terminated" in str(error)
-            logger.log(logging.DEBUG if routine else logging.WARNING, "%s %s: %s", self._subject, key, error)
+        if isinstance(error, TransientError):
+            logger.log(logging.DEBUG if error.routine else logging.WARNING, "%s %s: %s", self._subject, key, error)
         elif isinstance(error, RetryLater):
             failures += 4
         else:

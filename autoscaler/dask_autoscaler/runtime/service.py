@@ -5,14 +5,13 @@ import os
 import signal
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 import anyio
 from anyio.abc import Listener, SocketAttribute, SocketStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 from prometheus_client import generate_latest
 
-from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.runtime.errors import SetupError
 from dask_autoscaler.runtime.metrics import WATCH_FAILURE
 
@@ -23,13 +22,21 @@ UNHEALTHY_AFTER = 60.0
 _BAD_REQUEST = (anyio.BrokenResourceError, anyio.IncompleteRead, anyio.DelimiterNotFound, ValueError, OSError)
 
 
+class Watched(Protocol):
+    """A watch, or a cache that has some."""
+
+    def seconds_failing(self) -> float: ...
+
+
 class Health:
+    """What the probes answer from."""
+
     def __init__(self) -> None:
         self.ready = False
-        self.caches: Sequence[Cache[Any]] = ()
+        self.watches: Sequence[Watched] = ()
 
     def watch_failure(self) -> float:
-        return max((cache.seconds_failing() for cache in self.caches), default=0)
+        return max((watch.seconds_failing() for watch in self.watches), default=0)
 
 
 async def run_service(listen: str | None, main: Callable[[Health], Coroutine[Any, Any, None]]) -> None:

@@ -3,14 +3,18 @@
 import hashlib
 import inspect
 import pickle
-import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing, suppress
 from typing import Annotated, Any, TypeVar
 
+import anyio
 import msgspec
 
-from dask_autoscaler.model.snapshot import Demand, Load, Snapshot, Transport
+from dask_autoscaler.model.calls import Action, Call, Reply
+from dask_autoscaler.model.clock import Clock
+from dask_autoscaler.model.load import Demand, Load
+from dask_autoscaler.model.snapshot import Snapshot, Transport
+from dask_autoscaler.runtime.clock import wall_clock
 from dask_autoscaler.scheduler import probe
 from dask_autoscaler.scheduler.endpoint import Endpoint
 from dask_autoscaler.scheduler.errors import BadReply, NotListening, SchedulerError, Slow, Unsupported
@@ -34,6 +38,9 @@ R = TypeVar("R")
 POLL_TIMEOUT = 10.0
 # How long to leave RPC alone after it failed while HTTP worked.
 RPC_RESPITE = 5.0
+PROBE_RESPITE = 10.0
+# The scheduler carries on when we hang up, and asking again is safe.
+CALL_TIMEOUT = 300.0
 
 _PROBE_SOURCE = inspect.getsource(probe)
 _PROBE_HANDLER = "dask_autoscaler_load_" + hashlib.sha256(_PROBE_SOURCE.encode()).hexdigest()[:8]
@@ -49,79 +56,86 @@ class _ProbeInstaller:
 
 
 class SchedulerClient:
-    """One task may call `snapshot` and `load`; the other calls each use a connection of their own."""
+    """One task may call `snapshot`, and one `load`; each call to `make` uses a connection of its own."""
 
-    def __init__(self, endpoint: Endpoint, timeout: float = POLL_TIMEOUT) -> None:
-        self.can_cordon = True
-        self.retirement_transport: Transport | None = None
-        self._endpoint, self._timeout = endpoint, timeout
+    def __init__(self, endpoint: Endpoint, clock: Clock = wall_clock, timeout: float = POLL_TIMEOUT) -> None:
+        self._endpoint, self._clock, self._timeout = endpoint, clock, timeout
+        self._can_cordon = True
         self._http_port, self._http_prefix = endpoint.http_port, endpoint.http_prefix
-        self._rpc = Rpc(endpoint, timeout)
+        self._rpc, self._load_rpc = Rpc(endpoint, timeout), Rpc(endpoint, timeout)
         self._rpc_rests_until = 0.0
-        self._has_probe: bool | None = None
+        self._probe_failure, self._probe_rests_until = "", 0.0
 
     async def aclose(self) -> None:
         await self._rpc.aclose()
+        await self._load_rpc.aclose()
 
-    async def snapshot(self, survey: bool = False) -> Snapshot:
-        return await self._read(lambda: self._snapshot_by_rpc(survey), lambda: self._snapshot_by_http(survey))
+    async def snapshot(self, detailed: bool = False) -> Snapshot:
+        if not self._rpc.connected:
+            self._can_cordon = True  # it may be a new scheduler
+        return await self._read(
+            self._rpc, lambda: self._snapshot_by_rpc(detailed), lambda: self._snapshot_by_http(detailed)
+        )
 
     async def load(self, target_duration: float, last: Snapshot) -> Load:
         async def by_rpc() -> Load:
             if probed := await self._ask_probe():
                 return probed
-            target = await self._rpc.call("adaptive_target", Count, target_duration=target_duration)
-            return _load_from_target(target, last)
+            target = await self._load_rpc.call("adaptive_target", Count, target_duration=target_duration)
+            return _load_from_target(target, last, self._probe_failure)
 
         async def by_http() -> Load:
-            return _load_from_target(await self._http().adaptive_target(), last)
+            return _load_from_target(await self._http().adaptive_target(), last, "only HTTP reaches the scheduler")
 
-        return await self._read(by_rpc, by_http)
+        return await self._read(self._load_rpc, by_rpc, by_http)
 
-    async def cordon(self, addresses: Sequence[str], timeout: float) -> frozenset[str] | None:
-        """Copy these workers' results elsewhere and give them nothing new.
+    async def make(self, call: Call) -> Reply:
+        match call.action:
+            case Action.CORDON:
+                return await self._cordon(call)
+            case Action.RETIRE:
+                return await self._retire(call)
+            case Action.CHOOSE:
+                return await self._retire_by_http(call, call.count)
+            case Action.EXPEL:
+                return await self._expel(call)
 
-        Returns those that were not refused, or None if this scheduler cannot cordon.
-        """
+    async def _cordon(self, call: Call) -> Reply:
         try:
-            return await self._retire_by_rpc(addresses, timeout, close_workers=False, remove=False)
+            return await self._retire_by_rpc(call, close_workers=False, remove=False)
         except (Unsupported, BadReply):
-            self.can_cordon = False
-            return None
+            self._can_cordon = False
+            return Reply(call)
 
-    async def retire(self, choice: Sequence[str] | int, timeout: float) -> frozenset[str]:
-        """Retire these addresses, or over HTTP this many workers. Returns those that the scheduler confirms."""
+    async def _retire(self, call: Call) -> Reply:
         try:
-            await self._http().require_api()
-            self.retirement_transport = Transport.HTTP
-            return await self._http().retire(choice, timeout)
+            return await self._retire_by_http(call, call.addresses)
         except SchedulerError as error:
-            if isinstance(choice, int):
-                raise
-            self.retirement_transport = Transport.RPC
             try:
                 # Without `close_workers`, an older nanny starts the worker again.
-                return await self._retire_by_rpc(choice, timeout, close_workers=True, remove=True)
+                return await self._retire_by_rpc(call, close_workers=True, remove=True)
             except SchedulerError as rpc_error:
                 raise _both(rpc_error, error) from rpc_error
 
-    async def expel(self, addresses: Sequence[str]) -> None:
-        """Drop workers whatever they hold, so that their pods' preStop hooks do not wait for them."""
+    async def _expel(self, call: Call) -> Reply:
         async with aclosing(Rpc(self._endpoint, self._timeout)) as rpc:
-            for address in addresses:
+            for address in call.addresses:
                 await rpc.call("unregister", msgspec.Raw, address=address, stimulus_id="drain-timeout")
+        return Reply(call, frozenset(call.addresses))
 
-    async def _retire_by_rpc(self, addresses: Sequence[str], timeout: float, **options: bool) -> frozenset[str]:
-        async with aclosing(Rpc(self._endpoint, timeout)) as rpc:
-            return frozenset(await rpc.call("retire_workers", Retired, workers=list(addresses), **options))
+    async def _retire_by_http(self, call: Call, choice: Sequence[str] | int) -> Reply:
+        await self._http().require_api()
+        return Reply(call, await self._http().retire(choice, CALL_TIMEOUT), Transport.HTTP)
 
-    async def _read(self, by_rpc: Callable[[], Awaitable[R]], by_http: Callable[[], Awaitable[R]]) -> R:
+    async def _retire_by_rpc(self, call: Call, **options: bool) -> Reply:
+        async with aclosing(Rpc(self._endpoint, CALL_TIMEOUT)) as rpc:
+            return Reply(call, frozenset(await rpc.call("retire_workers", Retired, workers=call.addresses, **options)))
+
+    async def _read(self, rpc: Rpc, by_rpc: Callable[[], Awaitable[R]], by_http: Callable[[], Awaitable[R]]) -> R:
         """Reads prefer RPC, which is cheaper and tells more."""
-        if time.monotonic() < self._rpc_rests_until:
+        if anyio.current_time() < self._rpc_rests_until:
             with suppress(SchedulerError):
                 return await by_http()
-        if not self._rpc.connected:
-            self._has_probe, self.can_cordon = None, True  # it may be a new scheduler
         try:
             return await by_rpc()
         except SchedulerError as rpc_error:
@@ -130,17 +144,17 @@ class SchedulerClient:
             except SchedulerError as http_error:
                 raise _both(rpc_error, http_error) from rpc_error
             # A closed port costs nothing to try again, and a starting scheduler opens it just after the HTTP one.
-            if not self._rpc.connected and not isinstance(rpc_error, NotListening):
-                self._rpc_rests_until = time.monotonic() + RPC_RESPITE
+            if not rpc.connected and not isinstance(rpc_error, NotListening):
+                self._rpc_rests_until = anyio.current_time() + RPC_RESPITE
             return answer
 
-    async def _snapshot_by_rpc(self, survey: bool) -> Snapshot:
-        taken_at = time.time()
+    async def _snapshot_by_rpc(self, detailed: bool) -> Snapshot:
+        taken_at = self._clock()
         identity: Identity = await self._rpc.call("identity", Identity)
         if self._endpoint.http_port is None:
             self._http_port = identity.services.dashboard
         assigned, ranking = {}, None
-        if survey:
+        if detailed:
             # After `identity`: a worker seen cordoned there cannot have been given more by now.
             with suppress(Unsupported):
                 processing = await self._rpc.call("processing", _Processing)
@@ -153,10 +167,10 @@ class SchedulerClient:
             busy = idle_since is None
         except Unsupported:
             idle_since, busy = None, any(worker.busy for worker in workers)
-        return Snapshot(taken_at, workers, Transport.RPC, busy, idle_since, survey, ranking)
+        return Snapshot(taken_at, workers, Transport.RPC, busy, idle_since, detailed, ranking, self._can_cordon)
 
-    async def _snapshot_by_http(self, survey: bool) -> Snapshot:
-        taken_at = time.time()
+    async def _snapshot_by_http(self, detailed: bool) -> Snapshot:
+        taken_at = self._clock()
         identity = await self._http().identity()
         workers = tuple(each.as_worker(address, None) for address, each in identity.workers.items())
         try:
@@ -164,18 +178,20 @@ class SchedulerClient:
             busy = idle_since is None
         except Unsupported:
             idle_since, busy = None, any(worker.busy for worker in workers)
-        return Snapshot(taken_at, workers, Transport.HTTP, busy, idle_since, survey)
+        return Snapshot(taken_at, workers, Transport.HTTP, busy, idle_since, detailed, can_cordon=False)
 
     async def _ask_probe(self) -> Load | None:
-        if self._has_probe is False:
+        """After a failure the probe is installed afresh and asked once more, and only then left alone for a while."""
+        if anyio.current_time() < self._probe_rests_until and self._load_rpc.connected:
             return None
         try:
-            if self._has_probe is None:
-                await self._rpc.call("run_function", Skipped, function=pickle.dumps(_ProbeInstaller(), 4))
-                self._has_probe = True
-            probed: ProbedLoad = await self._rpc.call(_PROBE_HANDLER, ProbedLoad)
-        except (Unsupported, BadReply):
-            self._has_probe = False
+            try:
+                probed: ProbedLoad = await self._load_rpc.call(_PROBE_HANDLER, ProbedLoad)
+            except (Unsupported, BadReply):
+                await self._load_rpc.call("run_function", Skipped, function=pickle.dumps(_ProbeInstaller(), 4))
+                probed = await self._load_rpc.call(_PROBE_HANDLER, ProbedLoad)
+        except (Unsupported, BadReply) as error:
+            self._probe_failure, self._probe_rests_until = str(error), anyio.current_time() + PROBE_RESPITE
             return None
         if self._endpoint.http_port is None:
             self._http_prefix = probed.http_prefix or ""
@@ -193,7 +209,7 @@ def _both(rpc_error: SchedulerError, http_error: SchedulerError) -> SchedulerErr
     return rpc_error if kind is NotListening else kind(f"{rpc_error}; {http_error}")
 
 
-def _load_from_target(target: int, last: Snapshot) -> Load:
+def _load_from_target(target: int, last: Snapshot, why: str) -> Load:
     """`adaptive_target` counts threads when there are no workers, and worker processes otherwise."""
     threads = target
     if last.workers:
@@ -202,4 +218,4 @@ def _load_from_target(target: int, last: Snapshot) -> Load:
             threads = 0  # it counts the holders of results, which the drain looks after
         elif not any(worker.accepting for worker in last.workers):
             threads = max(threads, 1)  # it counts cordoned workers as supply
-    return Load((Demand(threads, float("inf")),) if threads else ())
+    return Load((Demand(threads, float("inf")),) if threads else (), without_probe=why)

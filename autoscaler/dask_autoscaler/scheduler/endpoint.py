@@ -3,11 +3,15 @@
 import ssl
 from dataclasses import dataclass
 
+from dask_autoscaler.scheduler.errors import Unsupported
+
 CONNECT_TIMEOUT = 3.0
 
 
 @dataclass(frozen=True)
 class Endpoint:
+    """Its ports come from a tenant's spec, so they may be no ports at all."""
+
     host: str
     rpc_port: int
     # None asks the scheduler for its HTTP port and prefix, which suits only a scheduler that we sit beside.
@@ -16,4 +20,6 @@ class Endpoint:
     tls: ssl.SSLContext | None = None
 
     def authority(self, port: int) -> str:
+        if not 0 < port < 65536:
+            raise Unsupported(f"{port} is not a port: correct the scheduler's ports")
         return f"[{self.host}]:{port}" if ":" in self.host else f"{self.host}:{port}"

@@ -4,7 +4,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
-from dask_autoscaler.model.snapshot import Demand, Load, Worker
+from dask_autoscaler.model.load import Demand, Load
+from dask_autoscaler.model.snapshot import Worker
 
 MOST_BYTES = 32 * 2**20
 MOST_WORKERS = 50_000
@@ -98,7 +99,7 @@ class HttpIdle(Struct):
     idle_since: Amount | None
 
 
-class Outcome(Struct):
+class HandlerStatus(Struct):
     """How a handler says that it failed. The pickled exception beside these fields is never read."""
 
     status: Text = ""

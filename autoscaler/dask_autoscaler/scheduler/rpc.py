@@ -14,7 +14,7 @@ from anyio.streams.tls import TLSStream
 from dask_autoscaler.scheduler.endpoint import CONNECT_TIMEOUT, Endpoint
 from dask_autoscaler.scheduler.errors import NotListening, SchedulerError, Slow, Unsupported, decoding
 from dask_autoscaler.scheduler.frames import pack_message, read_message
-from dask_autoscaler.scheduler.replies import Outcome
+from dask_autoscaler.scheduler.replies import HandlerStatus
 
 _HANDSHAKE = {"compression": None, "python": sys.version_info[:3], "pickle-protocol": 4}
 _BROKEN = (OSError, anyio.BrokenResourceError, anyio.EndOfStream, anyio.IncompleteRead)
@@ -41,7 +41,7 @@ class Rpc:
         reply = await self._exchange({"op": operation, "reply": True, **arguments})
         with decoding(operation):
             with suppress(msgspec.ValidationError):
-                self._raise_if_failed(operation, _decoder(Outcome).decode(reply))
+                self._raise_if_failed(operation, _decoder(HandlerStatus).decode(reply))
             return _decoder(shape).decode(reply)
 
     async def aclose(self) -> None:
@@ -50,7 +50,7 @@ class Rpc:
         if stream:
             await anyio.aclose_forcefully(stream)
 
-    def _raise_if_failed(self, operation: str, outcome: Outcome) -> None:
+    def _raise_if_failed(self, operation: str, outcome: HandlerStatus) -> None:
         if outcome.status in ("error", "uncaught-error"):
             error = Unsupported(f"RPC {operation} failed: {outcome.exception_text[:300]}")
             if "disallowed" in outcome.exception_text:

@@ -7,8 +7,9 @@ deletion cost, which is all that we can set.
 import math
 from collections.abc import Sequence
 
+from dask_autoscaler.model.drain import Cause
 from dask_autoscaler.model.objects import Deployment, Pod, ReplicaSet
-from dask_autoscaler.model.worker_pod import Member
+from dask_autoscaler.model.worker_pod import WorkerPod
 
 DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
 LOWEST_COST = str(-(2**31) + 1)
@@ -21,12 +22,12 @@ def tier_of(pod: Pod) -> int:
     return 1 if not pod.running else 3 if pod.ready else 2
 
 
-def certain_to_go(chosen: Sequence[Member], members: Sequence[Member]) -> list[Member]:
+def certain_to_go(chosen: Sequence[WorkerPod], pods: Sequence[WorkerPod]) -> list[WorkerPod]:
     """Those of the chosen that no other pod would be taken before."""
-    uids = {member.uid for member in chosen}
-    others = (each for each in members if each.uid not in uids and not (each.pod and each.pod.deleting))
-    first_other = min((member.tier for member in others), default=math.inf)
-    return [member for member in chosen if member.tier <= first_other]
+    uids = {pod.uid for pod in chosen}
+    others = (each for each in pods if each.uid not in uids and each.cause is not Cause.EVICTION)
+    first_other = min((pod.tier for pod in others), default=math.inf)
+    return [pod for pod in chosen if pod.tier <= first_other]
 
 
 def unsettled(deployment: Deployment, replica_sets: Sequence[ReplicaSet], pods: Sequence[Pod], failing: bool) -> str:

@@ -1,98 +1,96 @@
-"""The `adapt` loop: observe, decide, act and report, for one target."""
+"""Runs the engine's pass for one target, for as long as that exists."""
 
 import logging
-import math
 import re
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Generic
+from functools import partial
 
-from anyio.abc import TaskGroup
+import anyio
 
-from dask_autoscaler.kube.access import Permission
+from dask_autoscaler.engine.engine import Engine
+from dask_autoscaler.engine.values import Assignment, Autoscaling, Report
 from dask_autoscaler.kube.api import Api
 from dask_autoscaler.kube.events import Recorder
-from dask_autoscaler.kube.resources import Resource, T
+from dask_autoscaler.kube.resources import T
+from dask_autoscaler.model.clock import Clock
 from dask_autoscaler.model.event import Event
-from dask_autoscaler.model.policy import SizingPolicy
+from dask_autoscaler.model.objects import Key
 from dask_autoscaler.model.settings import AutoscalerSettings
-from dask_autoscaler.retirement.drainer import RECHECK_INTERVAL
-from dask_autoscaler.retirement.steps import Wait
-from dask_autoscaler.runtime.metrics import Metrics
+from dask_autoscaler.runtime.metrics import Series
+from dask_autoscaler.runtime.queue import DONE, Result, WorkQueue
+from dask_autoscaler.runtime.reporter import GroupReporter
+from dask_autoscaler.runtime.service import Health
+from dask_autoscaler.scheduler.endpoint import Endpoint
 from dask_autoscaler.scheduler.monitor import Monitor
-from dask_autoscaler.sidecar.target import Target
-from dask_autoscaler.sizing.census import ARRIVAL_POLL_INTERVAL, Census
+from dask_autoscaler.scheduler.port import SchedulerPort
+from dask_autoscaler.sidecar.target import Context, TargetKind
 from dask_autoscaler.sizing.decision import Decision
-from dask_autoscaler.sizing.sizer import Sizer, announce, explain, pool_of
 
 logger = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class Surroundings:
-    api: Api
-    recorder: Recorder
-    metrics: Metrics
-    tasks: TaskGroup
-    settings: AutoscalerSettings
-    policy: SizingPolicy
-    wake: Callable[[], None]
-
-
-@dataclass(frozen=True)
-class TargetKind(Generic[T]):
-    resource: Resource[T]
-    # As `--target` may spell it; the first is the usual one.
-    names: tuple[str, ...]
-    reads: tuple[Permission, ...]
-    writes: tuple[Permission, ...]
-    open: Callable[[Surroundings, T], Target]
+DEBOUNCE_SECONDS = 0.02
 
 
 class Loop:
-    def __init__(self, around: Surroundings, target: Target, monitor: Monitor) -> None:
-        self._around, self._target, self._monitor = around, target, monitor
-        self._census = Census(around.metrics)
-        self._sizer = Sizer(around.metrics, target.notify)
+    """`run` returns when the target has been deleted."""
+
+    def __init__(self, api: Api, kind: TargetKind[T], found: T, settings: AutoscalerSettings, clock: Clock) -> None:
+        self._key, self._settings, self._policy = found.key, settings, settings.sizing_policy()
+        self._queue = WorkQueue(kind.resource.kind, clock)
+        self._recorder = Recorder(api, clock, log_only=settings.recommends_only)
+        self._notify = partial(self._recorder.post, kind.resource, found)
+        self._target = kind.open(Context(api, settings, self._notify), found)
+        self._metrics = Series(found.namespace, found.name), Series(found.namespace, found.name, found.name)
+        self._reporter = GroupReporter(self._metrics[1], self._notify, self._notify)
+        self._monitor = Monitor(self._metrics[0], clock, self._wake, self._wake)
+        self._new_engine = partial(Engine, SchedulerPort(self._monitor, self._wake), clock)
+        self._engine = self._new_engine()
+        self._stop = anyio.CancelScope()
         self._last_logged: object = None
 
-    async def run_pass(self) -> float:
-        """Returns the time at which to run again though nothing changes."""
-        target, monitor, policy, now = self._target, self._monitor, self._around.policy, time.time()
-        seen, acting = target.observe(monitor.snapshot, now), not self._around.settings.recommends_only
-        if acting and (rival := target.rival()):
-            message = f"{rival} already governs its size, so adapt changes nothing: remove one of the two"
-            target.notify(Event("AlreadyGoverned", message, warning=True))
-            self._sizer = Sizer(self._around.metrics, target.notify)
-            return math.inf
-        census, sizer = self._census, self._sizer
-        census.take(seen.members, seen.pod_spec, monitor.snapshot, now)
-        before, pool = sizer.decision, pool_of("target", policy, census, seen.is_default)
-        decision = sizer.decide(now, policy, seen.replicas, census, monitor, pool)
+    async def run(self, scheduler: Endpoint, health: Health) -> None:
+        caches = health.watches = self._target.caches
+        with self._stop:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._monitor.follow, scheduler)
+                tasks.start_soon(self._recorder.run)
+                for cache in caches:
+                    cache.listen(self._wake)
+                    tasks.start_soon(cache.run)
+                for cache in caches:
+                    await cache.wait_until_listed()
+                if self._settings.maximum is None:
+                    self._notify(Event("DefaultMaximum", f"No maximum was given, so it is {self._policy.maximum}"))
+                await self._queue.run(self._reconcile)
+        health.watches = ()
+        for series in self._metrics:
+            series.forget()
 
-        waits: Sequence[Wait] = ()
-        if acting and decision.replicas != seen.replicas:
-            sizer.expect(decision.replicas)
-            await target.resize(decision.replicas)
-            self._around.wake()
-        elif acting:
-            waits = await target.shrink(decision.wish, monitor, sizer.expect)
+    def _wake(self, *_: object) -> None:
+        self._queue.add(self._key, DEBOUNCE_SECONDS)
 
-        census.publish(decision.desired)
-        if notice := announce(before, decision, seen.replicas, acting):
-            target.notify(notice)
-        if sizer.unservable:
-            target.notify(Event("NoGroupFits", sizer.unservable, warning=True))
-        self._log(seen.replicas, decision, waits)
-        if monitor.snapshot and census.expects_arrival(now):
-            monitor.refresh(self, self._around.wake, ARRIVAL_POLL_INTERVAL)
-        shrinking = decision.desired < len(seen.members)
-        return min(decision.review_at, now + RECHECK_INTERVAL if shrinking else math.inf)
+    async def _reconcile(self, key: Key) -> Result:
+        for cache in self._target.caches:
+            await cache.refresh(key.namespace)
+        if self._target.is_gone():
+            self._stop.cancel()
+            return DONE
+        if not self._policy.recommends_only and (other := self._target.conflicting_autoscaler()):
+            message = f"{other} already governs its size, so adapt changes nothing: remove one of the two"
+            self._notify(Event("AlreadyGoverned", message, warning=True))
+            self._engine = self._new_engine()
+            return DONE
+        drain = None if self._policy.recommends_only else self._settings.drain_policy()
+        assignment = Assignment(key.name, drain, Autoscaling("adapt", self._policy))
+        report = await self._engine.run_pass(self._target, assignment, self._reporter)
+        if report.decision:
+            self._tell(report, report.decision)
+        return Result(report.requeue_at)
 
-    def _log(self, replicas: int, decision: Decision, waits: Sequence[Wait]) -> None:
-        """When the kind of reason changes, and not with each new figure in it."""
-        why = explain(decision, replicas, waits)
-        if (gist := (replicas, decision.desired, re.sub(r"[0-9.]+", "", why))) != self._last_logged:
+    def _tell(self, report: Report, decision: Decision) -> None:
+        """What an operator would put in a status. It is logged when the kind of reason changes, not each figure."""
+        if decision.unservable:
+            self._notify(Event("NoGroupFits", decision.unservable, warning=True))
+        why = report.explanation
+        if (gist := (report.replicas, decision.desired, re.sub(r"[0-9.]+", "", why))) != self._last_logged:
             self._last_logged = gist
-            logger.info("size %d, desired %d: %s", replicas, decision.desired, why)
+            logger.info("size %d, desired %d: %s", report.replicas, decision.desired, why)

@@ -1,64 +1,49 @@
-"""What the `adapt` loop needs from the thing that it sizes."""
+"""What `adapt` needs of the thing that it sizes, beyond its being a fleet."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Generic
 
+from dask_autoscaler.engine.ports import Fleet
+from dask_autoscaler.kube.access import Permission
+from dask_autoscaler.kube.api import Api
 from dask_autoscaler.kube.cache import Cache
-from dask_autoscaler.kube.resources import Resource
+from dask_autoscaler.kube.resources import Resource, T
 from dask_autoscaler.model.event import Event
-from dask_autoscaler.model.objects import Model, Object, PodSpec
-from dask_autoscaler.model.snapshot import Snapshot
-from dask_autoscaler.model.worker_pod import Member, Wish
-from dask_autoscaler.retirement.steps import Wait
-from dask_autoscaler.scheduler.monitor import Monitor
+from dask_autoscaler.model.settings import AutoscalerSettings
 
 
 @dataclass(frozen=True)
-class Observation:
-    replicas: int
-    members: Sequence[Member]
-    pod_spec: PodSpec
-    # Whether it should take tasks that need no resources, whatever resources it has.
-    is_default: bool = True
+class Context:
+    """What a target is opened with."""
+
+    api: Api
+    settings: AutoscalerSettings
+    notify: Callable[[Event], None]
 
 
-class Target(Protocol):
-    @property
-    def caches(self) -> Sequence[Cache[Any]]: ...
+class Target(Fleet):
+    """The object that `--target` names. A subclass is also a `DrainedFleet` or a `DelegatingFleet`."""
 
+    caches: Sequence[Cache[Any]]
+
+    @abstractmethod
     def is_gone(self) -> bool:
         """Whether the object that was opened has been deleted, even if another has its name now."""
 
-    def rival(self) -> str:
-        """What else governs its size, if anything."""
-
-    def observe(self, snapshot: Snapshot | None, now: float) -> Observation: ...
-
-    def notify(self, event: Event) -> None: ...
-
-    async def resize(self, replicas: int) -> None: ...
-
-    async def shrink(self, wish: Wish, monitor: Monitor, expect: Callable[[int], None]) -> Sequence[Wait]:
-        """Work towards the wish, and say what is waited for. `expect` is told each count that may be stored."""
+    @abstractmethod
+    def conflicting_autoscaler(self) -> str:
+        """What else sets its size, if anything."""
 
 
-class _ScaleTarget(Model, frozen=True):
-    kind: str = ""
-    name: str = ""
+@dataclass(frozen=True)
+class TargetKind(Generic[T]):
+    """One kind of object that `--target` can name, and the permissions that sizing it takes."""
 
-
-class _HpaSpec(Model, frozen=True):
-    scale_target_ref: _ScaleTarget = _ScaleTarget()
-
-
-class Hpa(Object, frozen=True):
-    spec: _HpaSpec = _HpaSpec()
-
-
-HPAS = Resource("autoscaling/v2", "HorizontalPodAutoscaler", "horizontalpodautoscalers", Hpa)
-
-
-def governing_hpa(hpas: Cache[Hpa], kind: str, name: str) -> str:
-    found = (hpa for hpa in hpas if hpa.spec.scale_target_ref == _ScaleTarget(kind=kind, name=name))
-    return next((f"{HPAS.kind} {hpa.name}" for hpa in found), "")
+    resource: Resource[T]
+    # As `--target` may spell it; the first is the usual one.
+    names: tuple[str, ...]
+    reads: tuple[Permission, ...]
+    writes: tuple[Permission, ...]
+    open: Callable[[Context, T], Target]

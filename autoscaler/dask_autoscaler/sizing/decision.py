@@ -1,22 +1,25 @@
 """From a target to a size: up at once, down only to the highest target seen within the delay."""
 
 import math
-from dataclasses import dataclass, field, replace
 
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dask_autoscaler.model.goal import ScaleDownTarget
 from dask_autoscaler.model.policy import LONGEST_AUTO_DELAY, SizingPolicy
 from dask_autoscaler.model.text import format_duration
-from dask_autoscaler.model.worker_pod import Wish
+from dask_autoscaler.sizing.claims import Claim
 from dask_autoscaler.sizing.peaks import Peaks
-from dask_autoscaler.sizing.target import Target
 
 STEP_SECONDS = 5.0
 
 
-@dataclass(frozen=True)
-class History:
-    targets: Peaks = field(default_factory=Peaks)
-    sizes: Peaks = field(default_factory=Peaks)
-    negated_sizes: Peaks = field(default_factory=Peaks)
+class History(Struct, frozen=True):
+    """What the delays and the step limits look back on."""
+
+    targets: Peaks = Peaks()
+    sizes: Peaks = Peaks()
+    negated_sizes: Peaks = Peaks()
 
     @classmethod
     def starting_from(cls, replicas: int) -> "History":
@@ -32,19 +35,23 @@ class History:
         )
 
 
-@dataclass(frozen=True)
-class Decision:
-    # The count to store now: higher to grow, and lower only for a lowered maximum. Shrinking is by `wish`.
+class Decision(Struct, frozen=True):
+    """A size, and the reason for it."""
+
+    # The count to store now: higher to grow, and lower only for a lowered maximum. Shrinking is by `target`.
     replicas: int
-    wish: Wish
+    target: ScaleDownTarget
     reason: str
     why: str
     # When the decision will change of itself.
     review_at: float = math.inf
+    # Whether the scheduler has said what its load is, and what of that no group can run.
+    answered: bool = True
+    unservable: str = ""
 
     @property
     def desired(self) -> int:
-        return self.wish.size
+        return self.target.size
 
 
 def decide(
@@ -52,22 +59,22 @@ def decide(
     policy: SizingPolicy,
     history: History,
     replicas: int,
-    target: Target,
+    claim: Claim,
     *,
     startup: float | None = None,
     cannot_grow: str = "",
 ) -> tuple[Decision, History]:
     delay = policy.delay(startup)
     data_delay = max(delay, policy.data_scale_down_delay)
-    history = history.with_size(replicas, now).with_target(target.pods, now, max(data_delay, LONGEST_AUTO_DELAY))
-    size, reason, why = _grow(now, policy, history, replicas, target, cannot_grow)
+    history = history.with_size(replicas, now).with_target(claim.pods, now, max(data_delay, LONGEST_AUTO_DELAY))
+    size, reason, why = _grow(now, policy, history, replicas, claim, cannot_grow)
     step_floor = history.sizes.highest(now, STEP_SECONDS) - (policy.max_step_down or math.inf)
 
     def floor_within(window: float) -> int:
         return int(min(size, max(history.targets.highest(now, window), step_floor, policy.minimum)))
 
-    wish = Wish(floor_within(delay), floor_within(data_delay), min(target.pods, size))
-    if wish.size > target.pods:
+    target = ScaleDownTarget(floor_within(delay), floor_within(data_delay), min(claim.pods, size), policy.maximum)
+    if target.size > claim.pods:
         capped = step_floor > history.targets.highest(now, delay)
         wait = "maxStepDown allows no more for now" if capped else f"waiting {format_duration(delay)} before shrinking"
         reason, why = "Delay", f"{wait}; {why}"
@@ -77,18 +84,18 @@ def decide(
         history.sizes.next_fall(now, STEP_SECONDS),
         history.negated_sizes.next_fall(now, STEP_SECONDS),
     )
-    return Decision(size, wish, reason, why, review_at), history
+    return Decision(size, target, reason, why, review_at), history
 
 
 def _grow(
-    now: float, policy: SizingPolicy, history: History, replicas: int, target: Target, cannot_grow: str
+    now: float, policy: SizingPolicy, history: History, replicas: int, claim: Claim, cannot_grow: str
 ) -> tuple[int, str, str]:
     bounded = min(max(replicas, policy.minimum), policy.maximum)
-    if target.pods <= bounded:
-        return bounded, target.reason, target.why
+    if claim.pods <= bounded:
+        return bounded, claim.reason, claim.why
     if cannot_grow:
-        return bounded, "Blocked", f"not growing while {cannot_grow}; {target.why}"
-    ceiling = -history.negated_sizes.highest(now, STEP_SECONDS) + (policy.max_step_up or target.pods)
-    if ceiling < target.pods:
-        return max(bounded, ceiling), target.reason, f"growing by maxStepUp towards {target.pods}; {target.why}"
-    return target.pods, target.reason, target.why
+        return bounded, "Blocked", f"not growing while {cannot_grow}; {claim.why}"
+    ceiling = -history.negated_sizes.highest(now, STEP_SECONDS) + (policy.max_step_up or claim.pods)
+    if ceiling < claim.pods:
+        return max(bounded, ceiling), claim.reason, f"growing by maxStepUp towards {claim.pods}; {claim.why}"
+    return claim.pods, claim.reason, claim.why

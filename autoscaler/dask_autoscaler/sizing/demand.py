@@ -5,13 +5,18 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dask_autoscaler.model.load import Demand
+from dask_autoscaler.model.policy import SizingPolicy
 from dask_autoscaler.model.shape import Shape, slots_in
-from dask_autoscaler.model.snapshot import Demand, Worker
+from dask_autoscaler.model.snapshot import Worker
+from dask_autoscaler.model.worker_pod import WorkerPod
 
 
-@dataclass(frozen=True)
-class Pool:
-    """A group that an autoscaler governs."""
+class Pool(Struct, frozen=True):
+    """A group that an autoscaler sizes."""
 
     name: str
     shape: Shape
@@ -20,6 +25,13 @@ class Pool:
     addresses: Set[str] = frozenset()
     # The default group takes ordinary tasks whatever resources it has.
     is_default: bool = False
+
+    @classmethod
+    def of(cls, name: str, shape: Shape, pods: Sequence[WorkerPod], is_default: bool) -> "Pool":
+        return cls(name, shape, 0, 0, frozenset(address for pod in pods for address in pod.addresses), is_default)
+
+    def under(self, policy: SizingPolicy) -> "Pool":
+        return replace(self, shape=self.shape.overridden(policy.shape), minimum=policy.minimum, maximum=policy.maximum)
 
 
 @dataclass(frozen=True)

@@ -4582,12 +4582,12 @@ spec:
                       worker:
                         type: object
                         properties:
-                          drainTimeout: {x-kubernetes-int-or-string: true, description: 'How long an ordered removal waits
+                          drainTimeout: {x-kubernetes-int-or-string: true, description: 'How long a requested removal waits
                               for tasks, shuffles and results. 10m if unset.', minimum: 0, pattern: '^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+)$'}
                           fallback:
                             type: string
-                            description: 'What an order does once the scheduler has been unusable for 30s: `LIFO` (if unset)
-                              removes the newest pods, `Never` waits.'
+                            description: 'What a requested removal does once the scheduler has been unusable for 30s: `LIFO`
+                              (if unset) removes the newest pods, `Never` waits.'
                             enum: [LIFO, Never]
                           replicas: {type: integer, description: 'The number of worker pods. Default: `1`.', default: 1, minimum: 0,
                             maximum: 10000}
@@ -6845,12 +6845,12 @@ spec:
               autoscaler:
                 type: object
                 properties:
-                  drainTimeout: {x-kubernetes-int-or-string: true, description: 'How long an ordered removal waits for tasks,
+                  drainTimeout: {x-kubernetes-int-or-string: true, description: 'How long a requested removal waits for tasks,
                       shuffles and results. 10m if unset.', minimum: 0, pattern: '^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+)$'}
                   fallback:
                     type: string
-                    description: 'What an order does once the scheduler has been unusable for 30s: `LIFO` (if unset) removes
-                      the newest pods, `Never` waits.'
+                    description: 'What a requested removal does once the scheduler has been unusable for 30s: `LIFO` (if unset)
+                      removes the newest pods, `Never` waits.'
                     enum: [LIFO, Never]
                   minimum: {type: integer, description: The fewest pods., default: 0, minimum: 0, maximum: 10000}
                   maximum: {type: integer, description: 'The most pods. If unset: 100, or `minimum` if that is more.', minimum: 0,

@@ -37,12 +37,12 @@ spec:
               worker:
                 type: object
                 properties:
-                  drainTimeout: {x-kubernetes-int-or-string: true, description: 'How long an ordered removal waits for tasks,
+                  drainTimeout: {x-kubernetes-int-or-string: true, description: 'How long a requested removal waits for tasks,
                       shuffles and results. 10m if unset.', minimum: 0, pattern: '^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+)$'}
                   fallback:
                     type: string
-                    description: 'What an order does once the scheduler has been unusable for 30s: `LIFO` (if unset) removes
-                      the newest pods, `Never` waits.'
+                    description: 'What a requested removal does once the scheduler has been unusable for 30s: `LIFO` (if unset)
+                      removes the newest pods, `Never` waits.'
                     enum: [LIFO, Never]
                   replicas: {type: integer, description: 'The number of worker pods. Default: `1`.', default: 1, minimum: 0,
                     maximum: 10000}
@@ -2308,11 +2308,11 @@ spec:
               order:
                 type: object
                 properties:
-                  replicas: {type: integer, description: The count that was ordered.}
+                  replicas: {type: integer, description: The count that was requested.}
                   since: {type: string, format: date-time, description: 'When `drainTimeout` began, for pods that cannot yet
                       be chosen.'}
                 required: [replicas, since]
-                description: The order being carried out, if any.
+                description: The requested scale-down or rollout that is being carried out, if any.
               pods:
                 type: array
                 items:

@@ -14,8 +14,8 @@ from dask_autoscaler.runtime.logs import configure_logging
 from dask_autoscaler.runtime.service import Health, run_service
 from dask_autoscaler.sidecar.address import endpoint_at
 from dask_autoscaler.sidecar.deployment import DEPLOYMENT
-from dask_autoscaler.sidecar.loop import TargetKind
-from dask_autoscaler.sidecar.service import Assignment, run_sidecar
+from dask_autoscaler.sidecar.service import AdaptOptions, run_sidecar
+from dask_autoscaler.sidecar.target import TargetKind
 from dask_operator.cli.common import F, checked_name, run, service_options, setting
 from dask_operator.controllers.workergroup.adapt_target import WORKER_GROUP
 from dask_operator.resources.schema import schema_of
@@ -70,7 +70,7 @@ def adapt(
     namespace = namespace and checked_name("--namespace", namespace)
 
     async def main(health: Health) -> None:
-        await run_sidecar(Assignment(endpoint_at(scheduler), kind, name, namespace, settings, kubeconfig), health)
+        await run_sidecar(AdaptOptions(endpoint_at(scheduler), kind, name, namespace, settings, kubeconfig), health)
 
     run(partial(run_service, listen, main))
 

@@ -49,12 +49,10 @@ def overview(
     for pod in sorted(pods, key=lambda pod: pod.name):
         pods_by_group[Key(pod.namespace, pod.metadata.labels[GROUP_LABEL])].append(pod)
     # Of several on one group, the one that was accepted comes last and stays.
-    governors = {each.group_key: each for each in sorted(autoscalers, key=lambda each: each.status.worker_group)}
+    active = {each.group_key: each for each in sorted(autoscalers, key=lambda each: each.status.worker_group)}
     groups_by_cluster: dict[Key, list[GroupView]] = defaultdict(list)
     for group in sorted(groups, key=lambda group: group.name):
-        groups_by_cluster[group.cluster_key].append(
-            _group_view(group, governors.get(group.key), pods_by_group[group.key])
-        )
+        groups_by_cluster[group.cluster_key].append(_group_view(group, active.get(group.key), pods_by_group[group.key]))
     return [
         ClusterView(
             cluster.namespace,

@@ -34,10 +34,5 @@ class Autoscaler(Object, frozen=True, kw_only=True):
     def group_key(self) -> Key:
         return Key(self.namespace, self.spec.worker_group or default_group_name(self.spec.cluster))
 
-    def is_sizing(self, group: Key) -> bool:
-        """Whether, by its last status, it has this group in hand."""
-        accepted = self.group_key == group and self.status.worker_group == group.name
-        return accepted and not self.deleting and not self.spec.recommends_only
-
 
 AUTOSCALERS = Resource(API_VERSION, "DaskAutoscaler", "daskautoscalers", Autoscaler)

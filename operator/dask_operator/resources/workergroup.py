@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Annotated
 
+from dask_autoscaler.kube.counts import CountedMetadata
 from dask_autoscaler.kube.resources import Resource
-from dask_autoscaler.model.drain import DrainPolicy
 from dask_autoscaler.model.objects import Key, Object, PodSpec
+from dask_autoscaler.model.policy import DrainPolicy
 from dask_autoscaler.model.settings import (
     COUNT,
     DURATION,
@@ -100,7 +101,7 @@ class WorkerGroupSpec(Part, frozen=True):
 
 
 class OrderStatus(Part, frozen=True):
-    replicas: Annotated[int, doc("The count that was ordered.")]
+    replicas: Annotated[int, doc("The count that was requested.")]
     since: Annotated[datetime, doc("When `drainTimeout` began, for pods that cannot yet be chosen.")]
 
 
@@ -114,11 +115,16 @@ class WorkerGroupStatus(Status, frozen=True, kw_only=True):
     replicas: Annotated[int | None, doc("Worker Deployments that exist.")] = None
     joined_replicas: Annotated[int | None, doc("Pods whose workers have joined and are staying.")] = None
     selector: Annotated[str, doc("Selects the pods, for the scale subresource.")] = ""
-    order: Annotated[OrderStatus | None, doc("The order being carried out, if any.")] = None
+    order: Annotated[
+        OrderStatus | None, doc("The requested scale-down or rollout that is being carried out, if any.")
+    ] = None
     pods: Annotated[tuple[PodReport, ...], doc("Running pods that are not simply at work; the first 100.")] = ()
 
 
 class WorkerGroup(Object, frozen=True, kw_only=True):
+    """A DaskWorkerGroup."""
+
+    metadata: CountedMetadata
     spec: WorkerGroupSpec
     status: WorkerGroupStatus = WorkerGroupStatus()
 

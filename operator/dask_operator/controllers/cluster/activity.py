@@ -3,9 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from dask_autoscaler.model.snapshot import Snapshot
+from dask_autoscaler.model.snapshot import SchedulerView, Snapshot
 from dask_autoscaler.model.units import LONGEST_DURATION
-from dask_autoscaler.scheduler.monitor import Monitor
 from dask_operator.resources.cluster import Cluster
 
 # Tell Karpenter and Cluster Autoscaler not to move the scheduler.
@@ -61,5 +60,5 @@ def is_idle(snapshot: Snapshot | None, asked_at: float) -> bool:
     return snapshot.idle_since is not None or snapshot.taken_at >= asked_at + QUIET_CONFIRMATION
 
 
-def heard_since(monitor: Monitor, moment: float) -> Snapshot | None:
-    return monitor.snapshot if monitor.snapshot and monitor.snapshot.taken_at >= moment else None
+def heard_since(scheduler: SchedulerView, moment: float) -> Snapshot | None:
+    return scheduler.snapshot if scheduler.snapshot and scheduler.snapshot.taken_at >= moment else None

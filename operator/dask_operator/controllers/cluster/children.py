@@ -1,11 +1,14 @@
 """Keeps a cluster's three children in being and in step: the scheduler's Deployment, its Service, the default group."""
 
-from dask_autoscaler.kube.ownership import pods_of
+from dataclasses import dataclass
+
+from dask_autoscaler.kube.api import Api
+from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.model.objects import Deployment, Pod, Untyped
-from dask_operator.controllers.shared.children import adopt_deployment, create_child, owned_child, sync_metadata
+from dask_operator.controllers.shared.children import create_child, keep_deployment, owned_child, sync_metadata
 from dask_operator.controllers.shared.conditions import writing_child
 from dask_operator.controllers.shared.scheduler_update import awaits_scheduler
-from dask_operator.controllers.world import World
+from dask_operator.controllers.shared.workloads import Workloads
 from dask_operator.manifests import default_group, scheduler
 from dask_operator.manifests.adoption import adoption_stamp, has_ignored_edits
 from dask_operator.manifests.metadata import SPEC_HASH, annotations_with, digest
@@ -14,32 +17,35 @@ from dask_operator.resources.common import read_pod_spec
 from dask_operator.resources.workergroup import WorkerGroup
 
 
+@dataclass(frozen=True)
 class ClusterChildren:
-    def __init__(self, world: World, cluster: Cluster) -> None:
-        self._world, self._cluster = world, cluster
-        self._scheduler_key = scheduler.scheduler_key(cluster.key)
+    """Made for one run. The properties read the caches, so they show what the run has written."""
+
+    _api: Api
+    _workloads: Workloads
+    _services: Cache[Untyped]
+    _groups: Cache[WorkerGroup]
+    _cluster: Cluster
 
     @property
     def deployment(self) -> Deployment | None:
-        return owned_child(self._world.deployments, self._scheduler_key, self._cluster)
+        return self._workloads.scheduler_deployment(self._cluster)
 
     @property
     def service(self) -> Untyped | None:
-        return owned_child(self._world.services, self._scheduler_key, self._cluster)
+        return owned_child(self._services, scheduler.scheduler_key(self._cluster.key), self._cluster)
 
     @property
     def group(self) -> WorkerGroup | None:
         """One that names this cluster is its own, even before its controller has given it an owner."""
-        group = self._world.groups.get(default_group.default_group_key(self._cluster.key))
+        group = self._groups.get(default_group.default_group_key(self._cluster.key))
         if group and group.spec.cluster == self._cluster.name:
             return group if group.controller is None or group.is_controlled_by(self._cluster) else None
         return None
 
     @property
     def pod(self) -> Pod | None:
-        deployment = self.deployment
-        pods = pods_of(deployment, self._world.replica_sets, self._world.pods) if deployment else ()
-        return next((pod for pod in pods if not pod.deleting), None)
+        return self._workloads.scheduler_pod(self._cluster)
 
     def with_ignored_edits(self) -> str:
         """The child, if any, that dask-kubernetes left behind its spec."""
@@ -66,41 +72,39 @@ class ClusterChildren:
         fields = {"/spec/template": wanted["template"], "/spec/strategy": wanted["strategy"]}
         stamp = annotations_with(deployment, {SPEC_HASH: scheduler.scheduler_hash(self._cluster)})
         with writing_child("spec.scheduler"):
-            await self._world.deployments.replace(deployment, fields | stamp)
+            await self._workloads.deployments.replace(deployment, fields | stamp)
 
     async def _ensure_deployment(self) -> None:
-        world, cluster, deployment = self._world, self._cluster, self.deployment
+        cluster, deployment = self._cluster, self.deployment
         if deployment is None:
-            await create_child(world.api, world.deployments, scheduler.scheduler_deployment(cluster), cluster)
-            return
-        if SPEC_HASH not in deployment.metadata.annotations:
-            spec_hash, pod_spec = scheduler.scheduler_hash(cluster), cluster.spec.scheduler.spec
-            await adopt_deployment(world.api, world.deployments, deployment, spec_hash, pod_spec)
-        if deployment.spec.replicas != 1:
-            await world.deployments.patch(deployment, {"spec": {"replicas": 1}})
-        await sync_metadata(world.deployments, deployment, scheduler.scheduler_metadata(cluster))
+            await create_child(self._api, self._workloads.deployments, scheduler.scheduler_deployment(cluster), cluster)
+        else:
+            spec_hash, wanted = scheduler.scheduler_hash(cluster), scheduler.scheduler_metadata(cluster)
+            await keep_deployment(
+                self._api, self._workloads.deployments, deployment, spec_hash, cluster.spec.scheduler.spec, wanted
+            )
 
     async def _ensure_service(self) -> None:
-        world, cluster, service = self._world, self._cluster, self.service
+        cluster, service = self._cluster, self.service
         if service is None:
-            await create_child(world.api, world.services, scheduler.scheduler_service(cluster), cluster)
+            await create_child(self._api, self._services, scheduler.scheduler_service(cluster), cluster)
             return
         spec_hash, stamped = scheduler.service_hash(cluster), service.metadata.annotations.get(SPEC_HASH)
         if stamped is None:
-            await world.services.patch(service, adoption_stamp(spec_hash, cluster.spec.scheduler.service, service.spec))
+            await self._services.patch(service, adoption_stamp(spec_hash, cluster.spec.scheduler.service, service.spec))
         elif stamped != spec_hash:
             spec = scheduler.keeping_allocations(scheduler.scheduler_service(cluster)["spec"], service.spec)
-            await world.services.replace(service, {"/spec": spec} | annotations_with(service, {SPEC_HASH: spec_hash}))
-        await sync_metadata(world.services, service, scheduler.service_metadata(cluster))
+            await self._services.replace(service, {"/spec": spec} | annotations_with(service, {SPEC_HASH: spec_hash}))
+        await sync_metadata(self._services, service, scheduler.service_metadata(cluster))
 
     async def _ensure_group(self) -> None:
-        world, cluster, group = self._world, self._cluster, self.group
+        cluster, group = self._cluster, self.group
         if group is None:
-            await create_child(world.api, world.groups, default_group.default_group(cluster), cluster)
+            await create_child(self._api, self._groups, default_group.default_group(cluster), cluster)
         elif not group.deleting:
             if change := default_group.default_group_change(cluster, group, self.workers_await_scheduler()):
-                group = await world.groups.replace(group, change)
-            await sync_metadata(world.groups, group, default_group.default_group_metadata(cluster))
+                group = await self._groups.replace(group, change)
+            await sync_metadata(self._groups, group, default_group.default_group_metadata(cluster))
 
     def workers_await_scheduler(self) -> bool:
         """The default group keeps its old spec meanwhile, so that pods added now match the running scheduler."""

@@ -1,14 +1,13 @@
 """A cluster's status, derived in full from one pass. It never depends on the order in which things happened."""
 
-import time
 from collections.abc import Mapping
 
 from msgspec.structs import replace
 
 from dask_autoscaler.model.objects import Condition, find_condition, instant
 from dask_autoscaler.model.problems import Problem, find_problem
+from dask_autoscaler.model.snapshot import SchedulerView
 from dask_autoscaler.model.text import plain
-from dask_autoscaler.scheduler.monitor import Monitor
 from dask_operator.controllers.cluster.activity import shutdown_deadline
 from dask_operator.controllers.cluster.children import ClusterChildren
 from dask_operator.controllers.shared.conditions import Blocked, accepted, condition, pods_healthy, refused
@@ -23,18 +22,19 @@ Groups = Mapping[str, WorkerGroupStatus | None]
 def describe(
     cluster: Cluster,
     children: ClusterChildren,
-    monitor: Monitor,
+    scheduler: SchedulerView,
     groups: Groups,
     blocked: Blocked | None,
     up_to_date: Condition | None,
     idle_due: float | None,
+    now: float,
 ) -> ClusterStatus:
-    problem = find_problem(children.deployment, children.pod, time.time()) if children.deployment else None
+    problem = find_problem(children.deployment, children.pod, now) if children.deployment else None
     default_name = default_group_name(cluster.name)
     default = groups.get(default_name)
     conditions = [
         accepted(blocked) if blocked else _first_false("Accepted", {default_name: default}) or accepted(None),
-        _ready(children, monitor, problem, blocked),
+        _ready(children, scheduler, problem, blocked),
         _first_false("WorkersReady", groups) or _workers_ready(groups),
         (None if problem else _first_false("PodsHealthy", groups)) or pods_healthy(problem),
         up_to_date or _first_false("UpToDate", groups) or condition("UpToDate", True, "UpToDate"),
@@ -68,17 +68,19 @@ def _service_complaint(children: ClusterChildren) -> str:
     return ""
 
 
-def _ready(children: ClusterChildren, monitor: Monitor, problem: Problem | None, blocked: Blocked | None) -> Condition:
-    if monitor.snapshot:
+def _ready(
+    children: ClusterChildren, scheduler: SchedulerView, problem: Problem | None, blocked: Blocked | None
+) -> Condition:
+    if scheduler.snapshot:
         return condition("Ready", True, "SchedulerAnswers", _service_complaint(children))
     if blocked:
         return refused("Ready", blocked)
     if problem:
         return condition("Ready", False, problem.reason, problem.message)
-    if children.pod is None or not children.pod.running or monitor.outage is None:
+    if children.pod is None or not children.pod.running or scheduler.outage is None:
         return condition("Ready", False, "SchedulerStarting", "the scheduler is starting")
     return condition(
-        "Ready", False, "SchedulerSlow" if monitor.outage.slow else "SchedulerUnreachable", monitor.outage.cause
+        "Ready", False, "SchedulerSlow" if scheduler.outage.slow else "SchedulerUnreachable", scheduler.outage.cause
     )
 
 

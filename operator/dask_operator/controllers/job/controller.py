@@ -1,7 +1,6 @@
 """The DaskJob controller. Each step is stored in the status before anything is removed on account of it."""
 
 import math
-import time
 
 from msgspec.structs import replace
 
@@ -10,8 +9,9 @@ from dask_autoscaler.kube.resources import T
 from dask_autoscaler.model.event import Event
 from dask_autoscaler.model.objects import Condition, Json, Key, Object, Pod, find_condition
 from dask_autoscaler.model.problems import find_pod_problem
+from dask_autoscaler.runtime.queue import DONE, Result
 from dask_operator.controllers.job.progress import active_deadline, advance, has_ended
-from dask_operator.controllers.shared.base import Controller
+from dask_operator.controllers.shared.base import Context, Controller
 from dask_operator.controllers.shared.children import create_child, owned_child, set_finalizer, sync_metadata
 from dask_operator.controllers.shared.conditions import (
     Blocked,
@@ -21,9 +21,9 @@ from dask_operator.controllers.shared.conditions import (
     refused,
     writing_child,
 )
-from dask_operator.controllers.world import World
 from dask_operator.manifests import job as manifests
 from dask_operator.manifests.metadata import SPEC_HASH, annotations_with
+from dask_operator.resources.autoscaler import Autoscaler
 from dask_operator.resources.cluster import Cluster
 from dask_operator.resources.job import Job, JobStatus
 
@@ -32,17 +32,27 @@ SIDECAR_GRACE = 10.0
 
 
 class JobController(Controller[Job]):
-    def __init__(self, world: World) -> None:
-        super().__init__(world, world.jobs, world.job_queue)
+    """Makes a job's runner, cluster and autoscaler, and removes the cluster once the result is stored."""
+
+    def __init__(
+        self,
+        context: Context,
+        jobs: Cache[Job],
+        clusters: Cache[Cluster],
+        autoscalers: Cache[Autoscaler],
+        pods: Cache[Pod],
+    ) -> None:
+        super().__init__(context, jobs)
+        self._clusters, self._autoscalers, self._pods = clusters, autoscalers, pods
         self._blocked: dict[Key, Blocked] = {}
 
     def forget(self, key: Key) -> None:
         self._blocked.pop(key, None)
 
-    async def reconcile(self, job: Job) -> float:
-        job, now = await set_finalizer(self.cache, job, False), time.time()
+    async def reconcile(self, job: Job) -> Result:
+        job, now = await set_finalizer(self.cache, job, False), self.context.clock()
         if job.deleting:
-            return math.inf
+            return DONE
         if job.status.finished:
             return await self._clean_up(job, now)
         try:
@@ -53,7 +63,7 @@ class JobController(Controller[Job]):
             await self.statuses.write(
                 job, replace(job.status, job_status=job.status.job_status or "JobCreated", conditions=conditions)
             )
-            return math.inf
+            return DONE
 
         job = await self._record(job, now)
         if job.status.finished:
@@ -68,13 +78,13 @@ class JobController(Controller[Job]):
         retry_at = job.status.retry_time.timestamp() if job.status.retry_time else math.inf
         if job.key in self._blocked:
             retry_at = now + 2  # not with backoff: the active deadline must still be kept
-        return min(active_deadline(job, job.status), retry_at if retry_at > now else math.inf)
+        return Result(min(active_deadline(job, job.status), retry_at if retry_at > now else math.inf))
 
     def _runner(self, job: Job) -> Pod | None:
-        return owned_child(self.world.pods, manifests.runner_key(job.key), job)
+        return owned_child(self._pods, manifests.runner_key(job.key), job)
 
     def _cluster(self, job: Job) -> Cluster | None:
-        return owned_child(self.world.clusters, job.key, job)
+        return owned_child(self._clusters, job.key, job)
 
     async def _record(self, job: Job, now: float) -> Job:
         runner, cluster = self._runner(job), self._cluster(job)
@@ -89,12 +99,12 @@ class JobController(Controller[Job]):
         return await self.statuses.write(job, status)
 
     async def _provide(self, job: Job, now: float) -> None:
-        world, runner, cluster = self.world, self._runner(job), self._cluster(job)
+        runner, cluster = self._runner(job), self._cluster(job)
         if runner and runner.uid == job.status.dismissed_runner_uid:
             if not runner.deleting:
-                await world.pods.delete(runner)
+                await self._pods.delete(runner)
         elif runner:
-            await sync_metadata(world.pods, runner, manifests.runner_metadata(job))
+            await sync_metadata(self._pods, runner, manifests.runner_metadata(job))
         if job.spec.suspend:
             await self._remove_cluster(job)
             return
@@ -103,26 +113,26 @@ class JobController(Controller[Job]):
                 return
             await self._start_runner(job)
         with writing_child("spec.cluster"):
-            cluster = await self._ensure(world.clusters, cluster, manifests.job_cluster(job), job)
-            await sync_metadata(world.clusters, cluster, manifests.job_cluster_metadata(job))
+            cluster = await self._ensure(self._clusters, cluster, manifests.job_cluster(job), job)
+            await sync_metadata(self._clusters, cluster, manifests.job_cluster_metadata(job))
         await self._ensure_autoscaler(job, cluster)
 
     async def _start_runner(self, job: Job) -> None:
         """Before the cluster, whose workers could otherwise use up the quota that the runner needs."""
-        taken = self.world.clusters.get(job.key)
+        taken = self._clusters.get(job.key)
         if taken and not taken.is_controlled_by(job):
             # Says why, before a runner can start work on somebody else's cluster.
-            await create_child(self.world.api, self.world.clusters, manifests.job_cluster(job), job)
+            await create_child(self.context.api, self._clusters, manifests.job_cluster(job), job)
         try:
             with writing_child("spec.job"):
-                await create_child(self.world.api, self.world.pods, manifests.runner_pod(job), job)
+                await create_child(self.context.api, self._pods, manifests.runner_pod(job), job)
         except Blocked as blocked:
             if blocked.reason == "QuotaExceeded":
                 await self._remove_cluster(job)  # left from an earlier attempt
             raise
 
     async def _ensure_autoscaler(self, job: Job, cluster: Cluster) -> None:
-        autoscalers = self.world.autoscalers
+        autoscalers = self._autoscalers
         existing = owned_child(autoscalers, job.key, cluster)
         if job.spec.autoscaler and not cluster.deleting:
             with writing_child("spec.autoscaler"):
@@ -132,7 +142,7 @@ class JobController(Controller[Job]):
 
     async def _ensure(self, cache: Cache[T], child: T | None, manifest: Json, owner: Object) -> T:
         if child is None:
-            return await create_child(self.world.api, cache, manifest, owner)
+            return await create_child(self.context.api, cache, manifest, owner)
         wanted, stamped = manifest["metadata"]["annotations"][SPEC_HASH], child.metadata.annotations.get(SPEC_HASH)
         if stamped == wanted or child.deleting:
             return child
@@ -141,27 +151,27 @@ class JobController(Controller[Job]):
 
     async def _remove_cluster(self, job: Job) -> None:
         if (cluster := self._cluster(job)) and not cluster.deleting:
-            await self.world.clusters.delete(cluster)
+            await self._clusters.delete(cluster)
 
-    async def _clean_up(self, job: Job, now: float) -> float:
+    async def _clean_up(self, job: Job, now: float) -> Result:
         await self._remove_cluster(job)
         ended = job.status.end_time.timestamp() if job.status.end_time else job.created
         ttl = job.spec.ttl_seconds_after_finished
         expires_at = math.inf if ttl is None else ended + ttl
         if now >= expires_at:
             await self.cache.delete(job, if_unchanged=True)
-            return math.inf
+            return DONE
         runner = self._runner(job)
         if runner is None or runner.finished or runner.deleting or runner.spec.active_deadline_seconds == 1:
-            return expires_at
+            return Result(expires_at)
         if has_ended(job, runner) and now < ended + SIDECAR_GRACE:
-            return min(expires_at, ended + SIDECAR_GRACE)
+            return Result(min(expires_at, ended + SIDECAR_GRACE))
         if runner.running:
             # The kubelet stops the pod, and its logs stay.
-            await self.world.pods.patch(runner, {"spec": {"activeDeadlineSeconds": 1}})
+            await self._pods.patch(runner, {"spec": {"activeDeadlineSeconds": 1}})
         else:
-            await self.world.pods.delete(runner)
-        return expires_at
+            await self._pods.delete(runner)
+        return Result(expires_at)
 
 
 def _ready(job: Job, runner: Pod | None, cluster: Cluster | None, now: float) -> Condition:

@@ -9,7 +9,7 @@ from dask_autoscaler.kube.resources import DEPLOYMENTS, T
 from dask_autoscaler.model.objects import Deployment, Json, Key, Object, Untyped
 from dask_operator.controllers.shared.conditions import Blocked
 from dask_operator.manifests.adoption import adoption_stamp
-from dask_operator.manifests.metadata import metadata_change
+from dask_operator.manifests.metadata import SPEC_HASH, metadata_change
 from dask_operator.resources.cluster import CLUSTERS, Cluster
 from dask_operator.resources.common import ChildMetadata, as_json
 
@@ -47,13 +47,17 @@ async def sync_metadata(cache: Cache[T], child: T, wanted: ChildMetadata, fixed:
     return await cache.patch(child, change) if change else child
 
 
-async def adopt_deployment(
-    api: Api, cache: Cache[Deployment], deployment: Deployment, spec_hash: str, pod_spec: Json
-) -> Deployment:
-    """Stamp a Deployment that dask-kubernetes made as current, so that taking over restarts nothing."""
-    whole = await api.get(DEPLOYMENTS.read_as(Untyped), deployment.key)
-    live = whole.spec["template"]["spec"] if whole else pod_spec
-    return await cache.patch(deployment, adoption_stamp(spec_hash, pod_spec, live))
+async def keep_deployment(
+    api: Api, cache: Cache[Deployment], deployment: Deployment, spec_hash: str, pod_spec: Json, wanted: ChildMetadata
+) -> None:
+    """Give it one replica and its metadata. One that dask-kubernetes made is stamped as current, and not restarted."""
+    if SPEC_HASH not in deployment.metadata.annotations:
+        whole = await api.get(DEPLOYMENTS.read_as(Untyped), deployment.key)
+        live = whole.spec["template"]["spec"] if whole else pod_spec
+        await cache.patch(deployment, adoption_stamp(spec_hash, pod_spec, live))
+    if deployment.spec.replicas != 1:
+        await cache.patch(deployment, {"spec": {"replicas": 1}})
+    await sync_metadata(cache, deployment, wanted)
 
 
 async def set_finalizer(cache: Cache[T], target: T, wanted: bool) -> T:
@@ -84,11 +88,15 @@ def find_cluster(clusters: Cache[Cluster], member: Object, name: str) -> Cluster
     if cluster is None:
         message = f"there is no DaskCluster {name!r} in this namespace: create it, or correct spec.cluster"
         raise Blocked("ClusterNotFound", message)
-    owners = member.metadata.owner_references
-    outlived = any(each.kind == CLUSTERS.kind and each.name == name and each.uid != cluster.uid for each in owners)
-    if outlived or (cluster.deleting and not is_lingering(cluster)):
+    if has_outlived(member, cluster) or (cluster.deleting and not is_lingering(cluster)):
         raise Blocked("Waiting", f"its DaskCluster {name} has been deleted")
     return cluster
+
+
+def has_outlived(member: Object, cluster: Cluster) -> bool:
+    """Whether it belongs to an earlier cluster of this name."""
+    owners = member.metadata.owner_references
+    return any((each.kind, each.name) == (CLUSTERS.kind, cluster.name) and each.uid != cluster.uid for each in owners)
 
 
 def is_lingering(cluster: Cluster) -> bool:

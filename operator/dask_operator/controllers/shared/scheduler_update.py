@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable
 
+from dask_autoscaler.model.load import Load
 from dask_autoscaler.model.objects import Deployment, Pod, PodSpec
-from dask_autoscaler.model.snapshot import Load, Outage, Snapshot
+from dask_autoscaler.model.snapshot import Outage, Snapshot
 from dask_autoscaler.retirement.situation import LIFO_AFTER
 from dask_operator.manifests.metadata import SPEC_HASH
 from dask_operator.manifests.scheduler import scheduler_hash
@@ -32,7 +33,7 @@ def is_broken(pod: Pod | None, outage: Outage | None, now: float) -> bool:
     return stopped or (now >= outage.since + LIFO_AFTER and (outage.down or not pod.ready))
 
 
-def objection_to_replacing(policy: str, snapshot: Snapshot | None, load: Load | None) -> str:
+def blocker_to_replacing(policy: str, snapshot: Snapshot | None, load: Load | None) -> str:
     if snapshot is None:
         return "it does not answer, and may have work"
     if snapshot.busy:

@@ -4,17 +4,18 @@ import logging
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
+from functools import partial
 
 import anyio
 from anyio.abc import TaskGroup
 
-from dask_autoscaler.kube.api import Api
 from dask_autoscaler.kube.portforward import LOOPBACK, forward_port, shares_network_with
 from dask_autoscaler.model.objects import Key, Pod
 from dask_autoscaler.model.snapshot import Transport
-from dask_autoscaler.runtime.metrics import Metrics
+from dask_autoscaler.runtime.metrics import Series
 from dask_autoscaler.scheduler.endpoint import Endpoint
 from dask_autoscaler.scheduler.monitor import Monitor
+from dask_operator.controllers.shared.base import Context
 from dask_operator.controllers.shared.certificates import NoCertificate, read_client_certificate
 from dask_operator.manifests.ports import SchedulerPorts, scheduler_ports
 from dask_operator.resources.cluster import Cluster
@@ -34,38 +35,41 @@ class _Route:
 
 
 @dataclass
-class Link:
+class _Link:
     monitor: Monitor
-    metrics: Metrics
-    # The scheduler's pod, unless it has none or that is terminating.
-    pod: Pod | None = None
+    metrics: Series
     route: _Route | None = None
     connection: anyio.CancelScope = field(default_factory=anyio.CancelScope)
 
 
 class Schedulers:
+    """Everything that talks to one scheduler runs in one scope, which ends when its pod does and lets no error out."""
+
     def __init__(
-        self, api: Api, access: str, tasks: TaskGroup, on_change: Callable[[Key], None], on_load: Callable[[Key], None]
+        self,
+        context: Context,
+        access: str,
+        tasks: TaskGroup,
+        on_change: Callable[[Key], None],
+        on_load: Callable[[Key], None],
     ) -> None:
-        self._api, self._access, self._tasks = api, access, tasks
+        self._api, self._clock, self._access, self._tasks = context.api, context.clock, access, tasks
         self._on_change, self._on_load = on_change, on_load
-        self._links: dict[Key, Link] = {}
+        self._links: dict[Key, _Link] = {}
         self._connected = 0
 
-    def get(self, cluster: Key) -> Link | None:
+    def get(self, cluster: Key) -> Monitor | None:
         """None until the cluster's controller has first looked at it."""
-        return self._links.get(cluster)
+        link = self._links.get(cluster)
+        return link.monitor if link else None
 
-    def point(self, cluster: Cluster, pod: Pod | None) -> Link:
+    def point(self, cluster: Cluster, pod: Pod | None) -> Monitor:
         key = cluster.key
         if (link := self._links.get(key)) is None:
-            metrics = Metrics(*key)
-            monitor = Monitor(
-                metrics, lambda: self._on_change(key), lambda: self._on_load(key), lambda: self._connected
-            )
-            link = self._links[key] = Link(monitor, metrics)
+            metrics, callbacks = Series(*key), (partial(self._on_change, key), partial(self._on_load, key))
+            link = self._links[key] = _Link(Monitor(metrics, self._clock, *callbacks, lambda: self._connected), metrics)
             self._on_change(key)
-        link.pod, route = pod, _route_to(cluster, pod)
+        route = _route_to(cluster, pod)
         if route != link.route:
             link.connection.cancel()
             if link.route:
@@ -75,16 +79,13 @@ class Schedulers:
                 self._tasks.start_soon(self._connect, link.monitor, route, link.connection)
         if route is None:
             link.monitor.lose("its pod is not running" if pod else "it has no pod", down=True)
-        return link
+        return link.monitor
 
     def forget(self, cluster: Key) -> None:
         if link := self._links.pop(cluster, None):
             link.connection.cancel()
+            link.monitor.lose("its cluster was deleted", down=True)
             link.metrics.forget()
-
-    def forget_all(self) -> None:
-        for cluster in list(self._links):
-            self.forget(cluster)
 
     async def _connect(self, monitor: Monitor, route: _Route, scope: anyio.CancelScope) -> None:
         self._connected += 1
@@ -95,9 +96,9 @@ class Schedulers:
                 except NoCertificate as error:
                     monitor.lose(str(error))
                     await anyio.sleep(SECRET_RETRY)
-                except Exception as error:  # whatever one tenant's scheduler provokes must not stop the rest
-                    logger.exception("monitoring the scheduler in pod %s failed", route.pod)
-                    monitor.lose(f"monitoring it failed: {error!r}")
+                except Exception as error:  # one tenant's ports or Secret must not stop the rest
+                    logger.exception("connecting to the scheduler in pod %s failed", route.pod)
+                    monitor.lose(f"connecting to it failed: {error!r}")
                     await anyio.sleep(SECRET_RETRY)
         self._connected -= 1
 
@@ -114,7 +115,7 @@ class Schedulers:
             tasks.start_soon(monitor.follow, Endpoint(host, comm, dashboard, route.ports.http_prefix, tls))
             if tls:
                 await anyio.sleep(SECRET_REREAD)
-                while monitor.snapshot and monitor.snapshot.transport is Transport.RPC:  # noqa: ASYNC110
+                while (snapshot := monitor.view.snapshot) and snapshot.transport is Transport.RPC:  # noqa: ASYNC110
                     await anyio.sleep(SECRET_REREAD)
                 tasks.cancel_scope.cancel()
 

@@ -1,50 +1,100 @@
-"""The DaskWorkerGroup controller: the only one that creates, drains or deletes workers."""
+"""The DaskWorkerGroup controller: the only one that sizes a group, and creates, drains or deletes its workers."""
 
 import math
-import time
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 
-from dask_autoscaler.model.drain import DrainPolicy
+from msgspec.structs import replace
+
+from dask_autoscaler.engine.engine import Engine
+from dask_autoscaler.engine.values import Assignment, Autoscaling, Report
+from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.model.objects import Key
-from dask_autoscaler.model.worker_pod import Goal, Wish
-from dask_autoscaler.retirement.drainer import RECHECK_INTERVAL, Drainer, Order
-from dask_autoscaler.retirement.headcount import take_headcount
-from dask_autoscaler.runtime.concurrency import for_each
-from dask_autoscaler.runtime.metrics import Metrics
-from dask_autoscaler.sizing.census import ARRIVAL_POLL_INTERVAL, Census
-from dask_operator.controllers.group_state import Governor, GroupState
-from dask_operator.controllers.shared.base import PROBLEM_RECHECK, Controller
-from dask_operator.controllers.shared.children import find_cluster, join_cluster, owned_child, set_finalizer
+from dask_autoscaler.model.policy import SizingPolicy
+from dask_autoscaler.model.settings import InvalidSetting
+from dask_autoscaler.model.shape import shape_from_spec
+from dask_autoscaler.runtime.metrics import Series
+from dask_autoscaler.runtime.queue import DONE, Result
+from dask_autoscaler.runtime.reporter import GroupReporter
+from dask_autoscaler.scheduler.monitor import Monitor
+from dask_autoscaler.scheduler.port import SchedulerPort
+from dask_autoscaler.sizing.demand import Pool
+from dask_operator.controllers.shared.autoscalers import active_autoscalers
+from dask_operator.controllers.shared.base import DEBOUNCE, PROBLEM_RECHECK, Context, Controller
+from dask_operator.controllers.shared.children import find_cluster, join_cluster, set_finalizer
 from dask_operator.controllers.shared.conditions import Blocked, checking_spec
 from dask_operator.controllers.shared.scheduler_update import awaits_scheduler
-from dask_operator.controllers.shared.schedulers import Link
 from dask_operator.controllers.shared.stuck_pods import StuckPods
-from dask_operator.controllers.workergroup import status as group_status
-from dask_operator.controllers.workergroup.children import Children, Roster
+from dask_operator.controllers.shared.summaries import GroupSummary, SizingSummary
+from dask_operator.controllers.shared.workloads import Workloads
 from dask_operator.controllers.workergroup.fleet import GroupFleet
-from dask_operator.controllers.workergroup.published_target import PublishedWish
+from dask_operator.controllers.workergroup.observe import deployments_of
+from dask_operator.controllers.workergroup.published_target import PublishedTarget
+from dask_operator.controllers.workergroup.status import describe_group, describe_refusal, stored_request
 from dask_operator.controllers.workergroup.workers import GroupWorkers
-from dask_operator.controllers.world import DEBOUNCE, World
 from dask_operator.manifests.metadata import identity
-from dask_operator.manifests.scheduler import scheduler_key
 from dask_operator.manifests.workers import WorkerTemplate
+from dask_operator.options import Options
+from dask_operator.resources.autoscaler import AUTOSCALERS, Autoscaler
 from dask_operator.resources.cluster import CLUSTERS, Cluster
 from dask_operator.resources.job import JOBS
-from dask_operator.resources.workergroup import WorkerGroup, WorkerGroupStatus, WorkerPolicy
+from dask_operator.resources.workergroup import WorkerGroup, WorkerPolicy
+
+
+@dataclass(frozen=True)
+class _Parts:
+    """What lasts from one of a group's passes to the next."""
+
+    scheduler: SchedulerPort
+    engine: Engine
+    workers: GroupWorkers
+    metrics: Series
 
 
 class WorkerGroupController(Controller[WorkerGroup]):
-    def __init__(self, world: World) -> None:
-        super().__init__(world, world.groups, world.group_queue)
-        self._children = Children(world.deployments, world.replica_sets, world.pods)
-        self._stuck_pods = StuckPods(world)
+    """Runs the engine's pass for each group, and tells the other controllers of it through `summary_of`."""
+
+    def __init__(
+        self,
+        context: Context,
+        groups: Cache[WorkerGroup],
+        clusters: Cache[Cluster],
+        autoscalers: Cache[Autoscaler],
+        workloads: Workloads,
+        monitor_of: Callable[[Key], Monitor | None],
+        stuck_pods: StuckPods,
+        options: Options,
+        on_summary: Callable[[WorkerGroup, GroupSummary | None, GroupSummary], None],
+    ) -> None:
+        super().__init__(context, groups)
+        self._clusters, self._autoscalers, self._workloads = clusters, autoscalers, workloads
+        self._monitor_of, self._stuck_pods, self._options, self._on_summary = (
+            monitor_of,
+            stuck_pods,
+            options,
+            on_summary,
+        )
+        self._parts: dict[Key, _Parts] = {}
+        self._summaries: dict[Key, GroupSummary] = {}
+
+    def summary_of(self, group: Key) -> GroupSummary | None:
+        return self._summaries.get(group)
+
+    def wake(self, group: Key, *, urgent: bool = False) -> None:
+        """A pass costs time in proportion to the group, so the changes to a large one are debounced for longer."""
+        summary = self._summaries.get(group)
+        size = summary and summary.status and summary.status.replicas
+        self.queue.debounce(group, (size or 0) / 2000 + (DEBOUNCE if summary and not urgent else 0))
 
     def forget(self, key: Key) -> None:
-        if state := self.world.group_states.pop(key, None):
-            state.metrics.forget()
+        self._summaries.pop(key, None)
+        if parts := self._parts.pop(key, None):
+            parts.scheduler.close()
+            parts.metrics.forget()
 
-    async def reconcile(self, group: WorkerGroup) -> float:
+    async def reconcile(self, group: WorkerGroup) -> Result:
         try:
             cluster = self._cluster_of(group)
             with checking_spec():
@@ -53,135 +103,135 @@ class WorkerGroupController(Controller[WorkerGroup]):
                 spec_hash = template.spec_hash
         except Blocked as blocked:
             await set_finalizer(self.cache, group, False)
-            self._report_refusal(group, blocked)
-            return math.inf
-        if (link := self.world.schedulers.get(cluster.key)) is None:
-            return math.inf
-        if group.deleting and (link.pod is None or "orphan" in group.metadata.finalizers):
+            self._publish(group, GroupSummary(describe_refusal(len(deployments_of(group, self._workloads)), blocked)))
+            return DONE
+        if (monitor := self._monitor_of(cluster.key)) is None:
+            return DONE  # the cluster's controller wakes us once it has looked
+        has_scheduler = self._workloads.scheduler_pod(cluster) is not None
+        if group.deleting and (not has_scheduler or "orphan" in group.metadata.finalizers):
             await set_finalizer(self.cache, group, False)
-            return math.inf
+            return DONE
         if not group.deleting:
             group = await join_cluster(self.cache, group, cluster, identity(cluster.name, "workergroup"))
+
+        parts = self._parts_of(group, monitor)
+        assignment, autoscaler = self._assign(cluster, group, policy)
         held = self._awaits_scheduler(cluster, group, policy)
-        template = template if group is template.group else replace(template, group=group)
-        return await self._run_pass(template, policy, link, None if held else spec_hash)
-
-    async def _run_pass(
-        self, template: WorkerTemplate, policy: WorkerPolicy, link: Link, spec_hash: str | None
-    ) -> float:
-        group, now = template.group, time.time()
-        state, monitor = self._state_of(group), link.monitor
-        governor = self._governor_of(group, state)
-        goal, drain_policy = self._goal(group, policy, governor, now)
-
-        roster = self._children.roster(group, spec_hash, monitor.snapshot, now)
-        state.census.take(roster.members, policy.pod, monitor.snapshot, now)
-        to_add = self._pods_to_add(template.cluster, roster, goal, link)
-        fleet, workers = (
-            GroupFleet(self.world, group, roster, governor),
-            GroupWorkers(self.world, template, state, roster),
+        for_job = cluster.controller is not None and cluster.controller.kind == JOBS.kind
+        fleet = GroupFleet(
+            api=self.context.api,
+            groups=self.cache,
+            workloads=self._workloads,
+            workers=parts.workers,
+            template=template,
+            group=group,
+            policy=policy,
+            spec_hash=None if held else spec_hash,
+            autoscaler=None if autoscaler and autoscaler.spec.recommends_only else autoscaler,
+            may_add=has_scheduler or not for_job,  # workers must not use up the quota that a job's scheduler needs
         )
-        await state.drainer.step(fleet, roster.members, goal, drain_policy, monitor)
-        await for_each(roster.vacated, self.world.deployments.delete)  # first, to free their quota
-        blocked, next_batch_at = None, math.inf
-        try:
-            next_batch_at = await workers.add(to_add, now)
-            await workers.tend()
-        except Blocked as error:
-            blocked = error
-        notify = partial(self.notify, group)
-        again_at = min(
-            next_batch_at, await self._stuck_pods.replace(workers.pods(), policy.pending_timeout, notify, now)
-        )
-        await self._keep_finalizer(group, roster, link)
+        report = await parts.engine.run_pass(fleet, assignment, self._reporter(group, autoscaler, parts.metrics))
+        upkeep = await self._keep_up(fleet, report, has_scheduler)
 
-        state.census.refusal = blocked.reason if blocked else ""
-        state.census.publish(goal.wish.size if goal.wish else goal.replicas)
-        if not monitor.asking:  # just after our own start, the stored status knows more than we do
-            status = group_status.describe(template, state, roster, monitor, spec_hash is None, blocked)
-            self._report(group, state, status)
-        if monitor.snapshot and state.census.expects_arrival(now):
-            monitor.refresh(group.key, partial(self.world.wake_group, group.key), ARRIVAL_POLL_INTERVAL)
-        if blocked:
-            blocked.retry_if_worthwhile()
-        if state.drainer.active:
-            return min(again_at, now + RECHECK_INTERVAL)
-        return min(again_at, now + PROBLEM_RECHECK if state.census.problem else math.inf)
+        deployments = deployments_of(group, self._workloads).values()
+        status = describe_group(template, report, deployments, held, parts.workers.blocked)
+        pool = Pool.of(group.name, report.stats.shape, report.pods, group.is_default)
+        summary = GroupSummary(None if report.scheduler.asking else status, pool, _sizing_summary(autoscaler, report))
+        self._publish(fleet.group, summary)
+        if parts.workers.blocked:
+            parts.workers.blocked.retry_if_worthwhile()
+        recheck_at = self.context.clock() + PROBLEM_RECHECK if report.problem else math.inf
+        return min(Result(report.requeue_at), Result(recheck_at), upkeep)
 
     def _cluster_of(self, group: WorkerGroup) -> Cluster:
         for owner in group.metadata.owner_references:
             if owner.kind == CLUSTERS.kind and owner.name != group.spec.cluster:
                 fix = f"set spec.cluster back to {owner.name}, and create another group for {group.spec.cluster}"
                 raise Blocked("ClusterChanged", f"workers cannot move between clusters: {fix}")
-        return find_cluster(self.world.clusters, group, group.spec.cluster)
+        return find_cluster(self._clusters, group, group.spec.cluster)
 
     def _awaits_scheduler(self, cluster: Cluster, group: WorkerGroup, policy: WorkerPolicy) -> bool:
-        scheduler = owned_child(self.world.deployments, scheduler_key(cluster.key), cluster)
-        running = (each.spec.template.spec for each in self.world.deployments.under(group.uid))
-        return awaits_scheduler(cluster, scheduler, policy.pod, running)
+        running = (each.spec.template.spec for each in self._workloads.deployments.under(group.uid))
+        return awaits_scheduler(cluster, self._workloads.scheduler_deployment(cluster), policy.pod, running)
 
-    def _state_of(self, group: WorkerGroup) -> GroupState:
-        if group.key not in self.world.group_states:
-            metrics = Metrics(group.namespace, group.spec.cluster, group.name)
-            drainer = Drainer(
-                self.world.tasks, metrics, partial(self.notify, group), partial(self.queue.add, group.key)
+    def _parts_of(self, group: WorkerGroup, monitor: Monitor) -> _Parts:
+        parts = self._parts.get(group.key)
+        if parts is None or parts.scheduler.monitor is not monitor:
+            self.forget(group.key)
+            scheduler = SchedulerPort(monitor, partial(self.queue.add, group.key), self.queue.stepping_aside)
+            parts = self._parts[group.key] = _Parts(
+                scheduler,
+                Engine(scheduler, self.context.clock, stored_request(group)),
+                GroupWorkers(self.context, self._workloads, self._options),
+                Series(group.namespace, group.spec.cluster, group.name),
             )
-            if order := group.status.order:
-                drainer.order = Order(order.replicas, order.since.timestamp())
-            self.world.group_states[group.key] = GroupState(metrics, Census(metrics), drainer)
-        return self.world.group_states[group.key]
+        return parts
 
-    def _governor_of(self, group: WorkerGroup, state: GroupState) -> Governor | None:
-        """The autoscaler's controller may not yet have seen that it was deleted or edited."""
-        governor = state.governor
-        current = governor and self.world.autoscalers.get(governor.autoscaler.key)
-        if governor and current and current.uid == governor.autoscaler.uid and not current.deleting:
-            return governor if current.group_key == group.key and not current.spec.recommends_only else None
-        return None
-
-    def _goal(
-        self, group: WorkerGroup, policy: WorkerPolicy, governor: Governor | None, now: float
-    ) -> tuple[Goal, DrainPolicy]:
+    def _assign(
+        self, cluster: Cluster, group: WorkerGroup, policy: WorkerPolicy
+    ) -> tuple[Assignment, Autoscaler | None]:
         if group.deleting:
-            return Goal(0), replace(policy.drain, lifo=True)  # deletion must come to an end
-        goal = Goal(group.spec.worker.replicas, None, policy.max_surge, policy.max_unavailable)
-        if governor and governor.sizer.decision:
-            return replace(goal, wish=governor.sizer.decision.wish), governor.autoscaler.spec.drain_policy(policy.drain)
-        if any(each.is_sizing(group.key) for each in self.world.autoscalers.under(group.cluster_key)):
-            # We have only just started. Until it has decided, its drains go on and no new one begins.
-            return replace(goal, wish=Wish(goal.replicas, goal.replicas, needed=0)), policy.drain
-        if published := PublishedWish.standing_on(group, now):
-            return replace(goal, wish=published.wish), published.drain_policy(policy.drain)
-        return goal, policy.drain
+            return Assignment(group.name, replace(policy.drain, lifo=True)), None  # deletion must come to an end
+        active = active_autoscalers(self._autoscalers, cluster)
+        autoscaler, autoscaling = None, None
+        if own := active.pop(group.key, None):
+            autoscaler, sizing = own
+            autoscaling = Autoscaling(autoscaler.uid, sizing, list(self._other_pools(cluster, active)))
+            if not sizing.recommends_only:
+                return Assignment(group.name, autoscaler.spec.drain_policy(policy.drain), autoscaling), autoscaler
+        if published := PublishedTarget.standing_on(group, self.context.clock()):
+            return Assignment(
+                group.name, published.drain_policy(policy.drain), autoscaling, published.target
+            ), autoscaler
+        return Assignment(group.name, policy.drain, autoscaling), autoscaler
 
-    def _pods_to_add(self, cluster: Cluster, roster: Roster, goal: Goal, link: Link) -> int:
-        owner = cluster.controller
-        if owner and owner.kind == JOBS.kind and link.pod is None:
-            return 0  # workers must not use up the quota that a job's scheduler needs
-        to_add = take_headcount(roster.members, goal).to_add
-        if link.monitor.snapshot is None:
-            # Without the scheduler there is no telling which drains could be called off.
-            to_add -= sum(not member.staying for member in roster.members)
-        return max(to_add, 0)
+    def _other_pools(self, cluster: Cluster, active: Mapping[Key, tuple[Autoscaler, SizingPolicy]]) -> Iterator[Pool]:
+        """From the specs where need be: work must not land on one group for want of another's first pass."""
+        for key, (_, sizing) in active.items():
+            group, summary = self.cache.get(key), self._summaries.get(key)
+            if group is None or group.deleting or group.cluster_key != cluster.key or sizing.recommends_only:
+                continue
+            if summary is None:
+                with suppress(InvalidSetting):
+                    yield Pool.of(group.name, shape_from_spec(group.policy().pod), (), group.is_default).under(sizing)
+            elif summary.pool:
+                yield summary.pool.under(sizing)
 
-    async def _keep_finalizer(self, group: WorkerGroup, roster: Roster, link: Link) -> None:
-        """Held only while there is something to drain, so that it is seldom there to be in anyone's way.
+    def _reporter(self, group: WorkerGroup, autoscaler: Autoscaler | None, metrics: Series) -> GroupReporter:
+        on_group = partial(self.notify, group)
+        on_autoscaler = partial(self.context.recorder.post, AUTOSCALERS, autoscaler) if autoscaler else on_group
+        return GroupReporter(metrics, on_autoscaler, on_group)
 
-        The default group never has it: it comes straight back, and its old pods hand over to the new ones.
-        """
-        drainable = link.pod is not None and any(member.running for member in roster.members)
+    async def _keep_up(self, fleet: GroupFleet, report: Report, has_scheduler: bool) -> Result:
+        """What a group needs besides its size: its children's metadata, stuck pods replaced, and its finalizer."""
+        group, deployments = fleet.group, deployments_of(fleet.group, self._workloads)
+        children = [(deployments[pod.uid], pod.objects) for pod in report.pods if pod.uid in deployments]
+        next_batch = await fleet.workers.finish_pass(fleet.template, children)
+        pods = ((deployment, pod) for deployment, objects in children for pod in objects)
+        next_stuck = await self._stuck_pods.replace(pods, fleet.policy.pending_timeout, partial(self.notify, group))
+        # The finalizer is held only while there is something to drain, so that it is seldom in anyone's way.
+        # The default group never has it: that comes straight back, and its old pods hand over to the new ones.
         if current := self.cache.get(group.key):
+            drainable = has_scheduler and any(pod.running for pod in report.pods)
             await set_finalizer(self.cache, current, drainable and not group.is_default)
+        return min(next_batch, next_stuck)
 
-    def _report_refusal(self, group: WorkerGroup, blocked: Blocked) -> None:
-        status = group_status.describe_refusal(len(self.world.deployments.under(group.uid)), blocked)
-        self._report(group, self.world.group_states.get(group.key), status)
+    def _publish(self, group: WorkerGroup, summary: GroupSummary) -> None:
+        if summary.status:
+            self.statuses.publish(group, summary.status)
+        before, self._summaries[group.key] = self._summaries.get(group.key), summary
+        if summary != before:
+            self._on_summary(group, before, summary)
 
-    def _report(self, group: WorkerGroup, state: GroupState | None, status: WorkerGroupStatus) -> None:
-        self.statuses.publish(group, status)
-        # All that the cluster reads of a group is in its status.
-        if state is None or state.status != status:
-            self.world.cluster_queue.debounce(group.cluster_key, DEBOUNCE)
-        if state:
-            state.status = status
-        self.world.wake_autoscalers(group.cluster_key)
+
+def _sizing_summary(autoscaler: Autoscaler | None, report: Report) -> SizingSummary | None:
+    """None until the scheduler has been asked: just after our own start, the stored status knows more than we do."""
+    scheduler = report.scheduler
+    if (
+        autoscaler is None
+        or report.decision is None
+        or not (scheduler.load or scheduler.outage or scheduler.load_failure)
+    ):
+        return None
+    made_for = (autoscaler.uid, autoscaler.metadata.generation)
+    return SizingSummary(made_for, report.replicas, report.decision, report.explanation)

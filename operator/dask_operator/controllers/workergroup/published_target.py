@@ -4,31 +4,36 @@ from datetime import datetime
 
 import msgspec
 
+from dask_autoscaler.model.goal import ScaleDownTarget
 from dask_autoscaler.model.objects import Object
 from dask_autoscaler.model.settings import DrainSettings, InvalidSetting
-from dask_autoscaler.model.worker_pod import Wish
 
-WISH_ANNOTATION = "autoscaler.dask.org/wish"
+TARGET_ANNOTATION = "autoscaler.dask.org/wish"
 
 
-class PublishedWish(DrainSettings, frozen=True, kw_only=True):
+class PublishedTarget(DrainSettings, frozen=True, kw_only=True):
+    """A scale-down target, and the settings to drain by."""
+
     size: int
     size_with_results: int
     needed: int
+    maximum: int = 0
     # It lapses unless renewed, so that a sidecar that has gone leaves the size as it is.
     until: datetime
 
     @property
-    def wish(self) -> Wish:
-        return Wish(max(self.size, 0), max(self.size_with_results, 0), max(self.needed, 0))
+    def target(self) -> ScaleDownTarget:
+        return ScaleDownTarget(
+            *(max(each, 0) for each in (self.size, self.size_with_results, self.needed, self.maximum))
+        )
 
     def annotation(self) -> str:
         return msgspec.json.encode(self).decode()
 
     @classmethod
-    def standing_on(cls, group: Object, now: float) -> "PublishedWish | None":
+    def standing_on(cls, group: Object, now: float) -> "PublishedTarget | None":
         try:
-            published = msgspec.json.decode(group.metadata.annotations[WISH_ANNOTATION], type=cls)
+            published = msgspec.json.decode(group.metadata.annotations[TARGET_ANNOTATION], type=cls)
             published.drain_policy()
         except (KeyError, msgspec.DecodeError, InvalidSetting):
             return None

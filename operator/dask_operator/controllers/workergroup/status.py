@@ -1,11 +1,14 @@
 """A worker group's status, derived in full from one pass."""
 
+from collections.abc import Collection, Iterable
+
+from dask_autoscaler.engine.values import Report
 from dask_autoscaler.model.drain import Cause
-from dask_autoscaler.model.objects import Condition, instant
+from dask_autoscaler.model.goal import Request
+from dask_autoscaler.model.objects import Condition, Deployment, find_condition, instant
 from dask_autoscaler.model.text import count, plain
-from dask_autoscaler.model.worker_pod import Member
-from dask_autoscaler.scheduler.monitor import Monitor
-from dask_operator.controllers.group_state import GroupState
+from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_autoscaler.retirement.phases import Limit, rules_for
 from dask_operator.controllers.shared.conditions import (
     Blocked,
     accepted,
@@ -14,97 +17,120 @@ from dask_operator.controllers.shared.conditions import (
     pods_healthy,
     refused,
 )
-from dask_operator.controllers.workergroup.children import Roster
 from dask_operator.manifests.adoption import has_ignored_edits
 from dask_operator.manifests.metadata import group_selector
 from dask_operator.manifests.workers import WorkerTemplate
-from dask_operator.resources.workergroup import MOST_PODS_REPORTED, OrderStatus, PodReport, WorkerGroupStatus
+from dask_operator.resources.workergroup import (
+    MOST_PODS_REPORTED,
+    OrderStatus,
+    PodReport,
+    WorkerGroup,
+    WorkerGroupStatus,
+)
 
 
 def describe_refusal(deployments: int, blocked: Blocked) -> WorkerGroupStatus:
     return WorkerGroupStatus(replicas=deployments, conditions=(accepted(blocked), refused("WorkersReady", blocked)))
 
 
-def describe(
+def describe_group(
     template: WorkerTemplate,
-    state: GroupState,
-    roster: Roster,
-    monitor: Monitor,
+    report: Report,
+    deployments: Collection[Deployment],
     awaits_scheduler: bool,
     blocked: Blocked | None,
 ) -> WorkerGroupStatus:
-    group, order = template.group, state.drainer.order
-    reports = _pod_reports(state, monitor)
+    pods = _pod_reports(report)
     return WorkerGroupStatus(
-        replicas=len(roster.deployments),
-        joined_replicas=state.census.joined,
-        selector=group_selector(group.name),
-        order=OrderStatus(order.replicas, instant(order.since)) if order else None,
-        pods=tuple(reports[:MOST_PODS_REPORTED]),
+        replicas=len(deployments),
+        joined_replicas=report.joined,
+        selector=group_selector(template.group.name),
+        order=_order(report),
+        pods=tuple(pods[:MOST_PODS_REPORTED]),
         conditions=(
             accepted(blocked),
-            _workers_ready(group.spec.worker.replicas, state, monitor, blocked),
-            pods_healthy(state.census.problem),
-            _up_to_date(template, state, roster, awaits_scheduler, blocked),
-            _draining(state, reports),
+            _workers_ready(report, blocked),
+            pods_healthy(report.problem),
+            _up_to_date(template, report, deployments, awaits_scheduler, blocked),
+            _draining(report, pods),
         ),
     )
 
 
-def _workers_ready(wanted: int, state: GroupState, monitor: Monitor, blocked: Blocked | None) -> Condition:
-    census = state.census
-    if census.joined + sum(member.cause is Cause.IDLE for member in census.members) >= wanted:
+def stored_request(group: WorkerGroup) -> Request | None:
+    """The one that a predecessor was carrying out, unless the spec has changed since."""
+    status = group.status
+    if status.order is None or status.observed_generation != group.metadata.generation:
+        return None
+    cause = Cause.ORDER if (status.replicas or 0) > status.order.replicas + group.policy().max_surge else Cause.ROLLOUT
+    outdated = find_condition(status.conditions, "UpToDate")
+    rolling = outdated is not None and outdated.reason in ("RollingOut", "RolloutStalled")
+    return Request(cause if rolling else Cause.ORDER, status.order.replicas, status.order.since.timestamp())
+
+
+def _order(report: Report) -> OrderStatus | None:
+    drains = (pod.drain for pod in report.pods if pod.drain and not pod.drain.called_off)
+    begun = (drain.since for drain in drains if rules_for(drain.cause).limit is Limit.DRAIN_TIMEOUT)
+    since = report.request.since if report.request else max(begun, default=None)
+    return None if since is None else OrderStatus(report.replicas, instant(since))
+
+
+def _workers_ready(report: Report, blocked: Blocked | None) -> Condition:
+    if report.joined + sum(pod.cause is Cause.IDLE for pod in report.pods) >= report.replicas:
         return condition("WorkersReady", True, "AllJoined")
     if blocked:
         return refused("WorkersReady", blocked)
-    if problem := census.problem:
+    if problem := report.problem:
         return condition("WorkersReady", False, problem.reason, problem.message)
-    if monitor.snapshot is None:
+    if report.scheduler.snapshot is None:
         return condition("WorkersReady", False, "SchedulerUnavailable", "the scheduler does not answer")
-    return condition("WorkersReady", False, "Starting", f"{census.joined} of {count(wanted, 'pod')} have joined")
+    return condition(
+        "WorkersReady", False, "Starting", f"{report.joined} of {count(report.replicas, 'pod')} have joined"
+    )
 
 
 def _up_to_date(
-    template: WorkerTemplate, state: GroupState, roster: Roster, awaits_scheduler: bool, blocked: Blocked | None
+    template: WorkerTemplate,
+    report: Report,
+    deployments: Iterable[Deployment],
+    awaits_scheduler: bool,
+    blocked: Blocked | None,
 ) -> Condition:
     if awaits_scheduler:
         message = "the workers' image changed with the scheduler's, which must be replaced first"
         return condition("UpToDate", False, "WaitingForScheduler", message)
-    members = state.census.members
-    if outdated := sum(member.outdated for member in members):
+    if outdated := sum(pod.outdated for pod in report.pods):
         progress = f"{count(outdated, 'pod')} still to replace"
-        problems = (each.problem for each in members if not each.outdated and not each.joined and each.problem)
-        problem = next(problems, None)
+        problem = next((pod.problem for pod in report.pods if pod.problem and not (pod.outdated or pod.joined)), None)
         if cause := blocked or (problem and f"{problem.reason}: {problem.message}"):
             return condition("UpToDate", False, "RolloutStalled", f"{progress}; correct or revert the spec: {cause}")
         return condition("UpToDate", False, "RollingOut", progress)
-    if any(has_ignored_edits(each, template.spec_hash) for each in roster.deployments.values()):
+    if any(has_ignored_edits(each, template.spec_hash) for each in deployments):
         return ignored_edits("a worker pod")
     return condition("UpToDate", True, "UpToDate")
 
 
-def _draining(state: GroupState, reports: list[PodReport]) -> Condition:
-    leaving = [report for report in reports if report.state == "Draining"]
-    if leaving:
+def _draining(report: Report, pods: list[PodReport]) -> Condition:
+    if leaving := [pod for pod in pods if pod.state == "Draining"]:
         first = leaving[0]
         return condition("Draining", True, "Draining", f"{count(len(leaving), 'pod')}; {first.name}: {first.reason}")
-    if state.drainer.order and state.drainer.waits:
-        wait = state.drainer.waits[0]
-        return condition("Draining", True, "NoCandidate", f"no pod can go yet; {wait.member.name}: {wait.why}")
+    if report.request and report.waits:
+        wait = report.waits[0]
+        return condition("Draining", True, "NoCandidate", f"no pod can go yet; {wait.pod.name}: {wait.why}")
     return condition("Draining", False, "NotDraining")
 
 
-def _pod_reports(state: GroupState, monitor: Monitor) -> list[PodReport]:
-    waits = {wait.member.uid: wait.why for wait in state.drainer.waits}
+def _pod_reports(report: Report) -> list[PodReport]:
+    waits = {wait.pod.uid: wait.why for wait in report.waits}
 
-    def report(member: Member) -> PodReport | None:
-        why = plain(waits.get(member.uid, ""), 300)
-        if member.drain:
-            return PodReport(member.name, "Draining", f"{why or 'retiring'} ({member.drain.cause})")
-        if why and member.running:
-            return PodReport(member.name, "Held", why)
-        if member.running and not member.joined and monitor.snapshot:
-            return PodReport(member.name, "Starting", "no worker of its has joined")
+    def describe(pod: WorkerPod) -> PodReport | None:
+        why = plain(waits.get(pod.uid, ""), 300)
+        if pod.drain:
+            return PodReport(pod.name, "Draining", f"{why or 'retiring'} ({pod.drain.cause})")
+        if why and pod.running:
+            return PodReport(pod.name, "Held", why)
+        if pod.running and not pod.joined and report.scheduler.snapshot:
+            return PodReport(pod.name, "Starting", "no worker of its has joined")
         return None
 
-    return sorted(filter(None, map(report, state.census.members)), key=lambda each: (each.state, each.name))
+    return sorted(filter(None, map(describe, report.pods)), key=lambda each: (each.state, each.name))

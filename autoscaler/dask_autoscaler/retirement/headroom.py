@@ -1,35 +1,37 @@
 """Whether the results of leaving workers fit in those that stay. Dask itself does not check."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from dask_autoscaler.model.snapshot import Snapshot, Worker
-from dask_autoscaler.model.worker_pod import Member
+from msgspec import Struct
 
-# Shares of a worker's memory limit. By default Dask spills when its process reaches 0.7, and pauses at 0.8.
-COMFORTABLE = 0.6
+from dask_autoscaler.model.shape import COMFORTABLE
+from dask_autoscaler.model.snapshot import Worker
+from dask_autoscaler.model.worker_pod import WorkerPod
+
+# Shares of a worker's memory limit, beside `COMFORTABLE`. By default Dask pauses when its process reaches 0.8.
 TOLERABLE = 0.75
 NEGLIGIBLE = 0.01
 
 
-@dataclass(frozen=True)
-class Room:
+class Headroom(Struct, frozen=True):
+    """The workers that would take results, emptiest first, and how much is coming to them."""
+
     recipients: Sequence[Worker]
     incoming_bytes: int
 
     @classmethod
-    def left_by(cls, leaving: Sequence[Member], survey: Snapshot) -> "Room":
+    def left_by(cls, leaving: Sequence[WorkerPod], workers: Sequence[Worker]) -> "Headroom":
         """Counts the workers that other groups are draining, too."""
-        going = {address for member in leaving for address in member.addresses}
-        recipients = [worker for worker in survey.workers if worker.accepting and worker.address not in going]
-        incoming = sum(each.held_bytes for each in survey.workers if each.cordoned or each.address in going)
+        going = {address for pod in leaving for address in pod.addresses}
+        recipients = [worker for worker in workers if worker.accepting and worker.address not in going]
+        incoming = sum(each.held_bytes for each in workers if each.cordoned or each.address in going)
         return cls(sorted(recipients, key=_used), incoming)
 
-    def without(self, member: Member) -> "Room":
-        going = member.addresses
-        uncounted = sum(worker.held_bytes for worker in member.workers if not worker.cordoned)
+    def without(self, pod: WorkerPod) -> "Headroom":
+        going = pod.addresses
+        uncounted = sum(worker.held_bytes for worker in pod.workers if not worker.cordoned)
         recipients = [worker for worker in self.recipients if worker.address not in going]
-        return Room(recipients, self.incoming_bytes + uncounted)
+        return Headroom(recipients, self.incoming_bytes + uncounted)
 
     def fits(self, share: float = COMFORTABLE) -> bool:
         if not self.incoming_bytes:

@@ -1,0 +1,172 @@
+"""One pass for one group: observe, decide, act, report."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+from msgspec.structs import replace
+
+from dask_autoscaler.engine.ports import DelegatingFleet, DrainedFleet, Fleet, Reporter, Scheduler
+from dask_autoscaler.engine.removal import CheckedRemoval
+from dask_autoscaler.engine.values import Assignment, Report
+from dask_autoscaler.model.calls import Action, Call, Interest, Reply
+from dask_autoscaler.model.clock import Clock
+from dask_autoscaler.model.departure import Departure, Outcome
+from dask_autoscaler.model.event import Event
+from dask_autoscaler.model.fleet import FleetView, with_workers
+from dask_autoscaler.model.goal import Goal, Request
+from dask_autoscaler.model.snapshot import SchedulerView
+from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_autoscaler.retirement.events import departure_event, unlimited_memory
+from dask_autoscaler.retirement.step import Actions, RetirementInputs, RetirementState, after_removal, retire
+from dask_autoscaler.retirement.steps import Record
+from dask_autoscaler.sizing.decision import Decision
+from dask_autoscaler.sizing.demand import Pool
+from dask_autoscaler.sizing.stats import GroupStats, arrivals_expected_until, learn
+from dask_autoscaler.sizing.step import SizingInputs, SizingState, size
+
+# A target that was passed on lapses, so it is renewed this often while pods are to go.
+RENEWAL_INTERVAL = 2.0
+
+
+class Engine:
+    """Holds one group's state between passes. All of it may be lost at any moment, at the cost of some waiting.
+
+    Run one pass at a time: whenever the fleet or the scheduler's view changes, and at the report's `requeue_at`.
+    """
+
+    def __init__(self, scheduler: Scheduler, clock: Clock, request: Request | None = None) -> None:
+        """`request` is the last one reported, if a predecessor stored it."""
+        self._scheduler, self._clock = scheduler, clock
+        self._stats = GroupStats()
+        self._autoscaler, self._sizing = "", SizingState()
+        self._desired: int | None = None
+        self._retirement = RetirementState(request)
+        self._replies: list[Reply] = []
+
+    async def run_pass(self, fleet: Fleet, assignment: Assignment, reporter: Reporter) -> Report:
+        # Only the replies that came before the look: its snapshot must show what they did.
+        replies = tuple(self._replies)
+        looked = bool(replies) or self._clock() >= self._retirement.look_at
+        scheduler = await self._scheduler.look() if looked else self._scheduler.view
+        now = self._clock()
+        view = fleet.observe(now)
+        pods, vacated = with_workers(view, scheduler.snapshot)
+
+        self._stats, startups = learn(self._stats, pods, view.pod_spec, scheduler.snapshot, now)
+        for seconds in startups:
+            reporter.joined(seconds)
+        policy = assignment.autoscaling.policy if assignment.autoscaling else None
+        self._scheduler.want(Interest(policy.target_duration if policy else None, arrivals_expected_until(pods)))
+
+        goal = Goal(
+            view.replicas, assignment.target, view.count_is_ours, view.max_surge, view.max_unavailable, view.frozen
+        )
+        decision = self._decide(assignment, view, pods, scheduler, reporter, now)
+        acting = decision is not None and policy is not None and not policy.recommends_only
+        if decision and acting:
+            goal = await self._resize(fleet, goal, decision, reporter)
+        requeue_at = decision.review_at if decision else math.inf
+
+        if isinstance(fleet, DrainedFleet) and assignment.drain:
+            inputs = RetirementInputs(pods, goal, assignment.drain, scheduler, looked, replies)
+            self._retirement, actions = retire(self._retirement, inputs, now)
+            del self._replies[: len(replies)]
+            await self._carry_out(actions, vacated, fleet, inputs, reporter)
+            requeue_at = min(requeue_at, self._retirement.look_at)
+        elif isinstance(fleet, DelegatingFleet) and goal.target:
+            await fleet.ask_for(goal.target, now)
+            requeue_at = min(requeue_at, now + RENEWAL_INTERVAL if goal.target.size < len(pods) else math.inf)
+
+        reporter.counted(goal.target.size if goal.target else goal.replicas, pods)
+        state = self._retirement
+        return Report(goal.replicas, pods, scheduler, self._stats, decision, state.waits, state.request, requeue_at)
+
+    def _decide(
+        self,
+        assignment: Assignment,
+        view: FleetView,
+        pods: Sequence[WorkerPod],
+        scheduler: SchedulerView,
+        reporter: Reporter,
+        now: float,
+    ) -> Decision | None:
+        autoscaling = assignment.autoscaling
+        if (uid := autoscaling.uid if autoscaling else "") != self._autoscaler:
+            self._autoscaler, self._sizing, self._desired = uid, SizingState(), None
+        if autoscaling is None:
+            return None
+        policy, replicas = autoscaling.policy, view.replicas
+        inputs = SizingInputs(
+            policy=policy,
+            replicas=replicas,
+            count_is_ours=view.count_is_ours,
+            pods=pods,
+            pool=Pool.of(assignment.name, self._stats.shape, pods, view.is_default).under(policy),
+            others=autoscaling.others,
+            scheduler=scheduler,
+            startup=self._stats.startup,
+            refusal=view.refusal,
+        )
+        self._sizing, decision, events = size(self._sizing, inputs, now)
+        if decision.desired != (replicas if self._desired is None else self._desired):
+            reporter.decided(decision.reason)
+            if policy.recommends_only and decision.desired != replicas:
+                events.append(
+                    Event("Recommendation", f"Would go from {replicas} to {decision.desired}: {decision.why}")
+                )
+        self._desired = decision.desired
+        for event in events:
+            reporter.sizing_event(event)
+        return decision
+
+    async def _resize(self, fleet: Fleet, goal: Goal, decision: Decision, reporter: Reporter) -> Goal:
+        if decision.replicas == goal.replicas:
+            return replace(goal, target=decision.target)
+        if not await fleet.scale(decision.replicas):
+            return goal
+        reason = "ScaledUp" if decision.replicas > goal.replicas else "ScaledDown"
+        reporter.sizing_event(Event(reason, f"From {goal.replicas} to {decision.replicas}: {decision.why}"))
+        return replace(goal, replicas=decision.replicas, count_is_ours=True, target=decision.target)
+
+    async def _carry_out(
+        self,
+        actions: Actions,
+        vacated: Sequence[WorkerPod],
+        fleet: DrainedFleet,
+        inputs: RetirementInputs,
+        reporter: Reporter,
+    ) -> None:
+        # First what cannot fail, since the state already counts on it.
+        for call in actions.calls:
+            self._scheduler.start(call, self._replies.append)
+        for departure in actions.departures:
+            self._report(departure, reporter)
+
+        if actions.replicas > inputs.goal.replicas:
+            await fleet.scale(actions.replicas)
+        departures = {pod.uid: departure for pod, departure in actions.removals}
+
+        def done(pod: WorkerPod) -> None:
+            if departure := departures.get(pod.uid):
+                self._retirement = after_removal(self._retirement, departure)
+                self._report(departure, reporter)
+                if pod.joined and departure.outcome is Outcome.TIMED_OUT:
+                    self._scheduler.start(Call(Action.EXPEL, (pod,)), lambda _: None)
+
+        # Before any pod is added, to free their quota.
+        if going := [*(pod for pod, _ in actions.removals), *vacated]:
+            observe = partial(fleet.observe, self._clock())
+            removal = CheckedRemoval(going, inputs.scheduler.snapshot, observe, self._scheduler, done)
+            await fleet.remove(removal, actions.replicas)
+        for step in actions.records:
+            await fleet.record(step.pod, step.drain if isinstance(step, Record) else None)
+            # Also for a pod that seems empty: word of its results may be a heartbeat late.
+            if isinstance(step, Record) and (warning := unlimited_memory(step.pod)):
+                reporter.pod_event(warning)
+        if actions.to_add:
+            await fleet.add(actions.to_add)
+
+    def _report(self, departure: Departure, reporter: Reporter) -> None:
+        reporter.pod_event(departure_event(departure))
+        reporter.departed(departure, self._clock())

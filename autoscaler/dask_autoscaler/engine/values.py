@@ -1,0 +1,72 @@
+"""What goes into a pass, and what comes out."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from dask_autoscaler.model.goal import Request, ScaleDownTarget
+from dask_autoscaler.model.policy import DrainPolicy, SizingPolicy
+from dask_autoscaler.model.problems import Problem
+from dask_autoscaler.model.snapshot import SchedulerView
+from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_autoscaler.retirement.steps import Wait
+from dask_autoscaler.sizing.decision import Decision
+from dask_autoscaler.sizing.demand import Pool
+from dask_autoscaler.sizing.stats import GroupStats
+
+
+class Autoscaling(Struct, frozen=True):
+    """The autoscaler that sizes a group."""
+
+    # With another, sizing starts afresh.
+    uid: str
+    policy: SizingPolicy
+    # The cluster's other groups that adapt.
+    others: Sequence[Pool] = ()
+
+
+class Assignment(Struct, frozen=True):
+    """What a pass is to do for one group."""
+
+    name: str
+    # None for a dry run, which drains nothing.
+    drain: DrainPolicy | None
+    autoscaling: Autoscaling | None = None
+    # From an autoscaler that runs elsewhere. It applies unless `autoscaling` acts.
+    target: ScaleDownTarget | None = None
+
+
+class Report(Struct, frozen=True):
+    """Where a group stands after a pass."""
+
+    replicas: int
+    # As they were before the pass acted.
+    pods: Sequence[WorkerPod]
+    scheduler: SchedulerView
+    stats: GroupStats
+    decision: Decision | None
+    waits: Sequence[Wait]
+    request: Request | None
+    # When the pass should run again though nothing changes.
+    requeue_at: float
+
+    @property
+    def joined(self) -> int:
+        return sum(pod.joined and pod.staying for pod in self.pods)
+
+    @property
+    def problem(self) -> Problem | None:
+        """The gravest problem of the oldest pod that has one, so that it changes seldom."""
+        troubled = [(pod, pod.problem) for pod in self.pods if pod.problem and pod.staying]
+        worst = min(troubled, key=lambda each: (not each[1].blocks_growth, each[0].created, each[0].uid), default=None)
+        return worst[1] if worst else None
+
+    @property
+    def explanation(self) -> str:
+        """The reason for the size that the group has, which is the drain's where pods outstay the target."""
+        if self.decision is None:
+            return ""
+        kept = [wait for wait in self.waits if wait.pod.staying]
+        if kept and self.decision.desired < self.replicas:
+            return f"holding {min(self.decision.desired + len(kept), self.replicas)}: {kept[0].why}"
+        return self.decision.why

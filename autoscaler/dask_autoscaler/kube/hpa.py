@@ -1,0 +1,29 @@
+"""HorizontalPodAutoscalers, which would fight with ours."""
+
+from collections.abc import Iterable
+
+from dask_autoscaler.kube.resources import Resource
+from dask_autoscaler.model.objects import Model, Object
+
+
+class _ScaleTarget(Model, frozen=True):
+    kind: str = ""
+    name: str = ""
+
+
+class _HpaSpec(Model, frozen=True):
+    scale_target_ref: _ScaleTarget = _ScaleTarget()
+
+
+class Hpa(Object, frozen=True):
+    """Read only as far as what it scales."""
+
+    spec: _HpaSpec = _HpaSpec()
+
+
+HPAS = Resource("autoscaling/v2", "HorizontalPodAutoscaler", "horizontalpodautoscalers", Hpa)
+
+
+def hpa_on(hpas: Iterable[Hpa], kind: str, name: str) -> str:
+    found = (hpa for hpa in hpas if hpa.spec.scale_target_ref == _ScaleTarget(kind=kind, name=name))
+    return next((f"{HPAS.kind} {hpa.name}" for hpa in found), "")

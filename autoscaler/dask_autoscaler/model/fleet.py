@@ -1,0 +1,57 @@
+"""A set of worker pods as Kubernetes shows it, and as the scheduler's workers fill it in."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dask_autoscaler.model.drain import Cause
+from dask_autoscaler.model.objects import PodSpec
+from dask_autoscaler.model.placement import place_workers
+from dask_autoscaler.model.snapshot import Snapshot
+from dask_autoscaler.model.worker_pod import WorkerPod
+
+
+class FleetView(Struct, frozen=True):
+    """What Kubernetes says of one group at one moment. Its pods have no workers yet: `with_workers` adds those."""
+
+    replicas: int
+    # Whether the autoscaler, and not a person or a tool, set `replicas`.
+    count_is_ours: bool
+    pod_spec: PodSpec
+    # Terminating ones too.
+    pods: Sequence[WorkerPod]
+    # Addresses of pods that are known to be another group's.
+    foreign_ips: Collection[str] = ()
+    # Whether it takes tasks that need no resources, whatever resources it has.
+    is_default: bool = True
+    max_surge: int = 0
+    max_unavailable: int = 0
+    # Why no pod can be removed for now, and why Kubernetes would not take the last one asked for.
+    frozen: str = ""
+    refusal: str = ""
+
+
+class WorkerPods(NamedTuple):
+    """A group's pods with their workers."""
+
+    # A terminating pod is among them for as long as it has a worker.
+    present: Sequence[WorkerPod]
+    # Places whose pod is being evicted. Their next pod could not join, so they are given up for new ones.
+    vacated: Sequence[WorkerPod]
+
+
+def with_workers(fleet: FleetView, snapshot: Snapshot | None) -> WorkerPods:
+    objects = [each for pod in fleet.pods for each in pod.objects]
+    placement = place_workers(snapshot.workers if snapshot else (), objects, fleet.foreign_ips)
+    present = []
+    for pod in fleet.pods:
+        if workers := placement.workers_in(*pod.objects):
+            present.append(replace(pod, workers=workers))
+        elif pod.cause is not Cause.EVICTION:
+            present.append(replace(pod, unidentified=True) if any(map(placement.might_hide_in, pod.objects)) else pod)
+    if not (left := {pod.vacates for pod in present if pod.vacates}):
+        return WorkerPods(present, ())
+    vacated = {pod.uid: pod for pod in present if pod.uid in left and not pod.joined and not pod.unidentified}
+    return WorkerPods([pod for pod in present if pod.uid not in vacated], list(vacated.values()))

@@ -1,0 +1,58 @@
+"""What the Events about a drain say."""
+
+from dask_autoscaler.model.departure import Departure, Outcome
+from dask_autoscaler.model.event import Event
+from dask_autoscaler.model.shape import has_memory_limit
+from dask_autoscaler.model.text import count, format_bytes, some_of
+from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_autoscaler.retirement.blockers import REFUSED
+from dask_autoscaler.retirement.phases import Limit, rules_for
+
+
+def departure_event(departure: Departure) -> Event:
+    pod, cause = departure.pod, departure.cause
+    what = f"{_chain(pod)} via {departure.transport} ({cause})"
+    match departure.outcome:
+        case Outcome.RETIRED:
+            return Event("WorkerRetired", f"Retired {what}")
+        case Outcome.NEVER_JOINED:
+            return Event("WorkerRemoved", f"Removed {what}: it had not joined")
+        case Outcome.ALREADY_GONE:
+            return Event("WorkerRemoved", f"Removed {what}: its workers had already gone")
+        case Outcome.REFUSED:
+            return Event("RetirementRefused", f"Kept {_chain(pod)}: {REFUSED}", warning=True)
+        case Outcome.UNCONFIRMED:
+            risk = "its tasks and results may be lost" if pod.running else "it was not running"
+            return Event("LifoFallback", f"Removed {what}: the scheduler could not be used; {risk}", warning=True)
+        case Outcome.TIMED_OUT:
+            limit = "its termination grace period" if rules_for(cause).limit is Limit.GRACE_PERIOD else "drainTimeout"
+            message = f"Removed {what} when {limit} ran out; dropped {_dropped(departure)}"
+            return Event("DrainTimedOut", message, warning=True)
+
+
+def unlimited_memory(pod: WorkerPod) -> Event | None:
+    if pod.object is None or has_memory_limit(pod.object.spec):
+        return None
+    message = (
+        "The worker pods have no memory limit, so there is no telling whether moved results will fit: "
+        "set resources.limits.memory or --memory-limit"
+    )
+    return Event("NoMemoryLimit", message, warning=True)
+
+
+def _chain(pod: WorkerPod) -> str:
+    links = [
+        f"worker {some_of(pod.addresses)}" if pod.workers else "",
+        f"pod {pod.name}" if pod.objects else "",
+        f"Deployment {pod.deployment}" if pod.deployment else "",
+    ]
+    return " -> ".join(filter(None, links))
+
+
+def _dropped(departure: Departure) -> str:
+    pod = departure.pod
+    if not pod.workers:
+        return "whatever it was running and holding, which the scheduler did not say"
+    results = 0 if departure.results_saved else sum(worker.results for worker in pod.workers)
+    size = f" ({format_bytes(pod.held_bytes)})" if results else ""
+    return f"{count(pod.running_tasks, 'running task')} and {count(results, 'result')}{size}"

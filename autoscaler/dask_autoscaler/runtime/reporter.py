@@ -1,0 +1,35 @@
+"""Where the engine's reports go in a real process: to Events and to Prometheus."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from dask_autoscaler.model.departure import Departure, Outcome
+from dask_autoscaler.model.event import Event
+from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_autoscaler.runtime.metrics import DECISIONS, DESIRED_PODS, DRAIN, PODS_BY_STATE, RETIREMENTS, STARTUP, Series
+
+
+@dataclass(frozen=True)
+class GroupReporter:
+    """The engine's `Reporter` for one group."""
+
+    metrics: Series
+    sizing_event: Callable[[Event], None]
+    pod_event: Callable[[Event], None]
+
+    def decided(self, reason: str) -> None:
+        self.metrics.of(DECISIONS, reason).inc()
+
+    def joined(self, startup_seconds: float) -> None:
+        self.metrics.of(STARTUP).observe(startup_seconds)
+
+    def departed(self, departure: Departure, now: float) -> None:
+        self.metrics.of(RETIREMENTS, departure.transport, departure.outcome, departure.cause).inc()
+        if departure.pod.drain and departure.outcome is not Outcome.REFUSED:
+            self.metrics.of(DRAIN).observe(max(now - departure.pod.drain.since, 0))
+
+    def counted(self, desired: int, pods: Sequence[WorkerPod]) -> None:
+        leaving, joined = sum(not pod.staying for pod in pods), sum(pod.staying and pod.joined for pod in pods)
+        self.metrics.of(DESIRED_PODS).set(desired)
+        for state, number in (("joined", joined), ("starting", len(pods) - joined - leaving), ("leaving", leaving)):
+            self.metrics.of(PODS_BY_STATE, state).set(number)

@@ -1,0 +1,41 @@
+"""A monitor as the engine's `Scheduler`."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+from dask_autoscaler.model.calls import Call, Interest, Reply
+from dask_autoscaler.model.snapshot import SchedulerView
+from dask_autoscaler.scheduler.monitor import Monitor
+
+
+@dataclass(frozen=True, eq=False)
+class SchedulerPort:
+    """One group's access to the monitor that its cluster's groups share. Close it when the group goes."""
+
+    monitor: Monitor
+    # Runs the group's pass.
+    wake: Callable[[], None]
+    # Held while a pass waits for the scheduler, so that it holds up no other cluster's.
+    waiting: Callable[[], AbstractContextManager[object]] = nullcontext
+
+    @property
+    def view(self) -> SchedulerView:
+        return self.monitor.view
+
+    async def look(self) -> SchedulerView:
+        with self.waiting():
+            return await self.monitor.look()
+
+    def want(self, interest: Interest) -> None:
+        self.monitor.want(self, interest)
+
+    def start(self, call: Call, on_end: Callable[[Reply], None]) -> None:
+        def end(reply: Reply) -> None:
+            on_end(reply)
+            self.wake()
+
+        self.monitor.start(call, end)
+
+    def close(self) -> None:
+        self.want(Interest())

@@ -1,0 +1,222 @@
+"""A Dask scheduler and its workers: tasks run, results are held, and whatever is lost is written down."""
+
+import heapq
+import itertools
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+from dask_autoscaler.simulation.conditions import Conditions
+from dask_autoscaler.simulation.loop import Timeline, sleep
+
+UNFINISHED = ("waiting", "queued", "processing")
+
+
+@dataclass(eq=False)
+class SimTask:
+    """A task, or with no `seconds` a result that was scattered and cannot be computed again."""
+
+    name: str
+    seconds: float | None
+    nbytes: int = 100
+    dependencies: Sequence["SimTask"] = ()
+    # Whether a client holds its future.
+    wanted: bool = False
+    state: str = "released"
+    priority: int = 0
+    starts: int = 0
+    started_at: float = 0.0
+    dependents: list["SimTask"] = field(default_factory=list, repr=False)
+    # Dictionaries stand for sets throughout, since the order of a set of objects differs from run to run.
+    waiting_on: dict["SimTask", None] = field(default_factory=dict, repr=False)
+    holders: dict["SimWorker", None] = field(default_factory=dict, repr=False)
+
+
+@dataclass(eq=False)
+class SimWorker:
+    """One worker process."""
+
+    address: str
+    name: str
+    joined_at: float
+    cordoned: bool = False
+    running: dict[SimTask, None] = field(default_factory=dict)
+    results: dict[SimTask, None] = field(default_factory=dict)
+    held_bytes: int = 0
+    # The time of each change, with the running tasks, results and bytes from then on. Heartbeats are read from it.
+    past: deque[tuple[float, int, int, int]] = field(default_factory=lambda: deque([(-math.inf, 0, 0, 0)]))
+
+
+class Loss(NamedTuple):
+    """What went with a worker. Work that a client no longer wanted does not count."""
+
+    at: float
+    address: str
+    how: str
+    tasks: int
+    results: int
+
+
+class SimDask:
+    """A free thread takes the first task that is ready, as perfect work stealing would arrange."""
+
+    def __init__(self, timeline: Timeline, conditions: Conditions) -> None:
+        self.workers: dict[str, SimWorker] = {}
+        self.unfinished: dict[SimTask, None] = {}
+        self.losses: list[Loss] = []
+        self.task_seconds = 0.0
+        self.on_worker_change: Callable[[], None] = lambda: None
+        self.on_transition: Callable[[SimTask], None] = lambda _: None
+        self.on_exit: Callable[[SimWorker], None] = lambda _: None
+        self._timeline, self._conditions = timeline, conditions
+        self._ready: list[tuple[int, int, SimTask]] = []
+        self._order = itertools.count()
+
+    def submit(self, tasks: Sequence[SimTask]) -> None:
+        """`tasks` come in the order in which they should run, each after its dependencies."""
+        for task in tasks:
+            task.priority = next(self._order)
+            for dependency in task.dependencies:
+                dependency.dependents.append(task)
+        for task in tasks:
+            self._schedule(task)
+        self._fill_threads()
+
+    def scatter(self, worker: SimWorker, nbytes: int) -> SimTask:
+        task = SimTask("scattered", None, nbytes, wanted=True, state="memory")
+        self._store(task, worker)
+        return task
+
+    def release(self, tasks: Iterable[SimTask]) -> None:
+        for task in tasks:
+            task.wanted = False
+            self._forget_if_unneeded(task)
+
+    def join(self, address: str, name: str) -> SimWorker:
+        worker = self.workers[address] = SimWorker(address, name, self._timeline.now)
+        self.on_worker_change()
+        self._fill_threads()
+        return worker
+
+    def remove(self, worker: SimWorker, how: str) -> None:
+        if self.workers.pop(worker.address, None) is None:
+            return
+        lost = [task for task in worker.results if len(task.holders) == 1]
+        if lost or worker.running:
+            self.losses.append(Loss(self._timeline.now, worker.address, how, len(worker.running), len(lost)))
+        for task in worker.results:
+            del task.holders[worker]
+        for task in (*lost, *worker.running):
+            self._set_state(task, "released")
+        for task in (*lost, *worker.running):
+            self._schedule(task)
+        worker.running.clear()
+        self.on_worker_change()
+        self.on_exit(worker)
+        self._fill_threads()
+
+    async def retire(self, worker: SimWorker, close: bool) -> bool:
+        """As `retire_workers` does: it copies results, ignores running tasks, and refuses if there is no recipient."""
+        worker.cordoned = True
+        self.on_worker_change()
+        while only_copies := [task for task in worker.results if self._is_only_copy(task)]:
+            if worker.address not in self.workers:
+                return False
+            if not (recipients := [each for each in self.workers.values() if not each.cordoned]):
+                worker.cordoned = False
+                self.on_worker_change()
+                self._fill_threads()
+                return False
+            await sleep(0.05 + sum(task.nbytes for task in only_copies) / self._conditions.bytes_per_second)
+            for task in only_copies:
+                recipient = min(recipients, key=lambda each: each.held_bytes)
+                if worker in task.holders and recipient.address in self.workers:
+                    self._store(task, recipient)
+        if worker.address not in self.workers:
+            return False
+        if close:
+            self.remove(worker, "retired")
+        return True
+
+    def _is_only_copy(self, task: SimTask) -> bool:
+        return all(holder.cordoned for holder in task.holders)
+
+    def _schedule(self, task: SimTask) -> None:
+        """Also whatever it needs that has been lost or released."""
+        pending = [task]
+        while pending:
+            if (task := pending.pop()).state != "released" or task.seconds is None:
+                continue
+            # A task whose scattered input has gone would fail. That input's loss is on record, so it may as well run.
+            task.waiting_on = {
+                each: None for each in task.dependencies if not each.holders and each.seconds is not None
+            }
+            pending += task.waiting_on
+            self._set_state(task, "waiting")
+            self._queue_if_ready(task)
+
+    def _queue_if_ready(self, task: SimTask) -> None:
+        if task.state == "waiting" and not task.waiting_on:
+            self._set_state(task, "queued")
+            heapq.heappush(self._ready, (task.priority, next(self._order), task))
+
+    def _fill_threads(self) -> None:
+        for worker in self.workers.values() if self._ready else ():
+            while self._ready and not worker.cordoned and len(worker.running) < self._conditions.threads:
+                self._start(heapq.heappop(self._ready)[2], worker)
+
+    def _start(self, task: SimTask, worker: SimWorker) -> None:
+        task.starts += 1
+        task.started_at = self._timeline.now
+        worker.running[task] = None
+        self._note(worker)
+        self._set_state(task, "processing")
+        self._timeline.after(task.seconds or 0, partial(self._finish, task, worker))
+
+    def _finish(self, task: SimTask, worker: SimWorker) -> None:
+        if task not in worker.running:
+            return
+        del worker.running[task]
+        self.task_seconds += task.seconds or 0
+        self._store(task, worker)
+        self._set_state(task, "memory")
+        for dependent in task.dependents:
+            dependent.waiting_on.pop(task, None)
+            self._queue_if_ready(dependent)
+        for each in (task, *task.dependencies):
+            self._forget_if_unneeded(each)
+        self._fill_threads()
+
+    def _store(self, task: SimTask, worker: SimWorker) -> None:
+        if task not in worker.results:
+            task.holders[worker] = worker.results[task] = None
+            worker.held_bytes += task.nbytes
+            self._note(worker)
+
+    def _forget_if_unneeded(self, task: SimTask) -> None:
+        if task.state != "memory" or task.wanted or any(each.state in UNFINISHED for each in reversed(task.dependents)):
+            return
+        for worker in task.holders:
+            del worker.results[task]
+            worker.held_bytes -= task.nbytes
+            self._note(worker)
+        task.holders.clear()
+        task.state = "released"
+
+    def _set_state(self, task: SimTask, state: str) -> None:
+        task.state = state
+        if state in UNFINISHED:
+            self.unfinished[task] = None
+        else:
+            self.unfinished.pop(task, None)
+        self.on_transition(task)
+
+    def _note(self, worker: SimWorker) -> None:
+        past, now = worker.past, self._timeline.now
+        past.append((now, len(worker.running), len(worker.results), worker.held_bytes))
+        while past[1][0] < now - self._conditions.heartbeat_interval:
+            past.popleft()
+        self.on_worker_change()

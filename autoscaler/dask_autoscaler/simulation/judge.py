@@ -1,0 +1,103 @@
+"""Holds a history against the product's promises, by what the models recorded and never by what the engine believed."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from dask_autoscaler.model.departure import Outcome
+from dask_autoscaler.simulation.dask import Loss
+from dask_autoscaler.simulation.kubernetes import SimPod
+from dask_autoscaler.simulation.world import START, World
+
+_LIFO_AFTER = 30.0
+
+
+@dataclass
+class _Request:
+    """A user's wish for fewer pods or newer ones. It ends when it is met or taken back."""
+
+    since: float
+    # For a scale-down: the number of pods to come to, and that from which it began.
+    to: int | None = None
+    origin: int = 0
+    until: float = math.inf
+
+
+class Judge:
+    """Tell it what the user asks for as that happens. It reads the rest from the world."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._requests: list[_Request] = []
+
+    def note_count(self, replicas: int) -> None:
+        now, pods = self._world.timeline.now, len(self._world.kubernetes.deployments)
+        autoscaling = self._world.assignment.autoscaling
+        allowed = min(replicas, autoscaling.policy.maximum) if autoscaling else replicas
+        for request in self._requests:
+            if request.to is not None and allowed >= request.origin:
+                request.until = min(request.until, now)
+        self.note_maximum(replicas, max(pods, self._world.kubernetes.replicas))
+
+    def note_maximum(self, maximum: int, origin: int = 0) -> None:
+        kubernetes = self._world.kubernetes
+        if maximum < (origin := origin or max(len(kubernetes.deployments), kubernetes.replicas)):
+            self._requests.append(_Request(self._world.timeline.now, maximum, origin))
+
+    def review_requests(self) -> None:
+        kubernetes, now = self._world.kubernetes, self._world.timeline.now
+        outdated = any(each.revision != kubernetes.revision for each in kubernetes.deployments.values())
+        standing = [request for request in self._requests if request.until == math.inf]
+        for request in standing:
+            met = (
+                not outdated
+                if request.to is None
+                else max(len(kubernetes.deployments), kubernetes.replicas) <= request.to
+            )
+            request.until = now if met else math.inf
+        if outdated and not any(request.to is None for request in standing):
+            self._requests.append(_Request(now))
+
+    def verdict(self) -> list[str]:
+        """Call once the cluster has had time to settle."""
+        pods = {address: pod for pod in self._world.kubernetes.every_pod for address in pod.addresses}
+        losses = [(loss, pods[loss.address]) for loss in self._world.dask.losses if loss.how != "crashed"]
+        return [
+            *(f"{loss.at - START:.2f}: nothing excuses {loss}" for loss, pod in losses if not self._excuses(loss, pod)),
+            *self._false_reports(losses),
+            *self._unmet_goals(),
+        ]
+
+    def _excuses(self, loss: Loss, pod: SimPod) -> bool:
+        world = self._world
+        assert world.assignment.drain
+        if pod.terminating_since is not None and (pod.evicted or loss.at > pod.terminating_since + 1):
+            # Kubernetes set the time, and two thirds of it at least are for tasks.
+            in_time = loss.at < pod.terminating_since - 1 + world.conditions.grace_period * 2 / 3
+            if not (world.conditions.hands_over and in_time):
+                return True
+        decided_at = loss.at if pod.terminating_since is None else pod.terminating_since
+        slack = world.conditions.write_delay * 2 + 0.1  # a removal may be on its way when its request ends
+        standing = [each for each in self._requests if each.since <= decided_at <= each.until + slack]
+        overdue = any(decided_at >= request.since + world.assignment.drain.timeout for request in standing)
+        blind = any(start + _LIFO_AFTER <= decided_at <= end + slack + 2 for start, end in world.scheduler.outages)
+        return overdue or (blind and bool(standing))
+
+    def _false_reports(self, losses: Sequence[tuple[Loss, SimPod]]) -> Iterator[str]:
+        for at, departure in self._world.journal.departures:
+            names = {each.name for each in departure.pod.objects}
+            lost = [loss for loss, pod in losses if pod.shown.name in names and loss.at <= at + 1]
+            if lost and departure.outcome in (Outcome.RETIRED, Outcome.NEVER_JOINED):
+                yield f"{at - START:.2f}: {departure.pod.name} was reported as {departure.outcome}, despite {lost}"
+
+    def _unmet_goals(self) -> Iterator[str]:
+        world, kubernetes = self._world, self._world.kubernetes
+        autoscaling = world.assignment.autoscaling
+        if autoscaling and not world.dask.unfinished and kubernetes.replicas != autoscaling.policy.minimum:
+            yield f"an idle group stayed at {kubernetes.replicas}"
+        if autoscaling and world.dask.unfinished:
+            yield f"{len(world.dask.unfinished)} tasks never ran"
+        if not len(kubernetes.deployments) == len(kubernetes.pods) == len(world.dask.workers) == kubernetes.replicas:
+            yield f"{len(kubernetes.pods)} pods and {len(world.dask.workers)} workers, not {kubernetes.replicas}"
+        if any(each.drain or each.revision != kubernetes.revision for each in kubernetes.deployments.values()):
+            yield "a drain or a rollout never ended"

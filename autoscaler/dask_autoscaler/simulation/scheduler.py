@@ -1,0 +1,168 @@
+"""The modelled Dask as the engine's scheduler: snapshots that are a heartbeat late, calls that take time, outages."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from msgspec.structs import replace
+
+from dask_autoscaler.model.calls import Action, Call, Interest, Reply
+from dask_autoscaler.model.load import Demand, Load
+from dask_autoscaler.model.snapshot import Outage, SchedulerView, Snapshot, Worker
+from dask_autoscaler.simulation.conditions import Conditions
+from dask_autoscaler.simulation.dask import SimDask, SimTask, SimWorker
+from dask_autoscaler.simulation.loop import Timeline, sleep
+
+POLL_INTERVAL = 2.0
+ARRIVAL_INTERVAL = 0.25
+LOAD_INTERVAL = 0.5
+_LATENCY = 0.005
+_IDLE_PROCESS_BYTES = 80_000_000
+
+
+class SimScheduler:
+    """It polls only after something has changed, which shows the engine the same as polling all the time."""
+
+    def __init__(self, timeline: Timeline, conditions: Conditions, dask: SimDask) -> None:
+        self.view = SchedulerView()
+        self.wake: Callable[[], None] = lambda: None
+        # Each stretch of time in which the scheduler could not be reached.
+        self.outages: list[list[float]] = []
+        self._timeline, self._conditions, self._dask = timeline, conditions, dask
+        self._interest = Interest()
+        self._poll_at = self._load_at = math.inf
+        self._changed_at = -math.inf
+        dask.on_worker_change, dask.on_transition = self._on_worker_change, self._on_transition
+
+    @property
+    def reachable(self) -> bool:
+        return not self.outages or self.outages[-1][1] <= self._timeline.now
+
+    def cut_off(self, seconds: float) -> None:
+        """Workers and clients go on as before."""
+        if self.reachable:
+            self.outages.append([self._timeline.now, self._timeline.now + seconds])
+            self._poll_within(POLL_INTERVAL)
+
+    def reconnect(self, wake: Callable[[], None]) -> None:
+        """For a new operator process, which has heard nothing yet."""
+        self.view, self._interest, self.wake = SchedulerView(), Interest(), wake
+        self._poll_within(_LATENCY)
+
+    async def look(self) -> SchedulerView:
+        if self.view.snapshot:
+            await sleep(_LATENCY)
+            self._take_snapshot(detailed=True)
+        return self.view
+
+    def want(self, interest: Interest) -> None:
+        before, self._interest = self._interest, interest
+        if interest.target_duration != before.target_duration:
+            self._read_load_within(_LATENCY)
+
+    def start(self, call: Call, on_end: Callable[[Reply], None]) -> None:
+        wake, accepted = self.wake, set[str]()
+        workers = [self._dask.workers[each] for each in call.addresses if each in self._dask.workers]
+        unfinished = len(workers)
+
+        def end(reply: Reply) -> None:
+            on_end(reply)
+            wake()
+
+        async def serve(worker: SimWorker) -> None:
+            nonlocal unfinished
+            if call.action is Action.EXPEL:
+                self._dask.remove(worker, "expelled")
+            elif await self._dask.retire(worker, close=call.action is Action.RETIRE):
+                accepted.add(worker.address)
+            if not (unfinished := unfinished - 1):
+                self._timeline.after(_LATENCY, partial(end, Reply(call, frozenset(accepted))))
+
+        if not self.reachable or not workers:
+            end(Reply(call, frozenset()) if self.reachable else Reply(call, error="unreachable"))
+            return
+        for worker in workers:
+            worker.cordoned = True  # all at once, so that none is given another's results
+        for worker in workers:
+            self._timeline.spawn(serve(worker))
+
+    def _on_worker_change(self) -> None:
+        now = self._changed_at = self._timeline.now
+        self._poll_within(ARRIVAL_INTERVAL if now < self._interest.arrivals_until else POLL_INTERVAL)
+
+    def _on_transition(self, task: SimTask) -> None:
+        self._read_load_within(LOAD_INTERVAL if self.view.load and self.view.load.demands else _LATENCY)
+
+    def _poll_within(self, seconds: float) -> None:
+        if (due := self._timeline.now + seconds) < self._poll_at:
+            self._poll_at = due
+            self._timeline.after(seconds, self._poll)
+
+    def _poll(self) -> None:
+        if self._timeline.now < self._poll_at:
+            return
+        self._poll_at, before = math.inf, self.view
+        self._take_snapshot(detailed=False)
+        if _gist(before) != _gist(self.view):
+            self.wake()
+        if self.view.outage or self._timeline.now < self._changed_at + self._conditions.heartbeat_interval:
+            self._poll_within(POLL_INTERVAL)
+
+    def _take_snapshot(self, detailed: bool) -> None:
+        now, before = self._timeline.now, self.view.snapshot
+        if not self.reachable:
+            self.view = SchedulerView(outage=self.view.outage or Outage(now, "unreachable"))
+            return
+        workers = self._dask.workers.values()
+        ranked = sorted(workers, key=lambda each: (bool(each.running), each.held_bytes)) if detailed else ()
+        snapshot = Snapshot(
+            taken_at=now,
+            workers=tuple(self._as_reported(worker, detailed) for worker in workers),
+            busy=bool(self._dask.unfinished),
+            detailed=detailed,
+            ranking=tuple(worker.address for worker in ranked) if detailed else None,
+        )
+        self.view = SchedulerView(snapshot.following(before), None, self.view.load)
+        if before is None:
+            self._read_load_within(_LATENCY)
+
+    def _as_reported(self, worker: SimWorker, detailed: bool) -> Worker:
+        conditions, now = self._conditions, self._timeline.now
+        heartbeat = now - (now - worker.joined_at) % conditions.heartbeat_interval
+        _, running, results, held = next(
+            (each for each in reversed(worker.past) if each[0] <= heartbeat), worker.past[0]
+        )
+        return Worker(
+            address=worker.address,
+            name=worker.name,
+            status="closing_gracefully" if worker.cordoned else "running",
+            threads=conditions.threads,
+            memory_limit=conditions.memory,
+            process_bytes=min(_IDLE_PROCESS_BYTES + held, int(0.7 * conditions.memory)),  # the rest is spilled
+            held_bytes=held,
+            results=results,
+            running=running,
+            assigned=len(worker.running) if detailed else None,
+            last_heartbeat=round(heartbeat, 3),
+        )
+
+    def _read_load_within(self, seconds: float) -> None:
+        if (due := self._timeline.now + seconds) < self._load_at:
+            self._load_at = due
+            self._timeline.after(seconds, self._read_load)
+
+    def _read_load(self) -> None:
+        if self._timeline.now < self._load_at:
+            return
+        self._load_at, load = math.inf, None
+        if self._interest.target_duration and self.view.snapshot:
+            ready = [task.seconds or 0 for task in self._dask.unfinished if task.state != "waiting"]
+            busy = frozenset(address for address, worker in self._dask.workers.items() if worker.running)
+            load = Load((Demand(len(ready), sum(ready)),) if ready else (), 1, busy)
+        if load != self.view.load:
+            self.view = replace(self.view, load=load)
+            self.wake()
+
+
+def _gist(view: SchedulerView) -> object:
+    return (view.snapshot and view.snapshot.gist), view.outage

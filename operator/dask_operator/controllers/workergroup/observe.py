@@ -1,0 +1,71 @@
+"""A group's worker pods: its Deployments, and their pods through ownerReferences."""
+
+from dask_autoscaler.kube.ownership import controller_of
+from dask_autoscaler.model.drain import Drain
+from dask_autoscaler.model.fleet import FleetView
+from dask_autoscaler.model.objects import Deployment, Pod
+from dask_autoscaler.model.problems import find_problem
+from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_operator.controllers.shared.workloads import Workloads
+from dask_operator.manifests.metadata import GROUP_LABEL, SPEC_HASH
+from dask_operator.resources.workergroup import WorkerGroup, WorkerPolicy
+
+
+def deployments_of(group: WorkerGroup, workloads: Workloads) -> dict[str, Deployment]:
+    """By UID, which is also that of their worker pods."""
+    return {each.uid: each for each in workloads.deployments.under(group.uid) if not each.deleting}
+
+
+def observe_group(
+    group: WorkerGroup, policy: WorkerPolicy, spec_hash: str | None, workloads: Workloads, now: float
+) -> FleetView:
+    """With `spec_hash` None, no pod is out of date."""
+    pods, owned = [], set[str]()
+    for deployment in deployments_of(group, workloads).values():
+        objects = workloads.pods_of(deployment)
+        owned.update(each.uid for each in objects)
+        pods += [_terminating(each, deployment) for each in objects if each.deleting]
+        live = sorted((each for each in objects if not each.deleting), key=lambda each: not each.running)
+        stamp = deployment.metadata.annotations.get(SPEC_HASH, spec_hash)
+        pods.append(
+            WorkerPod(
+                uid=deployment.uid,
+                deployment=deployment.name,
+                created=deployment.created,
+                objects=tuple(live),
+                outdated=spec_hash is not None and stamp != spec_hash,
+                drain=Drain.recorded_on(deployment),
+                problem=find_problem(deployment, live[0] if live else None, now),
+            )
+        )
+    foreign_ips: set[str] = set()
+    for other in workloads.pods.under(group.cluster_key):
+        if other.uid in owned or other.finished:
+            continue
+        if other.metadata.labels.get(GROUP_LABEL) != group.name:
+            foreign_ips.update(() if other.spec.host_network else other.ips)
+        elif _outlives_its_deployment(other, workloads):
+            pods.append(_terminating(other, None))
+    return FleetView(
+        replicas=group.spec.worker.replicas,
+        count_is_ours=group.metadata.count_is_ours,
+        pod_spec=policy.pod,
+        pods=pods,
+        foreign_ips=foreign_ips,
+        is_default=group.is_default,
+        max_surge=policy.max_surge,
+        max_unavailable=policy.max_unavailable,
+    )
+
+
+def _terminating(pod: Pod, deployment: Deployment | None) -> WorkerPod:
+    name, uid = (deployment.name, deployment.uid) if deployment else ("", "")
+    return WorkerPod(pod.uid, name, pod.created, (pod,), drain=Drain.of_terminating(pod), vacates=uid)
+
+
+def _outlives_its_deployment(pod: Pod, workloads: Workloads) -> bool:
+    """Only its label is then left to go by, and it ends in any case."""
+    if not pod.deleting or pod.controller is None:
+        return False
+    deployment = controller_of(controller_of(pod, workloads.replica_sets), workloads.deployments)
+    return deployment is None or deployment.deleting

@@ -1,0 +1,30 @@
+"""A deletion is held up, and the pod's worker is back at work by the time that it could be made."""
+
+import signal
+
+from harness.specs import workers
+from harness.waiting import until
+from tests.support.api_proxy import fail
+from tests.support.work import finish, lost, scatter
+
+
+def test_a_retired_worker_that_has_joined_again_is_drained_again(space, proxy, operator, gate):
+    space.cluster(workers(2, handOverOnEviction=False))
+    client = space.connect(2)
+    first = set(client.nthreads())
+    proxy.fault_for = lambda request: fail(500) if request.method == "DELETE" else None
+    space.scale(1)
+    until("a deletion to fail", lambda: proxy.faults)
+    operator.process.send_signal(signal.SIGSTOP)
+    (again,) = until("the worker to join again", lambda: set(client.nthreads()) - first)
+    results, tasks = scatter(client), gate.submit(client, 1, workers=[again], allow_other_workers=True)
+    until("its task", lambda: gate.starts)
+
+    proxy.fault_for = lambda request: None
+    operator.process.send_signal(signal.SIGCONT)
+    until(
+        "a cordon or a deletion", lambda: client.scheduler_info()["workers"].get(again, {}).get("status") != "running"
+    )
+    finish(gate, tasks)
+    space.wait_for_size(1)
+    assert (gate.starts, lost(client, results + tasks)) == (1, 0)

@@ -1,0 +1,129 @@
+"""The monitor, against a real scheduler in this process."""
+
+from contextlib import asynccontextmanager
+
+import anyio
+import pytest
+from distributed import Client, Scheduler
+from distributed import Worker as DaskWorker
+from prometheus_client import REGISTRY
+
+from dask_autoscaler.model.calls import Action, Call, Interest
+from dask_autoscaler.model.snapshot import Transport, Worker
+from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_autoscaler.runtime.clock import wall_clock
+from dask_autoscaler.runtime.metrics import Series
+from dask_autoscaler.scheduler.client import SchedulerClient
+from dask_autoscaler.scheduler.endpoint import Endpoint
+from dask_autoscaler.scheduler.monitor import Monitor
+from dask_autoscaler.scheduler.port import SchedulerPort
+from harness.waiting import PATIENCE
+
+pytestmark = pytest.mark.anyio
+LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "dashboard": False}
+
+
+@pytest.fixture
+async def scheduler():
+    async with Scheduler(port=0, **LOOPBACK) as started:
+        yield started
+
+
+@asynccontextmanager
+async def following(scheduler, http_port=None):
+    changed = []
+    metrics = Series("tests", "monitored")
+    monitor = Monitor(metrics, wall_clock, lambda: changed.append("snapshot"), lambda: changed.append("load"))
+    monitor.changed = changed
+    with anyio.fail_after(PATIENCE):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(monitor.follow, Endpoint("127.0.0.1", scheduler.port, http_port))
+            await eventually(lambda: monitor.view.snapshot)
+            yield monitor
+            tasks.cancel_scope.cancel()
+    metrics.forget()
+
+
+async def eventually(check):
+    while not check():  # noqa: ASYNC110
+        await anyio.sleep(0.01)
+
+
+def retiring(*addresses):
+    return Call(Action.RETIRE, (WorkerPod("pod", "pod", 0, workers=tuple(map(Worker, addresses))),))
+
+
+async def test_a_look_shows_what_happened_just_before_it(scheduler):
+    async with following(scheduler) as monitor, DaskWorker(scheduler.address, **LOOPBACK) as worker:
+        snapshot = (await monitor.look()).snapshot
+        assert (snapshot.detailed, snapshot.ranking) == (True, (worker.address,))
+        assert monitor.changed == ["snapshot", "snapshot"]
+
+
+async def test_a_look_is_answered_when_the_scheduler_goes(scheduler):
+    async with following(scheduler) as monitor:
+        await scheduler.close()
+        await monitor.look()
+        assert (await monitor.look()).outage
+
+
+async def test_a_call_ends_with_the_connection_and_says_so(scheduler):
+    replies, asked = [], anyio.Event()
+
+    async def hang(**_):
+        asked.set()
+        await anyio.sleep_forever()
+
+    scheduler.handlers["retire_workers"] = hang
+    async with following(scheduler) as monitor:
+        monitor.start(retiring("tcp://127.0.0.1:1"), replies.append)
+        await asked.wait()
+    monitor.start(retiring("tcp://127.0.0.1:1"), replies.append)
+    assert [(reply.accepted, reply.error) for reply in replies] == [(None, "")] * 2
+
+
+async def test_a_dashboard_port_that_is_no_port_only_rules_out_http(scheduler):
+    replies = []
+    async with following(scheduler, http_port=87870) as monitor, DaskWorker(scheduler.address, **LOOPBACK) as worker:
+        monitor.start(retiring(worker.address), replies.append)
+        await eventually(lambda: replies)
+    assert (replies[0].accepted, replies[0].transport) == ({worker.address}, Transport.RPC)
+
+
+async def test_a_bug_in_a_call_becomes_an_outage_of_that_scheduler_alone(scheduler, monkeypatch):
+    replies = []
+    monkeypatch.setattr(SchedulerClient, "make", lambda *_: 1 / 0)
+    async with following(scheduler) as monitor:
+        monitor.start(retiring("tcp://127.0.0.1:1"), replies.append)
+        await eventually(lambda: monitor.view.outage)
+        assert "ZeroDivisionError" in monitor.view.outage.cause
+    assert len(replies) == 1
+
+
+async def test_a_failed_call_counts_against_the_cluster_and_outlasts_its_group(scheduler):
+    replies = []
+    scheduler.blocked_handlers = ["retire_workers"]
+    async with following(scheduler) as monitor:
+        port = SchedulerPort(monitor, lambda: None)
+        port.start(retiring("tcp://127.0.0.1:1"), replies.append)
+        await eventually(lambda: replies)
+        port.close()
+        Series("tests", "monitored", "group").forget()
+        labels = {"namespace": "tests", "cluster": "monitored", "kind": "unsupported"}
+        assert REGISTRY.get_sample_value("dask_autoscaler_scheduler_errors_total", labels) == 1
+
+
+async def test_the_load_is_read_only_while_wanted_and_survives_a_probe_error(scheduler):
+    async with following(scheduler) as monitor, Client(scheduler.address, asynchronous=True) as client:
+        assert monitor.view.load is None
+        monitor.want("test", Interest(target_duration=5))
+        await eventually(lambda: monitor.view.load)
+
+        (name,) = (name for name in scheduler.handlers if name.startswith("dask_autoscaler_load"))
+        scheduler.handlers[name] = lambda **_: 1 / 0
+        task = client.submit(abs, -1, resources={"GPU": 1})
+        await eventually(lambda: monitor.view.load.demands)
+        assert (monitor.view.load.demands[0].resources, task.done()) == ({"GPU": 1}, False)
+
+        monitor.want("test", Interest())
+        await eventually(lambda: monitor.view.load is None)

@@ -1,0 +1,32 @@
+"""The real pass keeps its promises over seeded histories. `python -m dask_autoscaler.simulation SEED` tells one."""
+
+import pytest
+
+from dask_autoscaler.retirement.steps import Retire
+from dask_autoscaler.simulation.histories import SeededHistory
+
+QUICK, SOAK, BATCH = 500, 100_000, 5_000
+
+
+def broken_promises(seeds):
+    return ((seed, broken) for seed in seeds if (broken := SeededHistory(seed).play()))
+
+
+@pytest.mark.parametrize(
+    "seeds",
+    [range(QUICK), *(pytest.param(range(at, at + BATCH), marks=pytest.mark.soak) for at in range(0, SOAK, BATCH))],
+    ids=str,
+)
+def test_the_promises_hold(seeds):
+    assert dict(broken_promises(seeds)) == {}
+
+
+def test_a_seed_always_gives_the_same_history():
+    first, second = SeededHistory(7), SeededHistory(7)
+    assert first.play() == second.play()
+    assert first.world.journal.events == second.world.journal.events != []
+
+
+def test_the_judge_notices_an_engine_that_retires_busy_pods(monkeypatch):
+    monkeypatch.setattr("dask_autoscaler.retirement.phases.Cordon", Retire)
+    assert next(broken_promises(range(QUICK)), None)

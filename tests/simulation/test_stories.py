@@ -1,0 +1,107 @@
+"""Single stories, each about one guarantee, with the time that they take for nothing."""
+
+import pytest
+
+from dask_autoscaler.model.policy import DrainPolicy, SizingPolicy
+from dask_autoscaler.simulation.conditions import Conditions
+from dask_autoscaler.simulation.dask import SimTask
+from dask_autoscaler.simulation.kubernetes import WriteFailed
+from dask_autoscaler.simulation.loop import sleep
+from dask_autoscaler.simulation.world import World
+
+
+def start(pods, timeout=40, **conditions):
+    world = World(Conditions(startup=5, **conditions), drain=DrainPolicy(timeout))
+    world.kubernetes.set_replicas(pods)
+    world.timeline.run(30)
+    return world
+
+
+def occupy(world, seconds):
+    tasks = [SimTask("nap", seconds, wanted=True) for _ in world.dask.workers]
+    world.dask.submit(tasks)
+    return tasks
+
+
+def reasons(world):
+    return [event.reason for _, event in world.journal.events]
+
+
+def test_a_retired_worker_that_joins_again_before_its_pod_is_deleted_is_drained_again(monkeypatch):
+    world = start(2, hands_over=False)
+
+    async def refuse(*_):
+        raise WriteFailed
+
+    with monkeypatch.context() as patch:
+        patch.setattr(world.kubernetes, "remove", refuse)
+        world.kubernetes.set_replicas(1)
+        world.timeline.run(30, until=lambda: len(world.dask.workers) == 1)
+        world.timeline.run(30, until=lambda: len(world.dask.workers) == 2)
+        tasks = occupy(world, 20)
+    world.timeline.run(60)
+    assert ([task.starts for task in tasks], world.dask.losses, len(world.dask.workers)) == ([1, 1], [], 1)
+
+
+def test_a_pod_that_joins_while_the_count_is_being_lowered_for_it_stays(monkeypatch):
+    world = start(1, hands_over=False)
+    world.kubernetes.set_replicas(2)
+    world.timeline.run(1)
+    scale = world.kubernetes.scale
+
+    async def scale_slowly(replicas):
+        await sleep(10)
+        occupy(world, 300)
+        return await scale(replicas)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(world.kubernetes, "scale", scale_slowly)
+        world.autoscale(SizingPolicy(1, 2, scale_down_delay=0))
+        world.timeline.run(5)
+    world.timeline.run(200)
+    assert (world.dask.losses, world.kubernetes.replicas, len(world.dask.workers)) == ([], 2, 2)
+
+
+def test_a_scale_down_that_is_called_off_has_no_deadline_and_the_next_has_its_own():
+    world = start(2)
+    occupy(world, 1000)
+    for replicas, seconds in ((1, 5), (2, 100), (1, 39)):
+        world.kubernetes.set_replicas(replicas)
+        world.timeline.run(seconds)
+        assert world.dask.losses == []
+    world.timeline.run(5)
+    assert [loss.tasks for loss in world.dask.losses] == [1]
+    assert len(world.kubernetes.deployments) == 1
+
+
+@pytest.mark.parametrize("queue_delay", [0, 5])
+def test_drains_and_their_deadlines_go_on_however_late_the_passes_run(queue_delay):
+    world = start(3, queue_delay=queue_delay)
+    occupy(world, 1000)
+    world.kubernetes.set_replicas(1)
+    world.timeline.run(70)
+    assert (len(world.kubernetes.deployments), reasons(world)) == (1, ["DrainTimedOut"] * 2)
+
+
+def test_a_count_that_was_declined_is_not_announced(monkeypatch):
+    world = start(0)
+
+    async def decline(_):
+        return False
+
+    monkeypatch.setattr(world.kubernetes, "scale", decline)
+    world.autoscale(SizingPolicy(2, 2))
+    world.timeline.run(10)
+    assert (world.report.decision.replicas, reasons(world)) == (2, [])
+
+
+def test_a_users_count_is_theirs_even_if_the_autoscaler_once_wrote_the_same():
+    world = start(4)
+    world.autoscale(SizingPolicy(0, 4, scale_down_delay=0, max_step_down=1))
+    world.timeline.run(60)
+    world.dask.submit([SimTask("nap", 25) for _ in range(40)])
+    world.timeline.run(20)
+    assert world.kubernetes.replicas == 4
+    world.kubernetes.set_replicas(2)
+    world.timeline.run(3)
+    assert (world.kubernetes.replicas, reasons(world)[-1]) == (2, "ResizedByOrder")
