@@ -1,4 +1,4 @@
-"""The operator is killed just after a write or a call to the scheduler, before it hears the reply, and started again."""
+"""The operator is killed after a write or a call to the scheduler, before it hears the reply, and started again."""
 
 import itertools
 import os
