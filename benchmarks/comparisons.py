@@ -3,6 +3,7 @@
 import statistics
 import threading
 import time
+from functools import partial
 
 from distributed import Client, Future, get_worker
 
@@ -21,7 +22,7 @@ def reaction(stage: Stage) -> Figures:
         client = _adaptive_cluster(space, name, unplaced_workers(0), maximum=4)
         time.sleep(6 + 1.1 * number)  # so that each falls at another point of a polling cycle
         tasks, began = _naps(client, 1, 100), time.monotonic()
-        until("a Deployment", lambda name=name: space.deployments(f"{name}-default"), every=0.02)
+        until("a Deployment", partial(space.deployments, f"{name}-default"), every=0.02)
         waits.append(time.monotonic() - began)
         client.cancel(tasks)
     return {"seconds": statistics.median(waits)}

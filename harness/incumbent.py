@@ -2,26 +2,29 @@
 
 import os
 import sys
+from pathlib import Path
 
+from dask_autoscaler.model.objects import Json
 from dask_sandbox.network import pod_environment
+from harness.space import Space
 from harness.specs import other_release
 
 RELEASE = "dask-kubernetes-2026.3.0"
 COMMAND = [sys.executable, "-m", "kopf", "run", "-m", "dask_kubernetes.operator.controller", "--all-namespaces"]
 
 
-def environment(space):
+def environment(space: Space) -> dict[str, str]:
     """On the pod network, so that Service names resolve."""
     env = pod_environment(space.sandbox.directory, f"{space.sandbox.network}.255.1", space.name)
     path = os.pathsep.join([env["PYTHONPATH"], str(other_release(RELEASE))])
     return env | {"PYTHONPATH": path, "KUBECONFIG": str(space.sandbox.kubeconfig)}
 
 
-def crds():
+def crds() -> Path:
     return other_release(RELEASE) / "dask_kubernetes/operator/deployment/helm/dask-kubernetes-operator/crds"
 
 
-def service(cluster):
+def service(cluster: str) -> Json:
     """It fills in nothing of a scheduler's Service."""
     ports = [{"name": "tcp-comm", "port": 8786}, {"name": "http-dashboard", "port": 8787}]
     return {

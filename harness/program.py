@@ -3,26 +3,29 @@
 import os
 import subprocess
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Self
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
-from dask_sandbox.processes import free_port, kill_tree, spawn
+from dask_sandbox.processes import Process, free_port, kill_tree, spawn
 from harness.waiting import PATIENCE, until
 
 COMMAND = str(Path(sys.executable).with_name("dask-autoscaler"))
 
 
-def run(*arguments, env=None):
-    environment = {key: value for key, value in os.environ.items() if not key.startswith("KUBE")} | (env or {})
+def run(*arguments: object, env: Mapping[str, str] | None = None) -> subprocess.CompletedProcess[str]:
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("KUBE")} | dict(env or {})
     return subprocess.run(
         [COMMAND, *map(str, arguments)], env=environment, capture_output=True, text=True, timeout=PATIENCE
     )
 
 
-def complaint(*arguments, env=None):
+def complaint(*arguments: object, env: Mapping[str, str] | None = None) -> str:
     """The one line with which the command fails."""
     done = run(*arguments, env=env)
     assert done.returncode == 1, done.stderr
@@ -31,56 +34,59 @@ def complaint(*arguments, env=None):
 
 
 class Service:
-    """`operator` or `adapt` in the background."""
+    """`operator` or `adapt` in the background, while this is entered. Leaving fails if it has logged a traceback."""
 
-    def __init__(self, log, *arguments, env=None):
-        self._log, self._arguments, self._env = log, arguments, env or {}
+    process: Process
+    address: str
+
+    def __init__(self, log: Path, *arguments: object, env: Mapping[str, str] | None = None) -> None:
+        self._log, self._arguments, self._env = log, arguments, dict(env or {})
         self._http = httpx.Client(verify=False, trust_env=False)
-        self.process = None
 
-    def __enter__(self):
+    def __enter__(self) -> Self:
         self.start()
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, *_: object) -> None:
         self.kill()
         self._http.close()
         assert self.log.count("Traceback") == 0, self.log[:3000]
 
-    def start(self):
+    def start(self) -> None:
         self.address = f"127.0.0.1:{free_port()}"
         command = [COMMAND, *map(str, self._arguments), f"--listen={self.address}"]
         self.process = spawn(command, self._log, os.environ | self._env)
 
-    def kill(self):
+    def kill(self) -> None:
         kill_tree(self.process)
 
-    def restart(self):
+    def restart(self) -> None:
         self.kill()
         self.start()
 
-    def wait_until_ready(self):
-        def ready():
+    def wait_until_ready(self) -> None:
+        def ready() -> bool:
             assert self.process.poll() is None, self.log
             return self.probe("/readyz") == 200
 
         until("/readyz", ready)
 
-    def wait_for_log(self, text):
+    def wait_for_log(self, text: str) -> None:
         until(f"{text!r} in the log", lambda: text in self.log)
 
     @property
-    def log(self):
+    def log(self) -> str:
         return self._log.read_text()
 
-    def probe(self, path):
+    def probe(self, path: str) -> int | None:
         with suppress(httpx.TransportError):
             return self._http.get(f"http://{self.address}{path}").status_code
+        return None
 
-    def samples(self):
+    def samples(self) -> list[Sample]:
         families = text_string_to_metric_families(self._http.get(f"http://{self.address}/metrics").text)
         return [sample for family in families for sample in family.samples]
 
-    def metric(self, name, **labels):
+    def metric(self, name: str, **labels: str) -> float:
         wanted = (each for each in self.samples() if each.name == f"dask_autoscaler_{name}")
         return sum(each.value for each in wanted if labels.items() <= each.labels.items())

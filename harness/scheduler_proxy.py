@@ -15,17 +15,17 @@ import msgspec
 IP = os.environ["SANDBOX_POD_IP"]
 
 
-def framed(message):
+def framed(message: object) -> bytes:
     frame = msgspec.msgpack.encode(message)
     return struct.pack("<QQQ", 16 + len(frame), 1, len(frame)) + frame
 
 
-async def read_frames(reader):
+async def read_frames(reader: asyncio.StreamReader) -> bytes:
     header = await reader.readexactly(8)
     return header + await reader.readexactly(struct.unpack("<Q", header)[0])
 
 
-async def spoil(mode, request, reply, writer):
+async def spoil(mode: str, request: bytes, reply: bytes, writer: asyncio.StreamWriter) -> None:
     if mode == "hang":
         await asyncio.Event().wait()
     elif mode == "reset":
@@ -46,7 +46,7 @@ async def spoil(mode, request, reply, writer):
         writer.write(reply)
 
 
-async def serve(reader, writer):
+async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     with suppress(OSError, asyncio.IncompleteReadError):
         real_reader, real_writer = await asyncio.open_connection(IP, int(sys.argv[2]))
         try:
@@ -59,7 +59,7 @@ async def serve(reader, writer):
     writer.close()
 
 
-async def main():
+async def main() -> None:
     await (await asyncio.start_server(serve, IP, int(sys.argv[1]))).serve_forever()
 
 

@@ -2,10 +2,14 @@
 
 import json
 import uuid
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from distributed import Client
 
+from dask_autoscaler.model.objects import Json
+from dask_sandbox.control_plane import Sandbox
 from harness import specs
 from harness.waiting import until
 
@@ -17,13 +21,19 @@ _GROUPS = {
 }
 _CUSTOM = ("daskjobs", "daskclusters", "daskautoscalers", "daskworkergroups")
 
+# Within `Space`, `list` is the method.
+Objects = list[Json]
+Messages = list[str]
+
 
 class Refused(Exception):
-    pass
+    """The API server turned a request down. The message is its own."""
 
 
 class Space(ExitStack):
-    def __init__(self, sandbox):
+    """A new namespace, used as the sandbox's administrator. Leaving closes what was entered here, and empties it."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
         super().__init__()
         self.sandbox, self.name = sandbox, f"t-{uuid.uuid4().hex[:8]}"
         self._http = self.enter_context(sandbox.client())
@@ -32,121 +42,140 @@ class Space(ExitStack):
         self.callback(self._empty)
         until("the default service account", lambda: self.find("serviceaccounts", "default"))
 
-    def call(self, method, path, body=None, **params):
+    def call(self, method: str, path: str, body: object = None, **params: str | int) -> Json:
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
         reply = self._http.request(method, path, json=body, params=params, headers={"Content-Type": kind})
         if not reply.is_success:
             raise Refused(reply.json()["message"])
-        return reply.json()
+        answer: Json = reply.json()
+        return answer
 
-    def path(self, plural, name=""):
+    def path(self, plural: str, name: str = "") -> str:
         group = "apis/kubernetes.dask.org/v1" if plural in _CUSTOM else _GROUPS.get(plural, "api/v1")
         return f"/{group}/namespaces/{self.name}/{plural}/{name}".rstrip("/")
 
-    def list(self, plural, labels=""):
-        return self.call("GET", self.path(plural), labelSelector=labels)["items"]
+    def list(self, plural: str, labels: str = "") -> Objects:
+        return list(self.call("GET", self.path(plural), labelSelector=labels)["items"])
 
-    def count(self, plural):
+    def count(self, plural: str) -> int:
         """Without fetching them all."""
         page = self.call("GET", self.path(plural), limit=1)
-        return len(page["items"]) + page["metadata"].get("remainingItemCount", 0)
+        return len(page["items"]) + int(page["metadata"].get("remainingItemCount", 0))
 
-    def names(self, plural, labels=""):
+    def names(self, plural: str, labels: str = "") -> set[str]:
         return {each["metadata"]["name"] for each in self.list(plural, labels)}
 
-    def get(self, plural, name):
+    def get(self, plural: str, name: str) -> Json:
         return self.call("GET", self.path(plural, name))
 
-    def find(self, plural, name):
+    def find(self, plural: str, name: str) -> Json | None:
         reply = self._http.get(self.path(plural, name))
         return None if reply.status_code == 404 else reply.raise_for_status().json()
 
-    def post(self, plural, body):
+    def post(self, plural: str, body: Json) -> Json:
         return self.call("POST", self.path(plural), body, fieldValidation="Strict")
 
-    def patch(self, plural, name, change):
+    def patch(self, plural: str, name: str, change: Json) -> Json:
         return self.call("PATCH", self.path(plural, name), change, fieldValidation="Strict")
 
-    def delete(self, plural, name):
+    def delete(self, plural: str, name: str) -> Json:
         return self.call("DELETE", self.path(plural, name))
 
-    def kubectl(self, *arguments, stdin=""):
+    def kubectl(self, *arguments: str, stdin: str = "") -> str:
         return self.sandbox.kubectl(*arguments, f"--namespace={self.name}", stdin=stdin)
 
-    def create(self, kind, name, spec, **metadata):
+    def create(self, kind: str, name: str, spec: Json, **metadata: object) -> Json:
         body = {"apiVersion": "kubernetes.dask.org/v1", "kind": kind, "metadata": {"name": name, **metadata}}
         return self.post(f"{kind.lower()}s", body | {"spec": spec})
 
-    def cluster(self, workers, scheduler=None, name="c", metadata=None, **spec):
+    def cluster(
+        self,
+        workers: Json,
+        scheduler: Json | None = None,
+        name: str = "c",
+        metadata: Json | None = None,
+        **spec: object,
+    ) -> Json:
         parts = {"worker": workers, "scheduler": scheduler or specs.scheduler()}
         return self.create("DaskCluster", name, parts | spec, **metadata or {})
 
-    def group(self, name, workers, cluster="c"):
+    def group(self, name: str, workers: Json, cluster: str = "c") -> Json:
         return self.create("DaskWorkerGroup", name, {"cluster": cluster, "worker": workers})
 
-    def autoscale(self, minimum, maximum, name="c", cluster="c", **spec):
+    def autoscale(
+        self, minimum: int | None, maximum: int | None, name: str = "c", cluster: str = "c", **spec: object
+    ) -> Json:
         return self.create("DaskAutoscaler", name, {"cluster": cluster, "minimum": minimum, "maximum": maximum, **spec})
 
-    def edit(self, name="c", **spec):
+    def edit(self, name: str = "c", **spec: object) -> Json:
         return self.patch("daskclusters", name, {"spec": spec})
 
-    def scale(self, replicas, group="c-default"):
+    def scale(self, replicas: int, group: str = "c-default") -> None:
         self.patch("daskworkergroups", group, {"spec": {"worker": {"replicas": replicas}}})
 
-    def evict(self, pod):
+    def evict(self, pod: str) -> None:
         eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
         self.call("POST", self.path("pods", f"{pod}/eviction"), eviction)
 
-    def replicas(self, group="c-default"):
-        return self.get("daskworkergroups", group)["spec"]["worker"]["replicas"]
+    def replicas(self, group: str = "c-default") -> int:
+        return int(self.get("daskworkergroups", group)["spec"]["worker"]["replicas"])
 
-    def deployments(self, group="c-default"):
+    def deployments(self, group: str = "c-default") -> set[str]:
         return self.names("deployments", f"dask.org/workergroup-name={group}")
 
-    def pods(self, group="c-default"):
+    def pods(self, group: str = "c-default") -> Objects:
         return self.list("pods", f"dask.org/workergroup-name={group}")
 
-    def scheduler_pods(self, cluster="c"):
+    def scheduler_pods(self, cluster: str = "c") -> Objects:
         return self.list("pods", f"dask.org/cluster-name={cluster},dask.org/component=scheduler")
 
-    def status(self, plural="daskclusters", name="c"):
-        return (self.find(plural, name) or {}).get("status", {})
+    def status(self, plural: str = "daskclusters", name: str = "c") -> Json:
+        return dict((self.find(plural, name) or {}).get("status", {}))
 
-    def wait_for(self, plural, name, condition, status, reason=None, saying=""):
+    def wait_for(
+        self, plural: str, name: str, condition: str, status: bool | str, reason: str | None = None, saying: str = ""
+    ) -> str:
         """Return the condition's message, once it is as described."""
 
-        def matching():
-            found = next(
+        def matching() -> Json | None:
+            found: Json = next(
                 (each for each in self.status(plural, name).get("conditions", ()) if each["type"] == condition), {}
             )
             wanted = found.get("status") == str(status) and reason in (None, found.get("reason"))
-            return wanted and saying in found.get("message", "") and found
+            return found if wanted and saying in found.get("message", "") else None
 
-        return until(f"{name} to be {condition}={status} {reason or ''} {saying}", matching).get("message", "")
+        return str(until(f"{name} to be {condition}={status} {reason or ''} {saying}", matching).get("message", ""))
 
-    def wait_for_size(self, size, group="c-default"):
+    def wait_for_size(self, size: int, group: str = "c-default") -> None:
         until(f"{size} Deployments and pods", lambda: len(self.deployments(group)) == len(self.pods(group)) == size)
 
-    def wait_for_reason(self, saying, autoscaler="c"):
+    def wait_for_reason(self, saying: str, autoscaler: str = "c") -> Json:
         until(f"the reason {saying!r}", lambda: saying in self.status("daskautoscalers", autoscaler).get("reason", ""))
         return self.status("daskautoscalers", autoscaler)
 
-    def events(self, reason):
+    def events(self, reason: str) -> Messages:
         return [event["message"] for event in self.list("events") if event["reason"] == reason]
 
-    def wait_for_events(self, reason, count=1):
+    def wait_for_events(self, reason: str, count: int = 1) -> Messages:
         until(f"{count} {reason} Events", lambda: len(self.events(reason)) >= count)
         return self.events(reason)
 
-    def scheduler_ip(self, cluster="c", labels=None):
-        def running():
+    def scheduler_ip(self, cluster: str = "c", labels: str | None = None) -> str:
+        def running() -> str | None:
             pods = self.list("pods", labels) if labels else self.scheduler_pods(cluster)
             live = (each for each in pods if "deletionTimestamp" not in each["metadata"])
             return next((each["status"]["podIP"] for each in live if each["status"]["phase"] == "Running"), None)
 
         return until("the scheduler's pod", running)
 
-    def connect(self, workers, cluster="c", labels=None, address="tcp://{}:8786", **options):
+    def connect(
+        self,
+        workers: int,
+        cluster: str = "c",
+        labels: str | None = None,
+        address: str = "tcp://{}:8786",
+        **options: Any,
+    ) -> Client:
         address = address.format(self.scheduler_ip(cluster, labels))
         client = Client(address, timeout=90, set_as_default=False, **options)
         self.callback(client.close)
@@ -154,7 +183,7 @@ class Space(ExitStack):
         return client
 
     @contextmanager
-    def api_server_down(self):
+    def api_server_down(self) -> Iterator[None]:
         self.sandbox.stop_api_server()
         try:
             yield
@@ -162,7 +191,7 @@ class Space(ExitStack):
             self.sandbox.start_api_server()
             self.sandbox.restart_controllers()
 
-    def requests(self):
+    def requests(self) -> Objects:
         """What the programs under test have asked of the API server here, from its audit log."""
         with self.sandbox.audit_log.open() as log:
             log.seek(self._audit_offset)
@@ -170,24 +199,24 @@ class Space(ExitStack):
         ours = (each for each in entries if each.get("userAgent") == "dask-autoscaler" and each["verb"] != "watch")
         return [each for each in ours if each.get("objectRef", {}).get("namespace") == self.name]
 
-    def wait_until_quiet(self, seconds=4):
+    def wait_until_quiet(self, seconds: int = 4) -> None:
         """Until no request has come for longer than a status write can be put off."""
-        counts = []
+        counts: list[int] = []
 
-        def quiet():
+        def quiet() -> bool:
             counts.append(len(self.requests()))
             return len(counts) > 2 * seconds and counts[-1] == counts[-1 - 2 * seconds]
 
         until("the requests to stop", quiet, every=0.5)
 
-    def describe(self):
+    def describe(self) -> str:
         """For the report of a test that has failed."""
         statuses = [f"{each['metadata']['name']}: {each.get('status')}" for kind in _CUSTOM for each in self.list(kind)]
         logs = sorted((self.sandbox.directory / "pods" / self.name).glob("*/*.log"))
         tails = [f"--- {log.parent.name}/{log.name}\n{log.read_text()[-1200:]}" for log in logs[:6]]
         return "\n".join([*statuses, self.kubectl("get", "pods"), *tails])
 
-    def _empty(self):
+    def _empty(self) -> None:
         """Deleting the namespace would wait out grace periods, and cost more than most tests."""
         for plural in _CUSTOM:
             for each in self.list(plural):

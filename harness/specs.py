@@ -1,7 +1,11 @@
 """Parts of manifests, for pods that the sandbox runs as local processes."""
 
 import sys
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
+
+from dask_autoscaler.model.objects import Json
 
 ROOT = Path(__file__).parents[1]
 CHART = ROOT / "charts/dask-autoscaler"
@@ -20,39 +24,56 @@ THRIFT = {
 }
 
 
-def other_release(name):
+def other_release(name: str) -> Path:
     """Where `make test` has put another release of a package."""
     path = Path(sys.prefix) / "others" / name
     assert path.is_dir(), f"{path} is missing: run the tests with `make test`"
     return path
 
 
-def pod(name, args, env=None, image=IMAGE, **container):
+def pod(
+    name: str, args: Iterable[str], env: dict[str, str] | None = None, image: str = IMAGE, **container: object
+) -> Json:
     variables = [{"name": key, "value": value} for key, value in (THRIFT | (env or {})).items()]
     return {"containers": [{"name": name, "image": image, "args": list(args), "env": variables, **container}]}
 
 
-def workers(replicas, *flags, name=NAMED, env=None, image=IMAGE, nanny=False, pod_fields=None, **settings):
+def workers(
+    replicas: int,
+    *flags: str,
+    name: Iterable[str] = NAMED,
+    env: dict[str, str] | None = None,
+    image: str = IMAGE,
+    nanny: bool = False,
+    pod_fields: Json | None = None,
+    **settings: object,
+) -> Json:
     args = ["dask", "worker", "--nthreads", "1", "--memory-limit", "1GB", "--no-dashboard", *name, *flags]
     spec = pod("worker", args + ([] if nanny else ["--no-nanny"]), env, image)
     return {"replicas": replicas, "spec": spec | (pod_fields or {}), **settings}
 
 
-def scheduler(*flags, env=None, image=IMAGE, pod_fields=None, **settings):
+def scheduler(
+    *flags: str,
+    env: dict[str, str] | None = None,
+    image: str = IMAGE,
+    pod_fields: Json | None = None,
+    **settings: object,
+) -> Json:
     ports = [{"name": "tcp-comm", "containerPort": 8786}, {"name": "http-dashboard", "containerPort": 8787}]
     spec = pod("scheduler", ["dask", "scheduler", "--no-dashboard", *flags], env, image, ports=ports)
     return {"spec": spec | (pod_fields or {}), **settings}
 
 
-def unplaced_workers(replicas, **settings):
+def unplaced_workers(replicas: int, **settings: Any) -> Json:
     return workers(replicas, pod_fields=NOWHERE, **settings)
 
 
-def unplaced_scheduler(**settings):
+def unplaced_scheduler(**settings: Any) -> Json:
     return scheduler(pod_fields=NOWHERE, **settings)
 
 
-def proxied_scheduler(mode):
+def proxied_scheduler(mode: Path) -> Json:
     """The operator reaches it only through scheduler_proxy.py, which obeys the file `mode`. Others use port 8785."""
     mode.write_text("")
     # The operator cannot see through the arithmetic, so it calls the default port.
@@ -62,12 +83,12 @@ def proxied_scheduler(mode):
     return {"spec": {"containers": real["containers"] + proxy["containers"]}, "service": {"ports": ports}}
 
 
-def sleeper(name):
+def sleeper(name: str) -> Json:
     """A pod that runs and never speaks to anyone."""
     return pod(name, ["sleep", "600"])
 
 
-def env_of(manifest):
+def env_of(manifest: Json) -> dict[str, str | None]:
     """The first container's environment, from a pod or a Deployment."""
     spec = manifest["spec"].get("template", manifest)["spec"]
     return {each["name"]: each.get("value") for each in spec["containers"][0].get("env", ())}

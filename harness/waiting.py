@@ -1,12 +1,16 @@
 """Waiting on conditions."""
 
 import time
+from collections.abc import Callable
+from typing import TypeVar
+
+Result = TypeVar("Result")
 
 # Generous, because the tests share two cores. Nothing passes or fails by being quick.
 PATIENCE = 90
 
 
-def until(what, check, seconds=PATIENCE, every=0.1):
+def until(what: str, check: Callable[[], Result | None], seconds: float = PATIENCE, every: float = 0.1) -> Result:
     """Return the first true result of `check`."""
     deadline = time.monotonic() + seconds
     while not (result := check()):
@@ -15,7 +19,7 @@ def until(what, check, seconds=PATIENCE, every=0.1):
     return result
 
 
-def stays(what, check, seconds):
+def stays(what: str, check: Callable[[], object], seconds: float) -> None:
     """For what must not happen, and of which nothing announces that it has not."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
