@@ -8,6 +8,7 @@ from typing import Any
 
 from distributed import Client
 
+from dask_autoscaler.kube.decoding import decode_envelope
 from dask_autoscaler.model.objects import Json
 from dask_sandbox.control_plane import Sandbox
 from harness import specs
@@ -47,8 +48,7 @@ class Space(ExitStack):
         reply = self._http.request(method, path, json=body, params=params, headers={"Content-Type": kind})
         if not reply.is_success:
             raise Refused(reply.json()["message"])
-        answer: Json = reply.json()
-        return answer
+        return decode_envelope(reply.content, Json)
 
     def path(self, plural: str, name: str = "") -> str:
         group = "apis/kubernetes.dask.org/v1" if plural in _CUSTOM else _GROUPS.get(plural, "api/v1")
@@ -70,7 +70,7 @@ class Space(ExitStack):
 
     def find(self, plural: str, name: str) -> Json | None:
         reply = self._http.get(self.path(plural, name))
-        return None if reply.status_code == 404 else reply.raise_for_status().json()
+        return None if reply.status_code == 404 else decode_envelope(reply.raise_for_status().content, Json)
 
     def post(self, plural: str, body: Json) -> Json:
         return self.call("POST", self.path(plural), body, fieldValidation="Strict")
