@@ -3,6 +3,8 @@
 import json
 import random
 import secrets
+import shutil
+import signal
 import socket
 import ssl
 import subprocess
@@ -41,6 +43,7 @@ class Sandbox:
         self.authority = directory / "apiserver.crt"
         self.audit_log = directory / "audit.log"
         self.kubeconfig = self.write_kubeconfig(directory / "admin.kubeconfig", self.token)
+        self._etcd: Process | None = None
         self._api_server: Process | None = None
         self._controllers = ExitStack()
 
@@ -116,10 +119,27 @@ class Sandbox:
         own = {"kubeconfig": self.kubeconfig, "leader-elect": "false", "secure-port": 0}
         self._run(self._controllers, "kube-controller-manager", own | rates | controllers)
 
+    def back_up_etcd(self) -> None:
+        assert self._etcd
+        self._etcd.send_signal(signal.SIGSTOP)  # its files are then as after a crash, from which it recovers
+        try:
+            shutil.copytree(self.directory / "etcd", self.directory / "etcd-backup")
+        finally:
+            self._etcd.send_signal(signal.SIGCONT)
+
+    def restore_etcd(self) -> None:
+        """Go back to the backup, resource versions included. Stop the API server first."""
+        self._stop_etcd()
+        shutil.rmtree(self.directory / "etcd")
+        (self.directory / "etcd-backup").rename(self.directory / "etcd")
+        for leftover in self.directory.glob("etcd:*"):  # its sockets, which it would take to be in use
+            leftover.unlink()
+        self._start_etcd()
+
     def start(self, stack: ExitStack, crds: bool) -> None:
         self._write_secrets()
-        etcd = {"data-dir": "etcd", "listen-client-urls": _ETCD, "advertise-client-urls": _ETCD}
-        self._run(stack, "etcd", etcd | {"listen-peer-urls": "unix://etcd:2", "unsafe-no-fsync": "true"})
+        stack.callback(self._stop_etcd)
+        self._start_etcd()
         stack.callback(self.stop_api_server)
         self.start_api_server()
         if crds:
@@ -128,6 +148,15 @@ class Sandbox:
         self.restart_controllers()
         node = [sys.executable, "-m", "dask_sandbox.kubelet", str(self.kubeconfig), self.network]
         stack.enter_context(running(node, self.directory / "kubelet.log", grace=5))
+
+    def _start_etcd(self) -> None:
+        urls = {"listen-client-urls": _ETCD, "advertise-client-urls": _ETCD, "listen-peer-urls": "unix://etcd:2"}
+        command = self._command("etcd", urls | {"data-dir": "etcd", "unsafe-no-fsync": "true"})
+        self._etcd = spawn(command, self.directory / "etcd.log")
+
+    def _stop_etcd(self) -> None:
+        if self._etcd:
+            kill_tree(self._etcd)
 
     def _run(self, stack: ExitStack, program: str, flags: Mapping[str, object]) -> None:
         stack.enter_context(running(self._command(program, flags), self.directory / f"{program}.log"))

@@ -82,6 +82,26 @@ def test_the_api_server_restarts(story, fault, space, start_operator):
     assert operator.probe("/healthz") == 200
 
 
+def test_the_operator_follows_etcd_back_to_a_backup(space, start_operator):
+    start_operator()
+    space.cluster(unplaced_workers(1), unplaced_scheduler())
+    space.wait_for_size(1)
+    space.sandbox.back_up_etcd()
+    # Further than the restart will take the restored history.
+    for number in range(200):
+        space.patch("serviceaccounts", "default", {"metadata": {"labels": {"number": str(number)}}})
+    space.scale(3)
+    space.wait_for_size(3)
+    forgotten = space.get("daskworkergroups", "c-default")
+
+    with space.api_server_down():
+        space.sandbox.restore_etcd()
+    space.scale(2)
+    restored = space.get("daskworkergroups", "c-default")
+    assert int(restored["metadata"]["resourceVersion"]) < int(forgotten["metadata"]["resourceVersion"])
+    until("two Deployments", lambda: len(space.deployments()) == 2)
+
+
 def test_healthz_fails_while_the_watches_cannot_recover(space, proxy, operator):
     proxy.fault_for = lambda request: fail(500) if request.is_watch else None
     operator.restart()

@@ -15,10 +15,15 @@ class Request:
     method: str
     path: str
     token: str
+    body: bytes
 
     @property
     def is_watch(self):
         return "watch=true" in self.path
+
+    @property
+    def is_list(self):
+        return "limit=" in self.path
 
     @property
     def is_write(self):
@@ -58,8 +63,9 @@ class _Exchange(BaseHTTPRequestHandler):
 
     def handle_request(self):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        request = Request(self.command, self.path, self.headers["Authorization"].split()[-1], self.body)
         with self.server.lock:
-            fault = self.server.fault_for(Request(self.command, self.path, self.headers["Authorization"].split()[-1]))
+            fault = self.server.fault_for(request)
             self.server.faults += fault is not None
         (fault or _Exchange.relay)(self)
 
@@ -73,11 +79,14 @@ class _Exchange(BaseHTTPRequestHandler):
 
     def relay(self, lag=0.0):
         with self.forward() as reply:
-            self.begin(reply.status_code)
-            for chunk in reply.iter_bytes():
-                time.sleep(lag)
-                self.send_chunk(chunk)
-            self.send_chunk(b"")
+            self.pass_on(reply, lag)
+
+    def pass_on(self, reply, lag=0.0):
+        self.begin(reply.status_code)
+        for chunk in reply.iter_bytes():
+            time.sleep(lag)
+            self.send_chunk(chunk)
+        self.send_chunk(b"")
 
     def begin(self, status, **headers):
         self.send_response(status)
@@ -129,3 +138,27 @@ def expire_at_next_change(exchange):
     with exchange.forward() as reply:
         next(reply.iter_bytes(), None)
     exchange.answer(200, {"type": "ERROR", "object": {"kind": "Status", "code": 410, "message": "too old"}})
+
+
+def rewrite(old, new):
+    """Not for a watch: the whole reply is read first."""
+
+    def fault(exchange):
+        with exchange.forward() as reply:
+            exchange.answer(reply.status_code, json.loads(reply.read().replace(old, new)))
+
+    return fault
+
+
+class Held:
+    """The request is made at once, and its reply is kept back until `release`."""
+
+    def __init__(self):
+        self.answered, self._released = threading.Event(), threading.Event()
+        self.release = self._released.set
+
+    def __call__(self, exchange):
+        with exchange.forward() as reply:
+            self.answered.set()
+            self._released.wait()
+            exchange.pass_on(reply)

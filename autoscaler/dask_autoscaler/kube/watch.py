@@ -1,15 +1,18 @@
-"""List, then watch: the loop that keeps a copy of the API server's objects current."""
+"""List, then watch: the requests that keep a store current."""
 
 import logging
 import random
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from typing import Generic, NoReturn
 
 import anyio
 import msgspec
 
 from dask_autoscaler.kube.api import Api, ApiError
+from dask_autoscaler.kube.decoding import Unreadable, decode_envelope, decode_object
 from dask_autoscaler.kube.resources import Resource, T
+from dask_autoscaler.kube.store import Store, log_unreadable
+from dask_autoscaler.kube.watch_state import Ending, Phase, WatchState
 from dask_autoscaler.model.objects import Json, Model, Object
 
 logger = logging.getLogger(__name__)
@@ -18,7 +21,8 @@ PAGE_SIZE = 250
 # The server ends each watch after this long, so one that outlasts it has gone silent.
 WATCH_SECONDS = 40
 WATCH_GRACE = 5
-LONGEST_BACKOFF = 5.0
+SHORTEST_WATCH = 1
+FAILURES_BEFORE_WARNING = 3
 
 
 class _PageMetadata(Model, frozen=True):
@@ -31,77 +35,89 @@ class _Page(Model, frozen=True):
     items: list[msgspec.Raw] | None = None
 
 
-class _Notice(Model, frozen=True):
+class _Line(Model, frozen=True):
     type: str
     object: msgspec.Raw
 
 
-async def list_objects(
+async def list_everything(
     api: Api, resource: Resource[T], namespace: str = "", labels: str = "", fields: str = ""
-) -> tuple[list[T], int]:
+) -> tuple[list[T | Unreadable], int]:
     """Every matching object, read consistently, and the version of that reading."""
-    found: list[T] = []
+    found: list[T | Unreadable] = []
     params: dict[str, str | int] = {"labelSelector": labels, "fieldSelector": fields, "limit": PAGE_SIZE}
     while True:
-        body = await api.request("GET", resource.path(namespace), params=params)
-        page = msgspec.json.decode(body, type=_Page)
-        found += filter(None, (_decode(resource, item) for item in page.items or ()))
+        page = decode_envelope(await api.request("GET", resource.path(namespace), params=params), _Page)
+        found += (decode_object(item, resource.model) for item in page.items or ())
         if not page.metadata.next_page:
             return found, int(page.metadata.resource_version)
         params["continue"] = page.metadata.next_page
 
 
+async def list_objects(
+    api: Api, resource: Resource[T], namespace: str = "", labels: str = "", fields: str = ""
+) -> tuple[list[T], int]:
+    """As `list_everything`, but what cannot be read is logged and left out."""
+    found, version = await list_everything(api, resource, namespace, labels, fields)
+    for each in found:
+        if isinstance(each, Unreadable):
+            log_unreadable(resource.kind, each)
+    return [each for each in found if not isinstance(each, Unreadable)], version
+
+
 class Watch(Generic[T]):
-    """Follows one kind in one namespace ("" for all), and hands over what it learns."""
+    """Follows one kind in one namespace ("" for all) into a store. No failed request ends it."""
 
     def __init__(
-        self,
-        api: Api,
-        resource: Resource[T],
-        namespace: str,
-        labels: str,
-        fields: str,
-        on_list: Callable[[str, list[T], int], None],
-        on_change: Callable[[T, bool], None],
+        self, api: Api, resource: Resource[T], namespace: str, labels: str, fields: str, store: Store[T]
     ) -> None:
-        self.version = 0
         self.listed = anyio.Event()
-        self._failing_since: float | None = None
-        self._open = self._went_silent = False
-        self._api, self._resource = api, resource
+        self.lists_begun = 0
+        self._api, self._resource, self._store = api, resource, store
         self._namespace, self._labels, self._fields = namespace, labels, fields
-        self._on_list, self._on_change = on_list, on_change
+        self._state = WatchState()
+        self._request = anyio.CancelScope()
+
+    @property
+    def version(self) -> int:
+        """The store has every change up to this one."""
+        return self._state.version
 
     def seconds_failing(self) -> float:
-        """An open watch is taken to work, unless the last one went silent."""
-        if self._failing_since is None or (self._open and not self._went_silent):
-            return 0
-        return anyio.current_time() - self._failing_since
+        return self._state.seconds_failing(anyio.current_time())
+
+    def start_over(self) -> None:
+        """Versions have gone backwards: drop the request in flight, and list again."""
+        if self._state.version:  # or else that list is on its way, and must not be put off again and again
+            self._end(Ending.WENT_BACK, "its versions went backwards, as after a restore of etcd")
+            self._request.cancel()
 
     async def run(self) -> NoReturn:
-        must_list, failures = True, 0
         while True:
-            try:
-                if must_list:
-                    await self._list()
-                    must_list = False
-                await self._follow()
-                failures = 0
-            except (ApiError, TimeoutError, msgspec.DecodeError) as error:
-                # Only a broken connection leaves the version good: the server may have forgotten it (410),
-                # or never have heard of it (504, after a restore).
-                must_list = must_list or not (isinstance(error, ApiError) and error.status in (0, 401, 429))
-                failures += 1
-                if failures == 3:
-                    logger.warning("cannot watch %s: %s", self._resource.plural, str(error) or "it is silent")
-                self._failing_since = self._failing_since or anyio.current_time()
-                self._open, self._went_silent = False, isinstance(error, TimeoutError)
-                await anyio.sleep(min(0.1 * 2 ** min(failures, 9), LONGEST_BACKOFF) * random.uniform(0.5, 1))
+            with anyio.CancelScope() as self._request:
+                try:
+                    await (self._list() if self._state.phase is Phase.LIST else self._follow())
+                except TimeoutError:
+                    self._end(Ending.SILENT, "it is silent")
+                except ApiError as error:
+                    self._end(Ending.TURNED_AWAY if error.status in (401, 429) else Ending.FAILED, str(error))
+                except (msgspec.DecodeError, ValueError) as error:
+                    self._end(Ending.FAILED, f"the reply is not Kubernetes': {error}")
+            await anyio.sleep(self._state.backoff * random.uniform(0.5, 1))
+
+    def _end(self, ending: Ending, why: str = "") -> None:
+        self._state.ended(ending, anyio.current_time())
+        if ending is Ending.WENT_BACK or self._state.failures == FAILURES_BEFORE_WARNING:
+            logger.warning("cannot watch %s: %s", self._resource.plural, why)
 
     async def _list(self) -> None:
-        objects, version = await list_objects(self._api, self._resource, self._namespace, self._labels, self._fields)
-        self.version = version
-        self._on_list(self._namespace, objects, version)
+        self.lists_begun += 1
+        self._store.begin_list(self._namespace)
+        found, version = await list_everything(self._api, self._resource, self._namespace, self._labels, self._fields)
+        if self._request.cancel_called:  # too late to stop the reply, which may be from before a restore
+            return
+        self._state.listed(version)
+        self._store.finish_list(self._namespace, found, version)
         self.listed.set()
 
     async def _follow(self) -> None:
@@ -116,32 +132,26 @@ class Watch(Generic[T]):
         began = anyio.current_time()
         with anyio.fail_after(WATCH_SECONDS + WATCH_GRACE):
             async with self._api.stream(self._resource.path(self._namespace), params) as chunks:
-                self._open = True
+                self._state.opened()
                 async for line in _lines(chunks):
-                    self._take(msgspec.json.decode(line, type=_Notice))
-                    self._failing_since = None
-        if anyio.current_time() - began < 1:
+                    if not self._request.cancel_called:  # a chunk has many lines
+                        self._take(decode_envelope(line, _Line))
+        lasted = anyio.current_time() - began
+        if lasted < SHORTEST_WATCH:
             raise ApiError(0, "the watch was closed at once")
-        self._failing_since = None
+        self._end(Ending.ON_TIME if lasted > WATCH_SECONDS - WATCH_GRACE else Ending.EARLY)
 
-    def _take(self, notice: _Notice) -> None:
-        if notice.type == "ERROR":
-            status = msgspec.json.decode(notice.object, type=Json)
+    def _take(self, line: _Line) -> None:
+        if line.type == "ERROR":
+            status = msgspec.json.decode(line.object, type=Json)
             raise ApiError(status.get("code", 500), status.get("message", ""))
-        found = None if notice.type == "BOOKMARK" else _decode(self._resource, notice.object)
-        self.version = (found or msgspec.json.decode(notice.object, type=Object)).version
-        if found:
-            self._on_change(found, notice.type == "DELETED")
-
-
-def _decode(resource: Resource[T], raw: msgspec.Raw) -> T | None:
-    """One object that does not fit its model must not blind us to the others."""
-    try:
-        return msgspec.json.decode(raw, type=resource.model)
-    except msgspec.ValidationError as error:
-        key = msgspec.json.decode(raw, type=Object).key
-        logger.error("ignoring %s %s, which cannot be read: %s", resource.kind, key, error)
-        return None
+        found = None if line.type == "BOOKMARK" else decode_object(line.object, self._resource.model)
+        if not self._state.advance((found or decode_object(line.object, Object)).version):
+            self.start_over()
+        elif found and line.type == "DELETED":
+            self._store.saw_deleted(found)
+        elif found:
+            self._store.saw(found)
 
 
 async def _lines(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:

@@ -1,0 +1,183 @@
+"""A cache's objects, and whose word counts among a list, a watch and our own writes. Nothing here does I/O."""
+
+import logging
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from msgspec.structs import replace
+
+from dask_autoscaler.kube.decoding import Unreadable
+from dask_autoscaler.kube.resources import T
+from dask_autoscaler.model.objects import Key, Object
+
+logger = logging.getLogger(__name__)
+
+Argument = TypeVar("Argument", bound=Object)
+Result = TypeVar("Result")
+
+
+class _Tombstone(NamedTuple):
+    """An object that we have deleted. A lagging watch may yet show it, and its namesakes from before `version`."""
+
+    uid: str
+    version: int
+
+
+def log_unreadable(kind: str, found: Unreadable) -> None:
+    logger.warning("%s %s cannot be read: %s", kind, found.key, found.cause)
+
+
+class Store(Generic[T]):
+    """Between a watch and a write, the higher version counts. A list replaces all but what we wrote while it ran.
+
+    An object that has become unreadable stays, as it was last read but with its present metadata.
+    """
+
+    def __init__(self, kind: str, index: Callable[[T], Hashable]) -> None:
+        self.objects: dict[Key, T] = {}
+        self.unreadable: dict[Key, Unreadable] = {}
+        # Each with whether it hears of a change to the status alone.
+        self.listeners: list[tuple[Callable[[T], None], bool]] = []
+        self.unreadable_listeners: list[Callable[[Unreadable], None]] = []
+        self._kind, self._index_of = kind, index
+        self._index: dict[Hashable, dict[Key, T]] = {}
+        self._tombstones: dict[Key, _Tombstone] = {}  # until the watch shows the deletion
+        self._written_during_list: dict[str, set[Key]] = {}  # by the namespace that is being listed
+
+    def known(self, key: Key) -> Object | None:
+        """The latest that is known of an object, readable or not."""
+        return self.unreadable.get(key) or self.objects.get(key)
+
+    def under(self, value: Hashable) -> list[T]:
+        return list(self._index.get(value, {}).values())
+
+    def saw(self, found: T | Unreadable) -> None:
+        tombstone = self._tombstones.get(found.key)
+        if tombstone is None or found.version > tombstone.version:
+            self._put_if_newer(found)
+
+    def saw_deleted(self, gone: Object) -> None:
+        known, tombstone = self.known(gone.key), self._tombstones.get(gone.key)
+        if tombstone and tombstone.uid == gone.uid:
+            del self._tombstones[gone.key]
+        if known and known.version <= gone.version:
+            self._drop(gone.key)
+
+    def wrote(self, written: T | Unreadable, *, whatever_its_version: bool = False) -> None:
+        self._note_write(written.key)
+        if whatever_its_version:
+            self._tombstones.pop(written.key, None)
+            self._put(written)
+        else:
+            self._put_if_newer(written)
+
+    def deleted(self, gone: Object) -> None:
+        known = self.known(gone.key)
+        if known and known.uid == gone.uid:
+            self._note_write(gone.key)
+            self._tombstones[gone.key] = _Tombstone(known.uid, known.version)
+            self._drop(gone.key)
+
+    def begin_list(self, namespace: str) -> None:
+        """Call this before asking: the list then has every earlier write, unless a restore has undone it."""
+        self._written_during_list[namespace] = set()
+
+    def finish_list(self, namespace: str, listed: Sequence[T | Unreadable], version: int) -> None:
+        present = {found.key: found for found in listed}
+        ahead = {key for key in self._written_during_list.pop(namespace) if self._is_ahead(key, present, version)}
+        for key in list(self._keys_in(namespace)):
+            if key not in ahead:
+                self._tombstones.pop(key, None)
+                if key not in present:
+                    self._drop(key)
+            elif tombstone := self._tombstones.get(key):  # whose version may be from before a restore
+                self._tombstones[key] = _Tombstone(tombstone.uid, min(tombstone.version, version))
+        for found in listed:
+            if found.key not in ahead:
+                self._put(found)
+
+    def _keys_in(self, namespace: str) -> Iterator[Key]:
+        for held in (self.objects, self.unreadable, self._tombstones):
+            yield from (key for key in held if namespace in ("", key.namespace))
+
+    def _note_write(self, key: Key) -> None:
+        for namespace, written in self._written_during_list.items():
+            if namespace in ("", key.namespace):
+                written.add(key)
+
+    def _is_ahead(self, key: Key, present: dict[Key, T | Unreadable], version: int) -> bool:
+        """Whether a list was taken before our last write to this key."""
+        known, tombstone = self.known(key), self._tombstones.get(key)
+        if known:
+            return known.version > version
+        if tombstone is None:
+            return False
+        return tombstone.version > version or (key in present and present[key].uid == tombstone.uid)
+
+    def _put_if_newer(self, found: T | Unreadable) -> None:
+        known, tombstone = self.known(found.key), self._tombstones.get(found.key)
+        if (tombstone is None or tombstone.uid != found.uid) and (known is None or known.version < found.version):
+            self._put(found)
+
+    def _put(self, found: T | Unreadable) -> None:
+        before = self.unreadable.pop(found.key, None)
+        if not isinstance(found, Unreadable):
+            self._show(found, recovered=before is not None)
+            return
+        last_read = self.objects.get(found.key)
+        if last_read and last_read.uid != found.uid:
+            self._drop(found.key)
+        self.unreadable[found.key] = found
+        if last_read and last_read.uid == found.uid:
+            self._show(replace(last_read, metadata=found.metadata))
+        if before is None or before.cause != found.cause:
+            log_unreadable(self._kind, found)
+        for listener in self.unreadable_listeners:
+            self._call(listener, found)
+
+    def _show(self, found: T, recovered: bool = False) -> None:
+        known, filings = self.objects.get(found.key), self._filings(found)
+        if known and self._filings(known) != filings:
+            self._hide(known)
+        self.objects[found.key] = found
+        for value in filings:
+            self._index.setdefault(value, {})[found.key] = found
+        changed = _changed_parts(known, found) if known and not recovered else {"metadata"}
+        if changed:
+            self._announce(found, only_status=changed == {"status"})
+
+    def _drop(self, key: Key) -> None:
+        self.unreadable.pop(key, None)
+        if known := self.objects.get(key):
+            self._hide(known)
+
+    def _hide(self, known: T) -> None:
+        del self.objects[known.key]
+        for value in self._filings(known):
+            del self._index[value][known.key]
+            if not self._index[value]:
+                del self._index[value]
+        self._announce(known)
+
+    def _filings(self, found: T) -> set[Hashable]:
+        controller = found.controller
+        return {controller and controller.uid, self._call(self._index_of, found)} - {None}
+
+    def _announce(self, changed: T, only_status: bool = False) -> None:
+        for listener, to_status in self.listeners:
+            if to_status or not only_status:
+                self._call(listener, changed)
+
+    def _call(self, callback: Callable[[Argument], Result], about: Argument) -> Result | None:
+        """What goes wrong over one object must not end the watch of them all."""
+        try:
+            return callback(about)
+        except Exception:
+            logger.exception("%s %s: unexpected failure on its change", self._kind, about.key)
+            return None
+
+
+def _changed_parts(before: Object, after: Object) -> set[str]:
+    metadata = replace(before.metadata, resource_version=after.metadata.resource_version)
+    before = replace(before, metadata=metadata)
+    return {part for part in after.__struct_fields__ if getattr(before, part) != getattr(after, part)}
