@@ -11,10 +11,12 @@ from dask_autoscaler.kube.access import Permission, is_allowed
 from dask_autoscaler.kube.api import Api
 from dask_autoscaler.kube.lease import Election
 from dask_autoscaler.model.objects import Key
+from dask_autoscaler.runtime.clock import wall_clock
 from dask_autoscaler.runtime.service import Health
 from dask_operator.controllers.autoscaler.controller import AutoscalerController
 from dask_operator.controllers.cluster.controller import ClusterController
 from dask_operator.controllers.job.controller import JobController
+from dask_operator.controllers.shared.unreadable import report_unreadable
 from dask_operator.controllers.triggers import connect_triggers
 from dask_operator.controllers.workergroup.controller import WorkerGroupController
 from dask_operator.controllers.world import World
@@ -54,6 +56,7 @@ async def _run_controllers(api: Api, options: Options, reads_nodes: bool, health
             for cache in world.caches:
                 await cache.wait_until_listed()
             tasks.start_soon(world.recorder.run)
+            tasks.start_soon(report_unreadable, world.caches, world.recorder, wall_clock)
             for controller in (ClusterController, WorkerGroupController, AutoscalerController, JobController):
                 tasks.start_soon(controller(world).run)
             health.ready = True
