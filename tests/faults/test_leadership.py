@@ -1,25 +1,36 @@
 """Of two replicas, only one writes."""
 
+import itertools
 import signal
+import threading
 
 import pytest
 
 from harness.specs import unplaced_scheduler, unplaced_workers
+from harness.waiting import until
 from tests.support.api_proxy import fail
 from tests.support.chart import RELEASE
 
+LEASE = f"/apis/coordination.k8s.io/v1/namespaces/default/leases/{RELEASE}"
+
 
 @pytest.fixture
-def replicas(space, start_operator, proxy):
-    first = start_operator(f"--leader-lease={RELEASE}", server=proxy.url)
-    first.wait_for_log("leading as")
+def leader(space, start_operator, proxy):
+    """Its requests pass through the proxy."""
+    service = start_operator(f"--leader-lease={RELEASE}", server=proxy.url)
+    service.wait_for_log("leading as")
+    yield service
+    space.call("DELETE", LEASE)
+
+
+@pytest.fixture
+def replicas(space, start_operator, leader):
     second = start_operator(f"--leader-lease={RELEASE}")
     second.wait_until_ready()
     space.cluster(unplaced_workers(1), unplaced_scheduler())
     space.wait_for_size(1)
     assert "leading as" not in second.log
-    yield first, second
-    space.call("DELETE", f"/apis/coordination.k8s.io/v1/namespaces/default/leases/{RELEASE}")
+    return leader, second
 
 
 def test_a_leader_that_is_stopped_hands_over(space, replicas):
@@ -33,18 +44,49 @@ def test_a_leader_that_is_stopped_hands_over(space, replicas):
 
 def test_a_leader_that_cannot_renew_stops_writing_before_the_other_starts(space, proxy, replicas):
     first, second = replicas
-    writes = []
+    in_time, too_late, edits = [], [], itertools.count()
 
     def fault_for(request):
         if "/leases" in request.path:
             return fail(500)
-        writes.extend([request.path] * request.is_write)
+        if request.is_write:
+            # By what it carries, not by when it arrives: one that was sent in time may still be on its way.
+            late = b"after-its-term" in request.body or "leading as" in second.log
+            (too_late if late else in_time).append(request.path)
         return None
 
+    def edit():
+        """Labels are handed down, so whoever takes itself for the leader always has something to write."""
+        label = f"{'after' if 'lost the leader lease' in first.log else 'in'}-its-term-{next(edits)}"
+        space.patch("daskclusters", "c", {"metadata": {"labels": {"edit": label}}})
+        return label
+
     proxy.fault_for = fault_for
-    second.wait_for_log("leading as")
+    until("the other to lead", lambda: edit() and "leading as" in second.log, every=0.25)
+    last = edit()
+    until("its write", lambda: space.names("deployments", f"edit={last}") >= space.deployments())
+    assert in_time
+    assert too_late == []
     assert "lost the leader lease" in first.log
-    writes.clear()
-    space.scale(3)
-    space.wait_for_size(3)
+
+
+def test_a_leader_writes_nothing_once_it_has_seen_another_hold_its_lease(space, proxy, leader):
+    """Its controllers run on for a moment, so this rests on the check before each write."""
+    writes, informed = [], threading.Event()
+
+    def give_away_the_lease(exchange):
+        space.call("PATCH", LEASE, {"spec": {"holderIdentity": "another", "leaseDurationSeconds": 3600}})
+        exchange.relay()
+        informed.set()
+
+    def fault_for(request):
+        if "/leases" in request.path:
+            return give_away_the_lease if request.method == "GET" and not informed.is_set() else None
+        return writes.append(request.path) if request.is_write else None
+
+    leader.wait_for_log("watching")
+    proxy.fault_for = fault_for
+    until("its next look at the lease", informed.is_set)
+    space.cluster(unplaced_workers(1), unplaced_scheduler())
+    leader.wait_for_log("lost the leader lease")
     assert writes == []
