@@ -44,6 +44,12 @@ async def test_our_own_writes_show_without_the_watch(space, proxy, cached):
         assert list(cache) == []
 
 
+async def test_a_patch_is_recorded_under_the_manager_that_it_names(space, cached):
+    async with cached() as cache:
+        await cache.patch(await cache.create(manifest(space)), scaled(1), manager="sizer")
+    assert "sizer" in {each["manager"] for each in space.get("daskworkergroups", "g")["metadata"]["managedFields"]}
+
+
 async def test_a_lagging_watch_undoes_none_of_our_writes(space, proxy, cached):
     held, seen = Held(), []
     proxy.fault_for = lambda request: held if request.is_watch else None

@@ -5,7 +5,7 @@ from typing import Generic, NamedTuple
 
 import anyio
 
-from dask_autoscaler.kube.api import Api, ApiError
+from dask_autoscaler.kube.api import Api, ApiError, Params
 from dask_autoscaler.kube.decoding import Unreadable, decode_envelope, decode_object
 from dask_autoscaler.kube.resources import Resource, T
 from dask_autoscaler.kube.store import Store
@@ -108,11 +108,12 @@ class Cache(Generic[T]):
         body = {"apiVersion": self.resource.api_version, "kind": self.resource.kind} | manifest
         return await self._write(key, "POST", self.resource.path(key.namespace), body)
 
-    async def patch(self, target: T, change: Json, *, if_unchanged: bool = False) -> T:
+    async def patch(self, target: T, change: Json, *, if_unchanged: bool = False, manager: str = "") -> T:
         """Merge `change` into this very object, never into a later one of the same name."""
         self._require_readable(target)
         change = change | {"metadata": change.get("metadata", {}) | _guard(target, if_unchanged)}
-        return await self._write(target.key, "PATCH", self.resource.path(*target.key), change)
+        params = {"fieldManager": manager} if manager else None
+        return await self._write(target.key, "PATCH", self.resource.path(*target.key), change, params)
 
     async def replace(self, target: T, fields: Json, *, subresource: str = "") -> T:
         """Set whole the fields at these JSON pointers, where a merge would keep what they no longer have."""
@@ -164,17 +165,17 @@ class Cache(Generic[T]):
         if found and found.uid == target.uid and not isinstance(target, Unreadable):
             raise UnreadableError(self.resource.kind, found)
 
-    async def _write(self, key: Key, method: str, path: str, body: object) -> T:
+    async def _write(self, key: Key, method: str, path: str, body: object, params: Params | None = None) -> T:
         before = self._before(key)
-        written = decode_object(await self._send(key, method, path, body), self.resource.model)
+        written = decode_object(await self._send(key, method, path, body, params), self.resource.model)
         self._remember(written, before)
         if isinstance(written, Unreadable):
             raise UnreadableError(self.resource.kind, written)
         return written
 
-    async def _send(self, key: Key, method: str, path: str, body: object) -> bytes:
+    async def _send(self, key: Key, method: str, path: str, body: object, params: Params | None = None) -> bytes:
         try:
-            return await self._api.request(method, path, body)
+            return await self._api.request(method, path, body, params)
         except ApiError as error:
             if not error.rejected:
                 self._dirty.add(key)
