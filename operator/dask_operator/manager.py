@@ -26,6 +26,7 @@ from dask_operator.controllers.shared.base import DEBOUNCE, Context
 from dask_operator.controllers.shared.schedulers import Schedulers
 from dask_operator.controllers.shared.stuck_pods import StuckPods
 from dask_operator.controllers.shared.summaries import GroupSummary
+from dask_operator.controllers.shared.unreadable import report_unreadable
 from dask_operator.controllers.shared.workloads import Workloads
 from dask_operator.controllers.workergroup.controller import WorkerGroupController
 from dask_operator.manifests.metadata import CLUSTER_LABEL, COMPONENT_LABEL, GROUP_LABEL, cluster_of
@@ -106,6 +107,7 @@ class Manager:
                 await cache.wait_until_listed()
             for part in (self._context.recorder, self._clusters, self._groups, self._autoscalers, self._jobs):
                 self._tasks.start_soon(part.run)
+            self._tasks.start_soon(report_unreadable, self._caches, self._context.recorder, self._context.clock)
             health.ready = True
             logger.info("watching %s", ", ".join(self._namespaces) or "all namespaces")
             await anyio.sleep_forever()

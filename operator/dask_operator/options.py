@@ -10,6 +10,8 @@ SCHEDULER_ACCESS = ("auto", "direct", "port-forward")
 
 @dataclass(frozen=True)
 class Options:
+    """The `operator` command's flags, checked."""
+
     kubeconfig: Path | None = None
     namespaces: tuple[str, ...] = ALL_NAMESPACES
     # The Lease that replicas compete for; with None, this one simply acts.

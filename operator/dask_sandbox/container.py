@@ -16,6 +16,8 @@ LONGEST_BACKOFF = 10
 
 
 class Container:
+    """`status` is its entry in the pod's `containerStatuses`."""
+
     def __init__(self, spec: Json, pod: Json, ip: str, env: dict[str, str], directory: Path) -> None:
         self.status: Json = {"name": spec["name"], "image": spec["image"], "imageID": "", "restartCount": 0}
         self.status |= {"ready": False, "state": {"waiting": {"reason": "ContainerCreating"}}}

@@ -41,6 +41,8 @@ class _Running:
 
 
 class Kubelet:
+    """Binds every pod that has no node selector, and gives it a loopback address of its own."""
+
     def __init__(self, api: Api, tasks: TaskGroup, kubeconfig: Path, network: str) -> None:
         self._api, self._tasks, self._kubeconfig = api, tasks, kubeconfig
         self._ips = (f"{network}.{number // 250}.{number % 250 + 2}" for number in itertools.count())

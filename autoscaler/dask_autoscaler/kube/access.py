@@ -15,6 +15,8 @@ READ = ("get", "list", "watch")
 
 @dataclass(frozen=True)
 class Permission:
+    """Verbs on one resource; with `name`, on that object alone."""
+
     group: str
     resource: str
     verbs: tuple[str, ...]

@@ -11,6 +11,7 @@ import httpx
 import msgspec
 
 from dask_autoscaler.kube.credentials import Credentials, Login
+from dask_autoscaler.kube.decoding import Unreadable, decode_object
 from dask_autoscaler.kube.resources import Resource, T
 from dask_autoscaler.model.objects import Json, Key
 from dask_autoscaler.runtime.errors import SetupError, TransientError
@@ -51,6 +52,13 @@ class ApiError(TransientError):
         return cls(status, message, details.get("reason", ""))
 
 
+class UnreadableError(ApiError):
+    """A write was not made because its object cannot be read, or was made and left it so. It counts as a conflict."""
+
+    def __init__(self, kind: str, found: Unreadable) -> None:
+        super().__init__(409, f"{kind} {found.name} cannot be read: {found.cause}", "Unreadable")
+
+
 class Api:
     """At most `connections` requests at once, with credentials that are renewed as they expire."""
 
@@ -89,21 +97,17 @@ class Api:
             if error.status == 404:
                 return None
             raise
-        return msgspec.json.decode(body, type=resource.model)
+        return _read(body, resource)
 
     async def create(self, resource: Resource[T], manifest: Json) -> T:
         path = resource.path(manifest["metadata"].get("namespace", ""))
         body = {"apiVersion": resource.api_version, "kind": resource.kind} | manifest
-        return msgspec.json.decode(await self.request("POST", path, body), type=resource.model)
+        return _read(await self.request("POST", path, body), resource)
 
-    async def patch(
-        self, resource: Resource[T], key: Key, change: Json | list[Json], subresource: str = "", manager: str = ""
-    ) -> T:
+    async def patch(self, resource: Resource[T], key: Key, change: Json | list[Json], subresource: str = "") -> T:
         """Apply a merge patch (a mapping) or a JSON patch (a list of operations)."""
-        body = await self.request(
-            "PATCH", resource.path(*key, subresource), change, {"fieldManager": manager} if manager else None
-        )
-        return msgspec.json.decode(body, type=resource.model)
+        body = await self.request("PATCH", resource.path(*key, subresource), change)
+        return _read(body, resource)
 
     async def request(
         self, method: str, path: str, body: Any = None, params: Params | None = None, *, retry: bool = True
@@ -185,6 +189,13 @@ class Api:
                 self.credentials = await self._login.read()
             except SetupError as error:
                 raise ApiError(401, str(error)) from error
+
+
+def _read(body: bytes, resource: Resource[T]) -> T:
+    found = decode_object(body, resource.model)
+    if isinstance(found, Unreadable):
+        raise UnreadableError(resource.kind, found)
+    return found
 
 
 def _content_type(method: str, body: Any) -> str:

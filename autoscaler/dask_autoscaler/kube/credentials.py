@@ -15,6 +15,8 @@ SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
 @dataclass(frozen=True)
 class Credentials:
+    """One reading of them. It never changes: `Login.read` gives the next."""
+
     server: str
     namespace: str
     token: str | None

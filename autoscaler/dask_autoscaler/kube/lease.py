@@ -23,6 +23,8 @@ STANDBY_INTERVAL = 1.0
 
 
 class Election:
+    """While this replica does not hold the lease, every write through the `Api` fails."""
+
     def __init__(self, api: Api, lease: Key, identity: str) -> None:
         self._shared_api, self._api = api, api.with_own_connection()
         self._lease, self._identity = lease, identity

@@ -1,4 +1,7 @@
-"""Kubernetes objects, cut down to the fields that we read so that a large cache stays small."""
+"""Kubernetes objects, cut down to the fields that we read so that a large cache stays small.
+
+A class with no docstring is the Kubernetes type of that name.
+"""
 
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
@@ -16,6 +19,8 @@ def instant(seconds: float) -> datetime:
 
 
 class Key(NamedTuple):
+    """Names an object within its kind. The namespace is empty for one that has none."""
+
     namespace: str
     name: str
 
@@ -37,6 +42,8 @@ class OwnerReference(Model, frozen=True, omit_defaults=True):
 
 
 class Metadata(Model, frozen=True):
+    """An object's, or a pod template's."""
+
     name: str = ""
     namespace: str = ""
     uid: str = ""
@@ -52,6 +59,8 @@ class Metadata(Model, frozen=True):
 
 
 class Object(Model, frozen=True, kw_only=True):
+    """Any Kubernetes object. Its UID, not its key, says whether it is still the same one."""
+
     metadata: Metadata
 
     @property
@@ -92,6 +101,8 @@ class Object(Model, frozen=True, kw_only=True):
 
 
 class Condition(Model, frozen=True, omit_defaults=True):
+    """A standard condition. `status` is the text True, False or Unknown."""
+
     type: str
     status: str
     reason: str = ""
@@ -176,6 +187,8 @@ class PodStatus(Model, frozen=True):
 
 
 class Pod(Object, frozen=True):
+    """A pod. One that is terminating can still be `running`."""
+
     spec: PodSpec = PodSpec()
     status: PodStatus = PodStatus()
 

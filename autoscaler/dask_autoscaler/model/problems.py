@@ -10,6 +10,8 @@ _ON_ITS_WAY = ("", "ContainerCreating", "PodInitializing")
 
 @dataclass(frozen=True)
 class Problem:
+    """`reason` is the one word that kubectl would show."""
+
     reason: str
     message: str
     # Whether more pods would only fail alike. Unschedulable ones are what makes a node autoscaler add nodes.

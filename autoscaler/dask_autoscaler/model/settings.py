@@ -27,6 +27,8 @@ def doc(description: str, **schema: Any) -> Meta:
 
 
 class InvalidSetting(Exception):
+    """A setting that cannot be used. `field` is its path, as the user wrote it."""
+
     def __init__(self, field: str, problem: str) -> None:
         super().__init__(f"{field}: {problem}")
         self.field = field
@@ -56,6 +58,8 @@ def read_choice(field: str, value: str, choices: list[str]) -> str:
 
 
 class DrainSettings(Model, frozen=True, kw_only=True, omit_defaults=True):
+    """As written. `drain_policy` checks them, and raises `InvalidSetting`."""
+
     drain_timeout: Annotated[
         int | str | None,
         doc("How long a requested removal waits for tasks, shuffles and results. 10m if unset.", **DURATION),
@@ -80,6 +84,8 @@ class DrainSettings(Model, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class AutoscalerSettings(DrainSettings, frozen=True, kw_only=True):
+    """As written. `sizing_policy` checks them, and raises `InvalidSetting`."""
+
     minimum: Annotated[int, doc("The fewest pods.", default=0, **COUNT)] = 0
     maximum: Annotated[int | None, doc("The most pods. If unset: 100, or `minimum` if that is more.", **COUNT)] = None
     minimum_while_connected: Annotated[

@@ -9,6 +9,8 @@ from dask_autoscaler.model.text import plain
 
 
 class SchedulerError(Exception):
+    """Any failure to get an answer. `kind` is its label in the metrics, and its message is one plain line."""
+
     kind = "unreachable"
 
     def __init__(self, message: str) -> None:
@@ -16,6 +18,8 @@ class SchedulerError(Exception):
 
 
 class NotListening(SchedulerError):
+    """The port is closed."""
+
     kind = "not_listening"
 
 
@@ -26,6 +30,8 @@ class Slow(SchedulerError):
 
 
 class BadReply(SchedulerError):
+    """The reply is too large, or not of the shape that was asked for."""
+
     kind = "bad_reply"
 
 

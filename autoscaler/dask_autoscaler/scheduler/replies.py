@@ -31,6 +31,8 @@ class _Metrics(Struct):
 
 
 class WorkerIdentity(Struct):
+    """One worker in the reply to `identity`."""
+
     nthreads: Annotated[int, Meta(ge=0, le=2**20)]
     name: Text | int | None = None
     status: Text = "running"
@@ -62,6 +64,8 @@ class _Services(Struct):
 
 
 class Identity(Struct):
+    """The reply to `identity`, by RPC or HTTP."""
+
     workers: Annotated[dict[Text, WorkerIdentity], PER_WORKER]
     services: _Services = field(default_factory=_Services)
 
@@ -92,10 +96,14 @@ class ProbedLoad(Struct):
 
 
 class HttpTarget(Struct):
+    """The reply to `/api/v1/adaptive_target`."""
+
     workers: Count
 
 
 class HttpIdle(Struct):
+    """The reply to `/api/v1/check_idle`."""
+
     idle_since: Amount | None
 
 

@@ -74,6 +74,11 @@ class Loop:
         if self._target.is_gone():
             self._stop.cancel()
             return DONE
+        if unreadable := self._target.caches[0].unreadable(key):
+            self._notify(
+                Event("Unreadable", f"adapt changes nothing until this is corrected: {unreadable.cause}", True)
+            )
+            return DONE
         if not self._policy.recommends_only and (other := self._target.conflicting_autoscaler()):
             message = f"{other} already governs its size, so adapt changes nothing: remove one of the two"
             self._notify(Event("AlreadyGoverned", message, warning=True))

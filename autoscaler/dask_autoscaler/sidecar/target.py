@@ -26,6 +26,7 @@ class Context:
 class Target(Fleet):
     """The object that `--target` names. A subclass is also a `DrainedFleet` or a `DelegatingFleet`."""
 
+    # The first is of the target itself.
     caches: Sequence[Cache[Any]]
 
     @abstractmethod

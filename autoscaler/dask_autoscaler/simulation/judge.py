@@ -14,7 +14,7 @@ _LIFO_AFTER = 30.0
 
 @dataclass
 class _Request:
-    """A user's wish for fewer pods or newer ones. It ends when it is met or taken back."""
+    """A user's request for fewer pods or newer ones. It ends when it is met or taken back."""
 
     since: float
     # For a scale-down: the number of pods to come to, and that from which it began.

@@ -14,12 +14,16 @@ from dask_operator.resources.workergroup import MOST_PODS_REPORTED, WorkerGroup
 
 
 class PodView(Model, frozen=True):
+    """One pod in `status -o json`, whose fields are stable."""
+
     name: str
     state: str
     reason: str = ""
 
 
 class GroupView(Model, frozen=True):
+    """One group in `status -o json`, whose fields are stable."""
+
     name: str
     replicas: int
     joined: int
@@ -30,6 +34,8 @@ class GroupView(Model, frozen=True):
 
 
 class ClusterView(Model, frozen=True):
+    """One cluster in `status -o json`, whose fields are stable."""
+
     namespace: str
     name: str
     phase: str

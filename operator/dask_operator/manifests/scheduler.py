@@ -31,6 +31,8 @@ _DEFAULT_ROUTES = [
 
 @dataclass(frozen=True)
 class SchedulerAddress:
+    """Where workers and runners find the scheduler: its Service."""
+
     scheme: str
     host: str
     port: int

@@ -32,6 +32,8 @@ from dask_operator.resources.workergroup import WORKER_GROUPS, WorkerGroup
 
 @dataclass(frozen=True)
 class WorkerTemplate:
+    """Makes a group's Deployments, which differ only in their worker ID."""
+
     cluster: Cluster
     group: WorkerGroup
 

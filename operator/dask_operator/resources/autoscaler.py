@@ -10,11 +10,15 @@ from dask_operator.resources.workergroup import default_group_name
 
 
 class AutoscalerSpec(AutoscalerSettings, frozen=True, kw_only=True):
+    """The settings, and the group that they are for."""
+
     cluster: Annotated[str, doc("The DaskCluster, in this namespace.")]
     worker_group: Annotated[str, doc("The DaskWorkerGroup to size. `<cluster>-default` if unset.")] = ""
 
 
 class AutoscalerStatus(Status, frozen=True, kw_only=True):
+    """Written only by the autoscaler's controller."""
+
     worker_group: Annotated[str, doc("The group that it sizes.")] = ""
     current_replicas: Annotated[int | None, doc("The group's size.")] = None
     desired_replicas: Annotated[int | None, doc("The size that it wants.")] = None
@@ -23,6 +27,8 @@ class AutoscalerStatus(Status, frozen=True, kw_only=True):
 
 
 class Autoscaler(Object, frozen=True, kw_only=True):
+    """A DaskAutoscaler."""
+
     spec: AutoscalerSpec
     status: AutoscalerStatus = AutoscalerStatus()
 

@@ -24,12 +24,16 @@ UPDATE_POLICIES = ["WhenIdle", "WhenDisconnected", "Immediate"]
 
 
 class SchedulerTls(Part, frozen=True):
+    """How the operator proves itself to the scheduler."""
+
     secret_name: Annotated[
         str, doc("A Secret in this namespace with `ca.crt`, `tls.crt` and `tls.key`, for the operator to connect with.")
     ]
 
 
 class SchedulerSpec(Part, frozen=True, kw_only=True):
+    """A DaskCluster's `spec.scheduler`."""
+
     metadata: Annotated[ChildMetadata, doc("For the scheduler's Deployment, pod and Service.")] = ChildMetadata()
     spec: PodSpecJson
     service: Annotated[
@@ -48,6 +52,8 @@ class SchedulerSpec(Part, frozen=True, kw_only=True):
 
 
 class ClusterSpec(Part, frozen=True, kw_only=True):
+    """As written. `check_at` raises `InvalidSetting` for what the schema cannot refuse."""
+
     scheduler: Annotated[SchedulerSpec, doc("The scheduler.")]
     worker: Annotated[WorkerSpec, doc("The default worker group.")]
     idle_timeout: Annotated[
@@ -78,6 +84,8 @@ class ClusterSpec(Part, frozen=True, kw_only=True):
 
 
 class ClusterStatus(Status, frozen=True, kw_only=True):
+    """Written only by the cluster's controller."""
+
     phase: Annotated[str, doc("`Pending`, then `Running` once the children exist; `Error` for an invalid spec.")] = ""
     replicas: Annotated[int | None, doc("Worker Deployments of the default group.")] = None
     joined_replicas: Annotated[int | None, doc("Pods of all groups whose workers have joined.")] = None
@@ -86,6 +94,8 @@ class ClusterStatus(Status, frozen=True, kw_only=True):
 
 
 class Cluster(Object, frozen=True, kw_only=True):
+    """A DaskCluster."""
+
     spec: ClusterSpec
     status: ClusterStatus = ClusterStatus()
 

@@ -34,11 +34,15 @@ class Part(Model, frozen=True, omit_defaults=True):
 
 
 class ChildMetadata(Part, frozen=True):
+    """Labels and annotations for the objects that are made from a spec."""
+
     labels: Annotated[dict[str, str], doc("Added to the children's labels.")] = {}
     annotations: Annotated[dict[str, str], doc("Added to the children's annotations.")] = {}
 
 
 class Status(Part, frozen=True, kw_only=True):
+    """What every kind's status has."""
+
     observed_generation: Annotated[int, doc("The generation that this status describes.")] = 0
     conditions: Annotated[tuple[Condition, ...], doc("Standard Kubernetes conditions.")] = ()
 

@@ -42,6 +42,8 @@ _JOINED = _column("Joined", "integer", ".status.joinedReplicas")
 
 @dataclass(frozen=True)
 class Definition:
+    """One CRD, whose schema comes from its resource's model."""
+
     resource: Resource[Any]
     description: str
     # dask-kubernetes' columns come first, for the scripts that read them.

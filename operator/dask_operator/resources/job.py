@@ -24,6 +24,8 @@ _INT32 = 2**31 - 1
 
 
 class RunnerSpec(Part, frozen=True, kw_only=True):
+    """A DaskJob's `spec.job`."""
+
     metadata: Annotated[ChildMetadata, doc("For the runner pod.")] = ChildMetadata()
     spec: PodSpecJson = {}
 
@@ -33,12 +35,16 @@ class _CopiedStatus(Part, frozen=True):
 
 
 class JobCluster(Part, frozen=True, kw_only=True):
+    """A DaskJob's `spec.cluster`."""
+
     metadata: Annotated[ChildMetadata, doc("For the DaskCluster.")] = ChildMetadata()
     spec: Annotated[ClusterSpec, doc("A DaskCluster's spec. Its `idleTimeout` is ignored.")]
     status: Annotated[_CopiedStatus | None, doc("Ignored. It is allowed because dask-kubernetes allows it.")] = None
 
 
 class JobSpec(Part, frozen=True, kw_only=True):
+    """A DaskJob's `spec`."""
+
     job: Annotated[RunnerSpec, doc("The runner pod. Its `restartPolicy` is `OnFailure` if unset.")]
     cluster: Annotated[JobCluster, doc("The job's cluster.")]
     autoscaler: Annotated[AutoscalerSettings | None, doc("Autoscale the job's cluster with these settings.")] = None
@@ -60,6 +66,8 @@ class JobSpec(Part, frozen=True, kw_only=True):
 
 
 class JobStatus(Status, frozen=True, kw_only=True):
+    """The job's only record: each step is stored here before anything is removed on account of it."""
+
     job_status: Annotated[
         str | None, doc("`JobCreated`, `ClusterCreated`, `Running`, then `Successful` or `Failed`.")
     ] = None
@@ -79,6 +87,8 @@ class JobStatus(Status, frozen=True, kw_only=True):
 
 
 class Job(Object, frozen=True, kw_only=True):
+    """A DaskJob."""
+
     spec: JobSpec
     status: JobStatus = JobStatus()
 

@@ -49,6 +49,8 @@ class WorkerPolicy:
 
 
 class WorkerSpec(DrainSettings, frozen=True, kw_only=True, omit_defaults=True):
+    """As written. `policy` checks it, and raises `InvalidSetting`."""
+
     replicas: Annotated[int, doc("The number of worker pods.", default=1, **COUNT)] = 1
     metadata: Annotated[ChildMetadata, doc("For the workers' Deployments and pods.")] = ChildMetadata()
     spec: PodSpecJson
@@ -96,22 +98,30 @@ def _pods(field: str, value: int | str, replicas: int) -> float:
 
 
 class WorkerGroupSpec(Part, frozen=True):
+    """A DaskWorkerGroup's `spec`."""
+
     cluster: Annotated[str, doc("The DaskCluster, in this namespace, that the workers join.")]
     worker: Annotated[WorkerSpec, doc("The workers.")]
 
 
 class OrderStatus(Part, frozen=True):
+    """Stored so that a successor keeps the same deadline."""
+
     replicas: Annotated[int, doc("The count that was requested.")]
     since: Annotated[datetime, doc("When `drainTimeout` began, for pods that cannot yet be chosen.")]
 
 
 class PodReport(Part, frozen=True):
+    """One pod that is not simply at work."""
+
     name: Annotated[str, doc("The pod.")]
     state: Annotated[str, doc("`Starting`, `Held` or `Draining`.")]
     reason: Annotated[str, doc("Why, in words.")] = ""
 
 
 class WorkerGroupStatus(Status, frozen=True, kw_only=True):
+    """Written only by the group's controller."""
+
     replicas: Annotated[int | None, doc("Worker Deployments that exist.")] = None
     joined_replicas: Annotated[int | None, doc("Pods whose workers have joined and are staying.")] = None
     selector: Annotated[str, doc("Selects the pods, for the scale subresource.")] = ""

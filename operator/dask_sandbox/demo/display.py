@@ -15,6 +15,8 @@ _STYLES = {"Joined": "green", "Draining": "magenta", "Held": "cyan", "Terminatin
 
 
 class Display:
+    """A live view on a terminal, and plain lines anywhere else."""
+
     def __init__(self) -> None:
         self._console = Console(markup=False, highlight=False)
         self._live = Live(console=self._console, auto_refresh=False, transient=True)

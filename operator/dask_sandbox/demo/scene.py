@@ -31,6 +31,8 @@ class _List(msgspec.Struct, Generic[T]):
 
 @dataclass(frozen=True)
 class Row:
+    """One line of the demo's table."""
+
     worker: str
     pod: str
     deployment: str
@@ -39,6 +41,8 @@ class Row:
 
 @dataclass(frozen=True)
 class Scene:
+    """Empty until the cluster has a group."""
+
     # The scheduler pod's IP, once it answers.
     scheduler: str = ""
     group: GroupView | None = None

@@ -68,7 +68,7 @@ class Controller(ABC, Generic[T]):
         if key in self._uids and (target is None or target.uid != self._uids[key]):
             del self._uids[key]
             self.forget(key)
-        if target is None:
+        if target is None or self.cache.unreadable(key):  # its last readable spec may not be what the user wants
             return DONE
         self._uids[key] = target.uid
         return await self.reconcile(target)

@@ -11,7 +11,7 @@ _KEYS = ("ca.crt", "tls.crt", "tls.key")
 
 
 class NoCertificate(Exception):
-    pass
+    """The message says what is wrong with the Secret, and the fix."""
 
 
 async def read_client_certificate(api: Api, key: Key) -> ssl.SSLContext:

@@ -85,6 +85,8 @@ async def join_cluster(cache: Cache[T], target: T, cluster: Cluster, labels: dic
 def find_cluster(clusters: Cache[Cluster], member: Object, name: str) -> Cluster:
     """The cluster that a group or an autoscaler names."""
     cluster = clusters.get(Key(member.namespace, name))
+    if cluster is None and clusters.unreadable(Key(member.namespace, name)):
+        raise Blocked("Waiting", f"its DaskCluster {name} cannot be read: see that one's status")
     if cluster is None:
         message = f"there is no DaskCluster {name!r} in this namespace: create it, or correct spec.cluster"
         raise Blocked("ClusterNotFound", message)
