@@ -4,8 +4,11 @@ import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from benchmarks import comparisons, growth, resilience
+from benchmarks import comparisons, growth, resilience, workloads
+from benchmarks.probe import probe_cost
+from benchmarks.schedulers import live_schedulers
 from benchmarks.stage import OURS, THEIRS, Figures, Stage, open_stage
+from benchmarks.tuning import simulation_speed, tuning
 
 
 def compare(benchmark: Callable[[Stage], Figures]) -> dict[str, Figures]:
@@ -20,11 +23,17 @@ def alone(benchmark: Callable[[Stage], Figures]) -> dict[str, Figures]:
     return {OURS: _measure(benchmark)}
 
 
-BENCHMARKS = {
+BENCHMARKS: dict[str, Callable[[], dict[str, Figures]]] = {
     "reaction": partial(compare, comparisons.reaction),
     "elastic": partial(compare, comparisons.elastic),
     "many": partial(compare, comparisons.many),
     "quiet": partial(compare, comparisons.quiet),
+    **{name: partial(compare, workload) for name, workload in workloads.WORKLOADS.items()},
+    "crowd": partial(compare, comparisons.crowd),
+    "tuning": tuning,
+    "simulation": simulation_speed,
+    "probe": probe_cost,
+    "schedulers": live_schedulers,
     "clusters": partial(grow, growth.clusters, 100, 1000),
     "group": partial(grow, growth.group, 200, 2000),
     "flood": partial(alone, resilience.flood),

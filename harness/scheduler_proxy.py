@@ -39,9 +39,18 @@ async def spoil(mode: str, request: bytes, reply: bytes, writer: asyncio.StreamW
         for _ in range(1024):
             writer.write(bytes(2**20))
             await writer.drain()
-    elif mode == "absurd-target" and b"dask_autoscaler_load" in request and b"run_function" not in request:
-        demand = {"tasks": 2**62, "seconds": 1e30, "resources": {}}
-        writer.write(framed({"demands": [demand], "clients": 1, "busy": [], "stranded": 0}))
+    elif mode == "absurd-target" and b"_load" in request and b"run_function" not in request:
+        load = msgspec.msgpack.decode(reply[24:])
+        counts = dict.fromkeys(("waiting", "ready", "running"), 2**62)
+        stage = counts | {
+            "stranded": 0,
+            "seconds": 1e30,
+            "elapsed": 1e30,
+            "resources": {},
+            "pinned": False,
+            "after": [0],
+        }
+        writer.write(framed(load and load | {"stages": [stage]}))
     else:
         writer.write(reply)
 

@@ -44,7 +44,7 @@ def test_held_results_wait_for_their_own_delay_and_status_says_so(space, tmp_pat
     client = space.connect(3)
     holders = list(client.nthreads())[:2]
     results = [client.scatter(bytes(2_000), workers=[each], hash=False) for each in holders]
-    space.autoscale(0, 3, scaleDownDelay=2)
+    space.autoscale(0, 3, scaleDownDelay=2, dataScaleDownDelay="5m")
     space.wait_for_size(2)
     space.wait_for_reason("waits for dataScaleDownDelay")
     assert (sorted(client.nthreads()), lost(client, results)) == (sorted(holders), 0)
@@ -87,7 +87,7 @@ def test_a_connected_client_gets_a_worker_to_scatter_to(space):
 
 def test_recommend_changes_nothing_and_a_missing_maximum_is_announced(space):
     space.cluster(unplaced_workers(0))
-    space.autoscale(None, None, mode="Recommend")
+    space.autoscale(None, None, mode="Recommend", targetDuration=5)
     tasks = space.connect(0).map(abs, range(30))
     assert space.wait_for_reason("30 tasks")["desiredReplicas"] == 3
     assert "Would go from 0 to 3" in space.wait_for_events("Recommendation")[-1]
@@ -121,6 +121,7 @@ def test_it_still_sizes_when_the_scheduler_blocks_the_probe(space, gate):
     client.cancel(tasks)
     space.wait_for_size(0)
     assert gate.starts == 2
+    space.wait_for("daskautoscalers", "c", "SeesGraph", False, "ProbeUnavailable", "run_function")
 
 
 def test_adapt_sizes_a_group_from_outside_and_yields_to_an_autoscaler(space, gate, tmp_path):
@@ -155,6 +156,42 @@ def test_adapt_knows_a_users_count_from_one_that_it_once_wrote(space, tmp_path):
     assert space.events("ResizedByOrder") == []
     space.scale(2)
     assert "set the count to 2" in space.wait_for_events("ResizedByOrder")[0]
+
+
+def test_what_was_learnt_of_pods_survives_a_restart_and_a_costly_holder_hands_over(space, operator, tmp_path):
+    (tmp_path / "dask.yaml").write_text("distributed: {worker: {resources: {GPU: 1}}}")
+    space.cluster(workers(0))
+    space.group("gpu", workers(0, env={"DASK_CONFIG": str(tmp_path / "dask.yaml")}))
+    space.autoscale(0, 1, scaleDownDelay=1)
+    space.autoscale(0, 3, name="gpu", workerGroup="gpu", scaleDownDelay=1)
+    client = space.connect(0)
+    result = client.submit(abs, -1, resources={"GPU": 1})
+    assert (
+        "to take over"
+        in until("the default group to grow", lambda: [m for m in space.events("ScaledUp") if "gpu" in m])[0]
+    )
+    space.wait_for_size(0, "gpu")
+    assert (lost(client, [result]), len(client.nthreads())) == (0, 1)
+
+    learnt = space.status("daskworkergroups", "gpu")
+    assert (learnt["shape"]["resources"], learnt["startupSeconds"] > 0) == ({"GPU": 1}, True)
+    operator.kill()
+    space.patch("daskworkergroups", "gpu/status", {"status": {"startupSeconds": 77}})
+    space.patch("daskautoscalers", "gpu", {"spec": {"mode": "Recommend", "optimizeFor": "Speed"}})
+    tasks = client.map(abs, range(3), resources={"GPU": 1})
+    operator.start()
+    assert space.wait_for_reason("would arrive, in 1m17s", "gpu")["desiredReplicas"] == len(tasks)
+
+
+def test_a_client_gets_pods_ahead_of_its_work_for_as_long_as_it_asked(space):
+    space.cluster(unplaced_workers(0))
+    space.autoscale(0, 3, scaleDownDelay=0)
+    client = space.connect(0)
+    client.set_metadata("dask-autoscaler", {"pods": "many"})
+    assert "Expected `int`" in space.wait_for_events("InvalidRequest")[0]
+    client.set_metadata("dask-autoscaler", {"pods": 5, "for": "3s"})
+    assert "From 0 to 3: at the maximum of 3; a client asked for 5 pods" in space.wait_for_events("ScaledUp")[0]
+    until("the request to lapse", lambda: space.replicas() == 0)
 
 
 def test_status_can_be_watched_across_namespaces(space):

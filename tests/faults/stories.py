@@ -10,7 +10,7 @@ from harness.waiting import until
 from tests.support.work import Gate, finish, lost, scatter
 
 # Long enough for a silent watch to be dropped, and then some.
-PATIENCE = 240
+LONG_PATIENCE = 240
 
 
 def reach(space, what, check, most_workers):
@@ -18,7 +18,7 @@ def reach(space, what, check, most_workers):
         assert len(space.deployments()) <= most_workers, "more pods than the spec allows"
         return check()
 
-    until(what, reached, PATIENCE)
+    until(what, reached, LONG_PATIENCE)
 
 
 def create(space):

@@ -6,7 +6,7 @@ import pytest
 
 from harness.specs import unplaced_scheduler, unplaced_workers
 from harness.waiting import until
-from tests.faults.stories import PATIENCE, STORIES, create, drain, job, play, rollout, scale_up
+from tests.faults.stories import LONG_PATIENCE, STORIES, create, drain, job, play, rollout, scale_up
 from tests.support import api_proxy, chart
 from tests.support.api_proxy import fail, lose_reply
 
@@ -105,7 +105,7 @@ def test_the_operator_follows_etcd_back_to_a_backup(space, start_operator):
 def test_healthz_fails_while_the_watches_cannot_recover(space, proxy, operator):
     proxy.fault_for = lambda request: fail(500) if request.is_watch else None
     operator.restart()
-    until("/healthz to fail", lambda: operator.probe("/healthz") == 503, PATIENCE, every=1)
+    until("/healthz to fail", lambda: operator.probe("/healthz") == 503, LONG_PATIENCE, every=1)
     proxy.fault_for = lambda request: None
     space.cluster(unplaced_workers(1), unplaced_scheduler())
     space.wait_for_size(1)

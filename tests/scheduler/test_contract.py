@@ -11,8 +11,9 @@ from dataclasses import replace
 import anyio
 import pytest
 
-from dask_autoscaler.model.calls import Action, Call
-from dask_autoscaler.model.snapshot import Transport, Worker
+from dask_autoscaler.model.calls import Action, Call, Interest
+from dask_autoscaler.model.load import ShuffleVerdict
+from dask_autoscaler.model.snapshot import SchedulerView, Transport, Worker
 from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.scheduler.client import SchedulerClient
 from dask_autoscaler.scheduler.endpoint import Endpoint
@@ -37,6 +38,12 @@ addresses = sorted(client.nthreads())
 results = [client.scatter(os.urandom(1000), workers=[address]) for address in addresses]
 task = client.submit(wait, sys.argv[2], workers=addresses[:1], allow_other_workers=True)
 hopeless = client.submit(abs, -1, resources={"GPU": 2})
+if sys.argv[3:]:
+    import dask.array
+    wait(sys.argv[2])
+    with dask.config.set({"array.chunk-size": "64B"}):
+        assert dask.array.ones((8, 8), chunks=(1, 8)).rechunk((8, 1), method="p2p").sum().compute() == 64
+    client.set_metadata("dask-autoscaler", {"pods": 7})
 time.sleep(600)
 """
 
@@ -46,10 +53,10 @@ def start(request, tmp_path):
     """Three workers with a result each; the first runs a task until `opened` exists."""
     older = {} if request.param == "installed" else {"PYTHONPATH": str(other_release(f"distributed-{request.param}"))}
 
-    def start(env, host="127.0.0.1"):
+    def start(env, host="127.0.0.1", then=()):
         endpoint = Endpoint(host, free_port(), free_port(), "/dask")
         serve = [ROOT / "tests/support/dask_processes.py", endpoint.host, endpoint.rpc_port, endpoint.http_port]
-        work = ["-c", WORK, endpoint.authority(endpoint.rpc_port), tmp_path / "opened"]
+        work = ["-c", WORK, endpoint.authority(endpoint.rpc_port), tmp_path / "opened", *then]
         for arguments in (serve, work):
             process = running(
                 [sys.executable, *map(str, arguments)], tmp_path / "dask.log", os.environ | THRIFT | older | env
@@ -77,6 +84,10 @@ def at_work(snapshot):
     return sum(each.running for each in snapshot.workers) == 1 and sum(each.results for each in snapshot.workers) == 3
 
 
+async def read_load(client, snapshot, verdict=None):
+    return await client.load(Interest(True, verdict=verdict), 0.1, lambda: SchedulerView(snapshot))
+
+
 async def ask(client, action, addresses=(), count=0):
     """The workers that the scheduler accepted, and by which way."""
     pod = WorkerPod("pod", "pod", 0, workers=tuple(map(Worker, addresses)))
@@ -90,8 +101,8 @@ async def test_a_drain_by_rpc(start, tmp_path):
         snapshot = await snapshot_when(client, lambda each: each.transport is Transport.RPC)
         busy, second, last = sorted(each.address for each in snapshot.workers)
         assert (snapshot.busy, snapshot.ranking[-1], len(snapshot.ranking)) == (True, busy, 3)
-        load = await client.load(5, snapshot)
-        assert sorted((each.tasks, *each.resources.items()) for each in load.demands) == [(1,), (1, ("GPU", 2))]
+        load = await read_load(client, snapshot)
+        assert sorted((each.tasks, *each.resources.items()) for each in load.stages) == [(1,), (1, ("GPU", 2))]
         assert (load.clients, load.busy_workers) == (1, {busy})
 
         assert await ask(client, Action.CORDON, [busy]) == ({busy}, Transport.RPC)
@@ -107,6 +118,19 @@ async def test_a_drain_by_rpc(start, tmp_path):
         assert (await client.snapshot()).workers == ()
 
 
+async def test_a_shuffle_is_held_and_let_go_and_a_request_is_seen(start, tmp_path):
+    async with aclosing(SchedulerClient(start({}, then=["shuffle"]))) as client:
+        snapshot = await snapshot_when(client, at_work)
+        with anyio.fail_after(PATIENCE):
+            await read_load(client, snapshot, ShuffleVerdict(1, 60))
+            (tmp_path / "opened").touch()
+            while not (await read_load(client, snapshot, ShuffleVerdict(1, 60))).waiting_shuffle:  # noqa: ASYNC110
+                await anyio.sleep(0.05)
+            while not (requests := (await read_load(client, snapshot, ShuffleVerdict(1, 0))).requests):  # noqa: ASYNC110
+                await anyio.sleep(0.05)
+        assert requests[0].pods == 7
+
+
 @pytest.mark.parametrize("start", ["installed"], indirect=True)
 async def test_ipv6(start):
     async with aclosing(SchedulerClient(start(WITH_API, host="::1"))) as client:
@@ -120,7 +144,7 @@ async def test_a_drain_by_http_alone(start):
         snapshot = await snapshot_when(client, at_work)
         busy, *idle = sorted(each.address for each in snapshot.workers)
         assert (snapshot.transport, snapshot.busy, snapshot.ranking) == (Transport.HTTP, True, None)
-        assert (await client.load(5, snapshot)).demands
+        assert (await read_load(client, snapshot)).stages
 
         (chosen,), _ = await ask(client, Action.CHOOSE, count=1)
         idle.remove(chosen)

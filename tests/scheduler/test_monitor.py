@@ -4,7 +4,7 @@ from contextlib import asynccontextmanager
 
 import anyio
 import pytest
-from distributed import Client, Scheduler
+from distributed import Client
 from distributed import Worker as DaskWorker
 from prometheus_client import REGISTRY
 
@@ -18,15 +18,9 @@ from dask_autoscaler.scheduler.endpoint import Endpoint
 from dask_autoscaler.scheduler.monitor import Monitor
 from dask_autoscaler.scheduler.port import SchedulerPort
 from harness.waiting import PATIENCE
+from tests.support.in_process import LOOPBACK, eventually
 
 pytestmark = pytest.mark.anyio
-LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "dashboard": False}
-
-
-@pytest.fixture
-async def scheduler():
-    async with Scheduler(port=0, **LOOPBACK) as started:
-        yield started
 
 
 @asynccontextmanager
@@ -42,11 +36,6 @@ async def following(scheduler, http_port=None):
             yield monitor
             tasks.cancel_scope.cancel()
     metrics.forget()
-
-
-async def eventually(check):
-    while not check():  # noqa: ASYNC110
-        await anyio.sleep(0.01)
 
 
 def retiring(*addresses):
@@ -116,14 +105,15 @@ async def test_a_failed_call_counts_against_the_cluster_and_outlasts_its_group(s
 async def test_the_load_is_read_only_while_wanted_and_survives_a_probe_error(scheduler):
     async with following(scheduler) as monitor, Client(scheduler.address, asynchronous=True) as client:
         assert monitor.view.load is None
-        monitor.want("test", Interest(target_duration=5))
+        monitor.want("test", Interest(load=True))
         await eventually(lambda: monitor.view.load)
 
-        (name,) = (name for name in scheduler.handlers if name.startswith("dask_autoscaler_load"))
+        (name,) = (name for name in scheduler.handlers if name.endswith("_load"))
         scheduler.handlers[name] = lambda **_: 1 / 0
-        task = client.submit(abs, -1, resources={"GPU": 1})
-        await eventually(lambda: monitor.view.load.demands)
-        assert (monitor.view.load.demands[0].resources, task.done()) == ({"GPU": 1}, False)
+        for amount in (1, 2):  # the first ends the call that was already waiting
+            task = client.submit(abs, amount, resources={"GPU": amount})
+            await eventually(lambda: any(each.resources == {"GPU": amount} for each in monitor.view.load.stages))  # noqa: B023
+        assert (monitor.view.load.without_probe, task.done()) == ("", False)
 
         monitor.want("test", Interest())
         await eventually(lambda: monitor.view.load is None)

@@ -4,9 +4,9 @@ import pytest
 
 from dask_autoscaler.model.policy import DrainPolicy, SizingPolicy
 from dask_autoscaler.simulation.conditions import Conditions
-from dask_autoscaler.simulation.dask import SimTask
 from dask_autoscaler.simulation.kubernetes import WriteFailed
 from dask_autoscaler.simulation.loop import sleep
+from dask_autoscaler.simulation.tasks import SimTask
 from dask_autoscaler.simulation.world import World
 
 

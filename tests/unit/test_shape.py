@@ -1,14 +1,21 @@
 """What a pod offers, read from its command."""
 
+import json
+
+import dask.config
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dask_autoscaler.model.shape import Shape, ShapeOverride, shape_from_spec
+from dask_autoscaler.model.declared_shape import shape_from_spec
+from dask_autoscaler.model.shape import Shape, ShapeOverride
 from dask_autoscaler.model.snapshot import Worker
 from tests.support.values import GB, pod_spec
 
-FOUR = Shape(threads=4)
+FOUR, ONE_GPU = Shape(threads=4), Shape(resources={"GPU": 1})
+TWO_GPUS = {"cpu": 16, "memory": "8G", "nvidia.com/gpu": 2}
+NANNY = {"cls": "distributed.Nanny", "opts": {"nthreads": 2, "memory_limit": "3GB", "resources": {"GPU": 1}}}
+INHERITED = dask.config.serialize({"distributed": {"worker": {"resources": {"GPU": 1}}}})
 
 
 @pytest.mark.parametrize(
@@ -29,6 +36,23 @@ FOUR = Shape(threads=4)
         (pod_spec("dask", "worker", "--memory-limit", "9GB", limits={"memory": "2G"}), Shape(memory=2 * GB)),
         (pod_spec("dask", "worker", "--resources", "GPU=2 RAM=1e9"), Shape(resources={"GPU": 2, "RAM": 1e9})),
         (pod_spec("dask", "worker", env={"DASK_DISTRIBUTED__WORKER__RESOURCES__GPU": 1}), Shape(resources={"gpu": 1})),
+        (pod_spec("dask", "worker", env={"DASK_DISTRIBUTED__WORKER__RESOURCES": "{'GPU': 1}"}), ONE_GPU),
+        (pod_spec("dask", "worker", env={"DASK_DISTRIBUTED": '{"worker": {"resources": {"GPU": 1}}}'}), ONE_GPU),
+        (pod_spec("dask", "worker", env={"DASK_INTERNAL_INHERIT_CONFIG": INHERITED}), ONE_GPU),
+        (pod_spec("sh", "-c", "DASK_DISTRIBUTED__WORKER__RESOURCES='{\"GPU\": 1}' dask worker"), ONE_GPU),
+        (pod_spec("dask", "worker", envFrom=[{"configMapRef": {"name": "a"}}]), Shape(may_have_more_resources=True)),
+        (pod_spec("dask", "worker", volumeMounts=[{"mountPath": "/etc/dask"}]), Shape(may_have_more_resources=True)),
+        (pod_spec("dask", "cuda", "worker", limits=TWO_GPUS), Shape(2, 1, 4 * GB, accelerators=2)),
+        (
+            pod_spec("dask-cuda-worker", "--resources=GPU=1", env={"CUDA_VISIBLE_DEVICES": "0,1,2"}),
+            Shape(3, 1, None, {"GPU": 1}),
+        ),
+        (pod_spec("dask", "spec", "--spec", json.dumps(NANNY)), Shape(1, 2, 3 * GB, {"GPU": 1})),
+        (
+            pod_spec("python", "-m", "distributed.cli.dask_spec", f"--spec={json.dumps({'a': NANNY, 'b': NANNY})}"),
+            Shape(2, 2, 3 * GB, {"GPU": 1}),
+        ),
+        (pod_spec("dask", "spec", "--spec-file", "/spec.yaml"), Shape(may_have_more_resources=True)),
     ],
 )
 def test_the_command_is_understood_however_it_is_written(spec, shape):
@@ -45,6 +69,7 @@ WORDS = st.one_of(
     st.sampled_from(
         ["dask", "worker", "sh", "-c", "--nthreads", "--nworkers", "--memory-limit", "--resources", "auto"]
     ),
+    st.sampled_from(["spec", "--spec", "cuda", "{}", '{"cls": 1}', '{"a": {"opts": {"nthreads": 0}}}', "[" * 5000]),
     st.sampled_from(["-3", "0", "1e999", "nan", "GPU=inf", "$(A)", "${A:-", "'", ";", "0.0", "٣", "9" * 5000]),
     st.text(),
 )
@@ -53,6 +78,8 @@ WORDS = st.one_of(
 @given(st.lists(WORDS, max_size=10), WORDS, WORDS, WORDS)
 def test_no_command_breaks_the_reader(words, variable, cpu, memory):
     for args in (words, ["sh", "-c", " ".join(["dask", "worker", *words])]):
-        shape = shape_from_spec(pod_spec(*args, env={"A": variable}, limits={"cpu": cpu, "memory": memory}))
+        shape = shape_from_spec(
+            pod_spec(*args, env={"A": variable, "DASK_DISTRIBUTED": variable}, limits={"cpu": cpu, "memory": memory})
+        )
         assert shape.slots({}) >= 1
         assert shape.memory is None or shape.memory > 0

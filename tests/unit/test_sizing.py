@@ -1,34 +1,47 @@
 """From load to a size."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from dask_autoscaler.model.load import Demand, Load
-from dask_autoscaler.model.policy import SizingPolicy
+from dask_autoscaler.model.fleet import FleetView
+from dask_autoscaler.model.load import CapacityRequest, Load, Stage
+from dask_autoscaler.model.policy import OPTIMIZE_FOR, SizingPolicy
 from dask_autoscaler.model.shape import Shape
-from dask_autoscaler.model.snapshot import Worker
-from dask_autoscaler.sizing.claims import Claim, largest_claim
+from dask_autoscaler.model.snapshot import SchedulerView, Worker
+from dask_autoscaler.sizing.claims import Claim
 from dask_autoscaler.sizing.decision import History, decide
-from dask_autoscaler.sizing.demand import Pool, share_out
+from dask_autoscaler.sizing.pools import Pool
 from dask_autoscaler.sizing.stats import GroupStats, learn
+from dask_autoscaler.sizing.step import SizingInputs, SizingState, size
 from tests.support.values import GB, NOW, joined, pod_spec, snapshot
 
 POLICY = SizingPolicy(0, 100)
 PLAIN = Pool("plain", Shape(threads=1), 0, 100, is_default=True)
 GPU = Pool("gpu", Shape(threads=4, resources={"GPU": 1}), 0, 100)
+WARM = [joined("warm")]
 
 
-def target_for(demands, shape, members=(), policy=POLICY, clients=1):
-    pool = Pool("plain", shape, policy.minimum, policy.maximum, is_default=True)
-    return largest_claim(pool, policy, members, Load(demands, clients), share_out(demands, [pool], [], 5))
+def decision_for(stages, pool=PLAIN, pods=(), others=(), fixed=(), policy=POLICY, startup=20, **load):
+    pool = replace(pool, addresses={each.uid for each in pods})
+    scheduler = SchedulerView(snapshot(pods, others=fixed), load=Load(tuple(stages), **{"clients": 1} | load))
+    return size(SizingState(), SizingInputs(policy, len(pods), True, pods, pool, others, scheduler, startup), NOW)[1]
 
 
-def follow(policy, targets, replicas=0, **options):
+def needed(*arguments, **options):
+    return decision_for(*arguments, **options).target.needed
+
+
+def shaped(**shape):
+    return replace(PLAIN, shape=Shape(**shape))
+
+
+def follow(policy, targets, replicas=0, startup=10, **options):
     """The decisions for `(time, target)` pairs, where shrinking is granted at once."""
     history, decisions = History.starting_from(replicas), []
     for now, pods in targets:
-        decision, history = decide(now, policy, history, replicas, Claim(pods, "Load", ""), **options)
+        decision, history = decide(now, policy, history, replicas, Claim(pods, "Load", ""), startup=startup, **options)
         replicas = decision.desired
         decisions.append(decision)
     return decisions
@@ -39,52 +52,151 @@ def sizes(*arguments, **options):
 
 
 def test_from_zero_it_counts_pods_and_not_threads():
-    assert target_for([Demand(400, 200)], Shape(threads=8)).pods == 5
-    assert target_for([Demand(400, 200)], Shape(processes=2, threads=4)).pods == 5
+    work = [Stage(ready=620, seconds=1)]
+    assert needed(work, shaped(threads=8)) == needed(work, shaped(processes=2, threads=4)) == 5
 
 
 def test_where_the_threads_are_unknown_one_pod_goes_first():
-    assert target_for([Demand(400, 200)], Shape()).pods == 1
+    assert needed([Stage(ready=400, seconds=1)], shaped()) == 1
 
 
 def test_there_are_never_more_slots_than_tasks():
-    assert target_for([Demand(3, 10_000)], Shape(threads=1)).pods == 3
+    assert needed([Stage(ready=3, seconds=3000)]) == 3
+
+
+def test_tasks_that_wait_for_quick_ones_count():
+    assert needed([Stage(ready=100, seconds=0.01), Stage(waiting=100, seconds=1.5, after=(0,))], pods=WARM) == 8
+
+
+@pytest.mark.parametrize("link", [0.5, 21, 500])
+@pytest.mark.parametrize("names", [1, 2, 30])
+def test_a_chain_gets_one_pod_whatever_its_links_are_called(link, names):
+    stages = [Stage(waiting=99, seconds=link, after=((place - 1) % names,)) for place in range(names)]
+    assert needed([replace(stages[0], running=1), *stages[1:]], pods=WARM) == 1
+
+
+def test_a_wide_stage_gets_its_pods_one_start_up_before_it_begins():
+    def ahead(links):
+        chain = Stage(waiting=links, running=1, seconds=4, after=(0,))
+        return needed([chain, Stage(waiting=72, seconds=2, after=(0,))], pods=WARM)
+
+    assert (ahead(6), ahead(4)) == (1, 9)
+
+
+def test_a_short_narrow_stage_releases_no_pod_and_a_long_one_does():
+    pods = [joined(str(number)) for number in range(6)]
+
+    def during(seconds):
+        return needed([Stage(running=1, seconds=seconds), Stage(waiting=30, seconds=1, after=(0,))], pods=pods)
+
+    assert (during(10), during(100)) == (6, 1)
+
+
+def test_no_pod_is_added_that_would_come_after_the_work_has_ended():
+    brief = [Stage(ready=28, seconds=0.5)]
+    assert [needed(brief, pods=WARM, startup=startup) for startup in (20, 1)] == [1, 3]
+
+
+def test_a_thread_that_a_long_task_holds_is_no_help_to_the_others():
+    assert needed([Stage(running=1, elapsed=100), Stage(ready=19, seconds=2)], pods=WARM) == 2
+
+
+def test_a_target_duration_keeps_its_meaning():
+    policy = replace(POLICY, target_duration=5)
+    assert needed([Stage(ready=400)], shaped(threads=8), policy=policy) == 5
+    assert needed([Stage(ready=100, seconds=1)], pods=WARM, policy=policy) == 20
+
+
+def test_the_dial_sets_how_bold_the_guess_for_untimed_tasks_is():
+    policies = [replace(POLICY, boldness=boldness) for boldness in OPTIMIZE_FOR.values()]
+    assert [needed([Stage(ready=16)], policy=policy) for policy in policies] == [1, 4, 16]
+    assert [needed([Stage(ready=16)], pods=WARM, policy=policy) for policy in policies] == [1, 1, 16]
+
+
+def test_pinned_tasks_buy_no_pod_and_are_named():
+    pinned, pods = Stage(ready=99, running=1, seconds=5, pinned=True), [joined("warm", tasks=1)]
+    decision = decision_for([pinned], pods=pods, pinned_workers={"warm"})
+    assert (decision.desired, "100 tasks pinned" in decision.why) == (1, True)
+    assert needed([pinned, Stage(ready=5, seconds=1)], pods=pods, pinned_workers={"warm"}) == 2
 
 
 def test_memory_pressure_adds_pods():
-    members = [joined(name, held=9 * GB) for name in "ab"]
-    target = target_for([], Shape(threads=1, memory=10 * GB), members)
-    assert (target.pods, target.reason) == (3, "MemoryPressure")
+    decision = decision_for([], shaped(threads=1, memory=10 * GB), [joined(name, held=9 * GB) for name in "ab"])
+    assert (decision.desired, decision.reason) == (3, "MemoryPressure")
 
 
 def test_a_connected_client_keeps_its_minimum():
     policy = SizingPolicy(0, 5, minimum_while_connected=2)
-    assert [target_for([], Shape(), policy=policy, clients=each).pods for each in (0, 1)] == [0, 2]
+    assert [needed([], policy=policy, clients=each) for each in (0, 1)] == [0, 2]
+
+
+def test_a_request_holds_for_its_group_until_its_time_and_within_the_maximum():
+    requests = (CapacityRequest(500, NOW + 60), CapacityRequest(2, NOW + 9, "gpu"), CapacityRequest(7, NOW, "gpu"))
+    assert needed([], requests=requests) == 100
+    decision = decision_for([], GPU, requests=requests)
+    assert (decision.desired, decision.review_at) == (2, NOW + 9)
 
 
 def test_tasks_grow_the_group_that_suits_them_and_no_other():
-    hopeless = Demand(1, 5, {"TPU": 1})
-    shares = share_out([Demand(10, 10), Demand(3, 100, {"GPU": 1}), hopeless], [PLAIN, GPU], [], 5)
-    assert shares.pods == {"plain": 2, "gpu": 3}
-    assert shares.unservable == [hopeless]
+    stages = [
+        Stage(ready=31, seconds=1),
+        Stage(ready=3, seconds=100, resources={"GPU": 1}),
+        Stage(ready=1, resources={"TPU": 1}),
+    ]
+    assert (needed(stages, PLAIN, others=[GPU]), needed(stages, GPU, others=[PLAIN])) == (2, 3)
+    assert decision_for(stages, PLAIN, others=[GPU]).unservable == "no group offers TPU=1 for 1 task"
+
+
+def test_a_group_does_not_grow_for_tasks_that_wait_on_ones_which_nothing_can_run():
+    assert needed([Stage(ready=1, resources={"TPU": 1}), Stage(waiting=100, seconds=9, after=(0,))]) == 0
+
+
+def test_a_group_whose_resources_may_be_in_a_config_map_starts_one_pod_to_find_out():
+    assert needed([Stage(ready=9, resources={"GPU": 1})], shaped(threads=1, may_have_more_resources=True)) == 1
 
 
 def test_fixed_and_outside_workers_count_as_supply():
-    assert share_out([Demand(100, 50)], [PLAIN], [Worker("outside", threads=8)], 5).pods == {"plain": 2}
+    assert needed([Stage(ready=315, seconds=1)], fixed=[Worker("outside", threads=8)]) == 2
+
+
+@pytest.mark.parametrize(("holder", "parked", "pods"), [(GPU, 24, 1), (GPU, 7 * GB, 0), (GPU, None, 0), (PLAIN, 24, 0)])
+def test_a_costly_last_holder_is_given_a_cheap_pod_to_hand_over_to(holder, parked, pods):
+    other = replace(holder, name="other", is_default=False, parked_bytes=parked)
+    assert needed([], shaped(threads=1, memory=10 * GB), others=[other]) == pods
+
+
+COUNTS, TIMES = st.integers(0, 3) | st.integers(0, 2**62), st.floats(0, 1e30)
+STAGES = st.builds(
+    Stage,
+    *(COUNTS, COUNTS, COUNTS, COUNTS, st.none() | TIMES, TIMES),
+    st.dictionaries(st.just("GPU"), TIMES),
+    st.booleans(),
+    st.lists(st.integers(0, 3)).map(tuple),
+)
+
+
+@given(st.lists(STAGES, min_size=4, max_size=4), st.sampled_from([PLAIN, GPU]), st.sampled_from([(), WARM]))
+def test_no_load_that_a_scheduler_may_send_breaks_the_bounds(stages, pool, pods):
+    assert 0 <= decision_for(stages, pool, pods).desired <= 100
 
 
 def test_a_swing_within_the_delay_removes_nothing():
     assert sizes(POLICY, [(0, 30), (1, 3), (9, 3), (10, 30), (12, 3), (21, 3), (22, 3)]) == [30] * 6 + [3]
 
 
-def test_the_automatic_delay_is_twice_the_start_up_time_within_limits():
-    assert [POLICY.delay(each) for each in (None, 1, 40, 1000)] == [10, 10, 80, 300]
-    assert follow(POLICY, [(0, 0)], replicas=4, startup=40)[0].review_at == 80
+def test_the_automatic_delay_is_the_start_up_time_within_limits():
+    assert [POLICY.delay(each) for each in (1, 40, 1000)] == [10, 40, 300]
+    assert follow(POLICY, [(0, 0)], replicas=4, startup=40)[0].review_at == 40
 
 
-def test_pods_with_results_wait_longer():
-    targets = [decision.target for decision in follow(POLICY, [(0, 4), (1, 0), (11, 0), (301, 0)])]
-    assert (targets[2].size, targets[2].size_with_results, targets[3].size_with_results) == (0, 4, 0)
+def test_a_pod_waits_for_as_long_as_its_results_are_worth():
+    delays = [POLICY.data_delay(10, held, 1) for held in (24, 120_000_000, GB)]
+    assert delays == [10, 130, 300]
+    assert replace(POLICY, data_scale_down_delay=60).data_delay(10, 24, 1) == 60
+    history = History.starting_from(3)
+    for now, left in ((0, 3), (10, 2), (129, 2), (130, 1), (300, 0)):
+        decision, history = decide(now, POLICY, history, 3, Claim(0, "", ""), startup=10, data_delays=delays)
+        assert decision.target.size_with_results == left
 
 
 def test_steps_are_capped():
@@ -109,8 +221,12 @@ def test_the_size_is_the_highest_target_within_the_delay(steps, delay):
 
 
 def test_one_sighting_of_two_workers_in_a_pod_is_not_remembered():
-    spec, one = pod_spec("dask", "worker"), joined("a")
-    stats = GroupStats()
+    fleet, one, stats = FleetView(1, True, pod_spec("dask", "worker"), ()), joined("a"), GroupStats()
     for pod in (replace(one, workers=one.workers * 2), one):
-        stats, _ = learn(stats, [pod], spec, snapshot([pod]), NOW)
+        stats, _ = learn(stats, [pod], fleet, snapshot([pod]), NOW)
     assert stats.shape.processes == 1
+
+
+def test_a_measured_start_up_time_comes_before_a_stated_one_and_that_before_a_guess():
+    assert [stats.startup(60) for stats in (GroupStats(startups=(5,)), GroupStats(inferred_startup=9))] == [5, 60]
+    assert [stats.startup(None) for stats in (GroupStats(inferred_startup=9), GroupStats())] == [9, 10]

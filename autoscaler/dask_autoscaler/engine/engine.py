@@ -15,13 +15,14 @@ from dask_autoscaler.model.departure import Departure, Outcome
 from dask_autoscaler.model.event import Event
 from dask_autoscaler.model.fleet import FleetView, with_workers
 from dask_autoscaler.model.goal import Goal, Request
+from dask_autoscaler.model.policy import SizingPolicy
 from dask_autoscaler.model.snapshot import SchedulerView
 from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.retirement.events import departure_event, unlimited_memory
 from dask_autoscaler.retirement.step import Actions, RetirementInputs, RetirementState, after_removal, retire
 from dask_autoscaler.retirement.steps import Record
 from dask_autoscaler.sizing.decision import Decision
-from dask_autoscaler.sizing.demand import Pool
+from dask_autoscaler.sizing.pools import Pool
 from dask_autoscaler.sizing.stats import GroupStats, arrivals_expected_until, learn
 from dask_autoscaler.sizing.step import SizingInputs, SizingState, size
 
@@ -53,16 +54,16 @@ class Engine:
         view = fleet.observe(now)
         pods, vacated = with_workers(view, scheduler.snapshot)
 
-        self._stats, startups = learn(self._stats, pods, view.pod_spec, scheduler.snapshot, now)
+        self._stats, startups = learn(self._stats, pods, view, scheduler.snapshot, now)
         for seconds in startups:
             reporter.joined(seconds)
         policy = assignment.autoscaling.policy if assignment.autoscaling else None
-        self._scheduler.want(Interest(policy.target_duration if policy else None, arrivals_expected_until(pods)))
 
         goal = Goal(
             view.replicas, assignment.target, view.count_is_ours, view.max_surge, view.max_unavailable, view.frozen
         )
         decision = self._decide(assignment, view, pods, scheduler, reporter, now)
+        self._scheduler.want(self._interest(policy, pods))
         acting = decision is not None and policy is not None and not policy.recommends_only
         if decision and acting:
             goal = await self._resize(fleet, goal, decision, reporter)
@@ -81,6 +82,14 @@ class Engine:
         reporter.counted(goal.target.size if goal.target else goal.replicas, pods)
         state = self._retirement
         return Report(goal.replicas, pods, scheduler, self._stats, decision, state.waits, state.request, requeue_at)
+
+    def _interest(self, policy: SizingPolicy | None, pods: Sequence[WorkerPod]) -> Interest:
+        interest = Interest(
+            policy is not None, verdict=self._sizing.verdict, arrivals_until=arrivals_expected_until(pods)
+        )
+        return (
+            replace(interest, target_duration=policy.target_duration) if policy and policy.target_duration else interest
+        )
 
     def _decide(
         self,
@@ -105,7 +114,7 @@ class Engine:
             pool=Pool.of(assignment.name, self._stats.shape, pods, view.is_default).under(policy),
             others=autoscaling.others,
             scheduler=scheduler,
-            startup=self._stats.startup,
+            startup=self._stats.startup(policy.startup),
             refusal=view.refusal,
         )
         self._sizing, decision, events = size(self._sizing, inputs, now)

@@ -9,9 +9,10 @@ from dask_autoscaler.model.policy import DrainPolicy, SizingPolicy
 from dask_autoscaler.model.problems import Problem
 from dask_autoscaler.model.snapshot import SchedulerView
 from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_autoscaler.retirement.blockers import REFUSED
 from dask_autoscaler.retirement.steps import Wait
 from dask_autoscaler.sizing.decision import Decision
-from dask_autoscaler.sizing.demand import Pool
+from dask_autoscaler.sizing.pools import Pool
 from dask_autoscaler.sizing.stats import GroupStats
 
 
@@ -60,6 +61,13 @@ class Report(Struct, frozen=True):
         troubled = [(pod, pod.problem) for pod in self.pods if pod.problem and pod.staying]
         worst = min(troubled, key=lambda each: (not each[1].blocks_growth, each[0].created, each[0].uid), default=None)
         return worst[1] if worst else None
+
+    @property
+    def parked_bytes(self) -> int | None:
+        """What its pods hold, where that alone keeps them: none is wanted, and the scheduler refuses none."""
+        if self.decision is None or self.decision.target.size_with_results or any(w.why == REFUSED for w in self.waits):
+            return None
+        return sum(pod.held_bytes for pod in self.pods) if any(pod.holds_results for pod in self.pods) else None
 
     @property
     def explanation(self) -> str:

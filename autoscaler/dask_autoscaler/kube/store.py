@@ -13,7 +13,7 @@ from dask_autoscaler.model.objects import Key, Object
 logger = logging.getLogger(__name__)
 
 Argument = TypeVar("Argument", bound=Object)
-_Listed = TypeVar("_Listed")
+Returned = TypeVar("Returned")
 
 
 class _Tombstone(NamedTuple):
@@ -168,7 +168,7 @@ class Store(Generic[T]):
             if to_status or not only_status:
                 self._call(listener, changed)
 
-    def _call(self, callback: Callable[[Argument], _Listed], about: Argument) -> _Listed | None:
+    def _call(self, callback: Callable[[Argument], Returned], about: Argument) -> Returned | None:
         """What goes wrong over one object must not end the watch of them all."""
         try:
             return callback(about)

@@ -4,6 +4,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from dask_autoscaler.model.load import ShuffleVerdict
 from dask_autoscaler.model.snapshot import Transport
 from dask_autoscaler.model.worker_pod import WorkerPod
 
@@ -47,7 +48,10 @@ class Reply(Struct, frozen=True):
 class Interest(Struct, frozen=True):
     """What one group wants to hear from its scheduler, beyond the usual snapshots."""
 
-    # With a target duration, the load.
-    target_duration: float | None = None
+    load: bool = False
+    # For Dask's own `adaptive_target`, where that has to stand in for the probe.
+    target_duration: float = 5.0
+    # None where no shuffle need wait for this group's word.
+    verdict: ShuffleVerdict | None = None
     # Workers are about to join, and their arrival should be seen at once until this time.
     arrivals_until: float = 0.0

@@ -23,9 +23,13 @@ _LONGEST_WORD = 20_000
 
 @dataclass(frozen=True)
 class Command:
+    """The flags that follow the program, and the variables whose values the spec gives."""
+
     container: Container
     flags: Mapping[str, str]
     env: Mapping[str, str]
+    # "cuda" for `dask cuda worker`, and "spec" for `dask spec`.
+    program: str = ""
 
     def number(self, *names: str) -> int | None:
         for name in names:
@@ -43,18 +47,32 @@ def find_command(spec: PodSpec, role: Role, pod_name: str = "") -> Command:
         start = _find_program(words, role)
         if start is not None:
             assigned = dict(word.split("=", 1) for word in words[:start] if re.match(r"\w+=", word))
-            return Command(container, _flags(words[start + 1 :]), env | assigned)
+            return Command(container, _flags(words[start + 1 :]), env | assigned, _variant(words[: start + 1]))
         guesses.append(Command(container, _flags(words), env))
     return next((guess for guess in guesses if role in guess.container.name), guesses[0])
 
 
 def _find_program(words: Sequence[str], role: Role) -> int | None:
     programs = {f"dask-{role}", f"dask-cuda-{role}", f"distributed.cli.dask_{role}"}
+    bare: set[str] = {role}
+    if role == "worker":
+        programs |= {"dask-spec", "distributed.cli.dask_spec", "dask_cuda.cli.dask_cuda_worker"}
+        bare.add("spec")
     names = [word.rpartition("/")[2] for word in words]
     for position, name in enumerate(names):
-        if name in programs or (name == role and (position == 0 or names[position - 1] in ("dask", "cuda"))):
+        if name in programs or (
+            name in bare and (position == 0 or names[position - 1] in ("dask", "cuda", "dask-cuda", "dask_cuda.cli"))
+        ):
             return position
     return None
+
+
+def _variant(words: Sequence[str]) -> str:
+    """`words` end with the program's name."""
+    names = [word.rpartition("/")[2] for word in words[-2:]]
+    if names[-1].endswith("spec"):
+        return "spec"
+    return "cuda" if "cuda" in (names[0] if names[-1] == "worker" else names[-1]) else ""
 
 
 def _flags(words: Sequence[str]) -> dict[str, str]:

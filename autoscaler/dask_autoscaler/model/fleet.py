@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from dask_autoscaler.model.drain import Cause
 from dask_autoscaler.model.objects import PodSpec
 from dask_autoscaler.model.placement import place_workers
+from dask_autoscaler.model.shape import Shape
 from dask_autoscaler.model.snapshot import Snapshot
 from dask_autoscaler.model.worker_pod import WorkerPod
 
@@ -31,6 +32,9 @@ class FleetView(Struct, frozen=True):
     # Why no pod can be removed for now, and why Kubernetes would not take the last one asked for.
     frozen: str = ""
     refusal: str = ""
+    # What a predecessor had learnt of pods with this spec, where the fleet has somewhere to store that.
+    stored_startup: float | None = None
+    stored_shape: Shape | None = None
 
 
 class WorkerPods(NamedTuple):

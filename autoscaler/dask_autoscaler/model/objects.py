@@ -131,12 +131,18 @@ class ResourceRequirements(Model, frozen=True):
     requests: dict[str, str | int | float] = {}
 
 
+class VolumeMount(Model, frozen=True):
+    mount_path: str = ""
+
+
 class Container(Model, frozen=True):
     name: str = ""
     image: str = ""
     command: tuple[str, ...] = ()
     args: tuple[str, ...] = ()
     env: tuple[EnvVar, ...] = ()
+    env_from: tuple[Json, ...] = ()
+    volume_mounts: tuple[VolumeMount, ...] = ()
     ports: tuple[ContainerPort, ...] = ()
     resources: ResourceRequirements = ResourceRequirements()
 

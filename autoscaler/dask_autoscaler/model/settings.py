@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from dask_autoscaler.model.objects import Model
-from dask_autoscaler.model.policy import DrainPolicy, SizingPolicy
+from dask_autoscaler.model.policy import OPTIMIZE_FOR, DrainPolicy, SizingPolicy
 from dask_autoscaler.model.shape import ShapeOverride
 from dask_autoscaler.model.units import DURATION_PATTERN, parse_bytes, parse_duration
 
@@ -18,6 +18,7 @@ DEFAULT_MAXIMUM = 100
 COUNT: dict[str, Any] = {"minimum": 0, "maximum": MOST_REPLICAS}
 POSITIVE: dict[str, Any] = COUNT | {"minimum": 1}
 DURATION: dict[str, Any] = {"minimum": 0, "pattern": f"^{DURATION_PATTERN}$"}
+AUTO_DURATION: dict[str, Any] = DURATION | {"pattern": f"^(auto|{DURATION_PATTERN})$"}
 FALLBACKS = ["LIFO", "Never"]
 MODES = ["Auto", "Recommend"]
 
@@ -91,19 +92,38 @@ class AutoscalerSettings(DrainSettings, frozen=True, kw_only=True):
     minimum_while_connected: Annotated[
         int, doc("The fewest pods while a client is connected. At 1, `scatter` works on an empty cluster.", **COUNT)
     ] = 0
+    optimize_for: Annotated[
+        str,
+        doc("How bold the guesses are: how readily pods are added, and how long idle ones stay.", enum=[*OPTIMIZE_FOR]),
+    ] = "Balanced"
     target_duration: Annotated[
-        int | str, doc("Add pods until the work that is ready would take this long.", **DURATION)
-    ] = "5s"
+        int | str,
+        doc(
+            "Add pods until the work would take this long. `auto` adds those that would be busy for most of "
+            "their start-up time.",
+            **AUTO_DURATION,
+        ),
+    ] = "auto"
     scale_down_delay: Annotated[
         int | str,
         doc(
-            "How long a pod must be surplus before it goes. `auto` is twice the measured start-up time, "
-            "within 10s to 5m.",
-            minimum=0,
-            pattern=f"^(auto|{DURATION_PATTERN})$",
+            "How long a pod must be surplus before it goes. `auto` is about its start-up time, within 10s to 5m.",
+            **AUTO_DURATION,
         ),
     ] = "auto"
-    data_scale_down_delay: Annotated[int | str, doc("The same, for a pod that holds results.", **DURATION)] = "5m"
+    data_scale_down_delay: Annotated[
+        int | str,
+        doc(
+            "The same, for a pod that holds results. `auto` adds a second for each MB, up to 5m in all.",
+            **AUTO_DURATION,
+        ),
+    ] = "auto"
+    startup_time: Annotated[
+        int | str | None, doc("How long a pod takes to start and join, until that has been measured.", **DURATION)
+    ] = None
+    shuffle_wait: Annotated[
+        int | str, doc("The longest that a P2P shuffle's start is held for pods on their way. 0 is never.", **DURATION)
+    ] = "5m"
     max_step_up: Annotated[int | None, doc("The most pods added in 5s. No cap if unset.", **POSITIVE)] = None
     max_step_down: Annotated[int | None, doc("The most pods removed in 5s. No cap if unset.", **POSITIVE)] = None
     mode: Annotated[str, doc("`Recommend` reports decisions and changes nothing.", enum=MODES)] = "Auto"
@@ -130,17 +150,19 @@ class AutoscalerSettings(DrainSettings, frozen=True, kw_only=True):
         maximum = max(DEFAULT_MAXIMUM, minimum) if self.maximum is None else read_count("maximum", self.maximum)
         if minimum > maximum:
             raise InvalidSetting("minimum", f"{minimum} is above the maximum of {maximum}: change one of them")
-        target_duration = read_duration("targetDuration", self.target_duration)
-        if target_duration < 0.001:
+        target_duration = _automatic_duration("targetDuration", self.target_duration)
+        if target_duration is not None and target_duration < 0.001:
             raise InvalidSetting("targetDuration", "it must be at least 1ms")
-        delay = self.scale_down_delay
         return SizingPolicy(
             minimum=minimum,
             maximum=maximum,
             minimum_while_connected=read_count("minimumWhileConnected", self.minimum_while_connected),
+            boldness=OPTIMIZE_FOR[read_choice("optimizeFor", self.optimize_for, [*OPTIMIZE_FOR])],
             target_duration=target_duration,
-            scale_down_delay=None if delay == "auto" else read_duration("scaleDownDelay", delay),
-            data_scale_down_delay=read_duration("dataScaleDownDelay", self.data_scale_down_delay),
+            scale_down_delay=_automatic_duration("scaleDownDelay", self.scale_down_delay),
+            data_scale_down_delay=_automatic_duration("dataScaleDownDelay", self.data_scale_down_delay),
+            startup=None if self.startup_time is None else read_duration("startupTime", self.startup_time),
+            shuffle_wait=read_duration("shuffleWait", self.shuffle_wait),
             max_step_up=_optional_count("maxStepUp", self.max_step_up),
             max_step_down=_optional_count("maxStepDown", self.max_step_down),
             shape=self._shape_override(),
@@ -160,6 +182,10 @@ class AutoscalerSettings(DrainSettings, frozen=True, kw_only=True):
             memory=memory,
             resources=self.worker_resources,
         )
+
+
+def _automatic_duration(field: str, value: str | int) -> float | None:
+    return None if value == "auto" else read_duration(field, value)
 
 
 def _optional_count(field: str, value: int | None) -> int | None:

@@ -68,6 +68,10 @@ class WorkerPod(Struct, frozen=True):
         return any(worker.holds_results for worker in self.workers)
 
     @property
+    def results(self) -> int:
+        return sum(worker.results for worker in self.workers)
+
+    @property
     def held_bytes(self) -> int:
         return sum(worker.held_bytes for worker in self.workers)
 

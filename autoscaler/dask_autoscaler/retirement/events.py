@@ -1,8 +1,8 @@
 """What the Events about a drain say."""
 
+from dask_autoscaler.model.declared_shape import has_memory_limit
 from dask_autoscaler.model.departure import Departure, Outcome
 from dask_autoscaler.model.event import Event
-from dask_autoscaler.model.shape import has_memory_limit
 from dask_autoscaler.model.text import count, format_bytes, some_of
 from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.retirement.blockers import REFUSED
@@ -53,6 +53,6 @@ def _dropped(departure: Departure) -> str:
     pod = departure.pod
     if not pod.workers:
         return "whatever it was running and holding, which the scheduler did not say"
-    results = 0 if departure.results_saved else sum(worker.results for worker in pod.workers)
+    results = 0 if departure.results_saved else pod.results
     size = f" ({format_bytes(pod.held_bytes)})" if results else ""
     return f"{count(pod.running_tasks, 'running task')} and {count(results, 'result')}{size}"

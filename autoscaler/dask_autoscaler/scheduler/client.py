@@ -1,36 +1,25 @@
 """HTTP and RPC behind one client."""
 
-import hashlib
-import inspect
-import pickle
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing, suppress
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
 import anyio
 import msgspec
 
-from dask_autoscaler.model.calls import Action, Call, Reply
+from dask_autoscaler.model.calls import Action, Call, Interest, Reply
 from dask_autoscaler.model.clock import Clock
-from dask_autoscaler.model.load import Demand, Load
-from dask_autoscaler.model.snapshot import Snapshot, Transport
+from dask_autoscaler.model.load import Load, ShuffleVerdict, Stage
+from dask_autoscaler.model.snapshot import SchedulerView, Snapshot, Transport
+from dask_autoscaler.model.units import LONGEST_DURATION
 from dask_autoscaler.runtime.clock import wall_clock
-from dask_autoscaler.scheduler import probe
 from dask_autoscaler.scheduler.endpoint import Endpoint
 from dask_autoscaler.scheduler.errors import BadReply, NotListening, SchedulerError, Slow, Unsupported
 from dask_autoscaler.scheduler.frames import array_length
 from dask_autoscaler.scheduler.http import HttpApi
-from dask_autoscaler.scheduler.replies import (
-    PER_WORKER,
-    Addresses,
-    Amount,
-    Count,
-    Identity,
-    ProbedLoad,
-    Retired,
-    Skipped,
-    Text,
-)
+from dask_autoscaler.scheduler.probing import Probe
+from dask_autoscaler.scheduler.replies import PER_WORKER, Addresses, Amount, Count, Identity, ProbedLoad, Retired, Text
+from dask_autoscaler.scheduler.requests import read_requests
 from dask_autoscaler.scheduler.rpc import Rpc
 
 R = TypeVar("R")
@@ -38,21 +27,12 @@ R = TypeVar("R")
 POLL_TIMEOUT = 10.0
 # How long to leave RPC alone after it failed while HTTP worked.
 RPC_RESPITE = 5.0
-PROBE_RESPITE = 10.0
+LOAD_WAIT = 30.0
 # The scheduler carries on when we hang up, and asking again is safe.
 CALL_TIMEOUT = 300.0
 
-_PROBE_SOURCE = inspect.getsource(probe)
-_PROBE_HANDLER = "dask_autoscaler_load_" + hashlib.sha256(_PROBE_SOURCE.encode()).hexdigest()[:8]
+_Assigned = Annotated[dict[Text, Count], PER_WORKER]
 _Processing = Annotated[dict[Text, msgspec.Raw], PER_WORKER]
-
-
-class _ProbeInstaller:
-    """Unpickles, in the scheduler, to a function that installs the probe. Text suits any Python version."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        script = f"{_PROBE_SOURCE}\ninstall(scheduler, {_PROBE_HANDLER!r})"
-        return eval, (f"lambda dask_scheduler: exec({script!r}, dict(scheduler=dask_scheduler))",)
 
 
 class SchedulerClient:
@@ -64,7 +44,10 @@ class SchedulerClient:
         self._http_port, self._http_prefix = endpoint.http_port, endpoint.http_prefix
         self._rpc, self._load_rpc = Rpc(endpoint, timeout), Rpc(endpoint, timeout)
         self._rpc_rests_until = 0.0
-        self._probe_failure, self._probe_rests_until = "", 0.0
+        self._probe, self._load_probe = Probe(self._rpc), Probe(self._load_rpc)
+        self._load_version: object = None
+        # Rises whenever the load shows that a worker has joined or left.
+        self.worker_changes = 0
 
     async def aclose(self) -> None:
         await self._rpc.aclose()
@@ -77,17 +60,33 @@ class SchedulerClient:
             self._rpc, lambda: self._snapshot_by_rpc(detailed), lambda: self._snapshot_by_http(detailed)
         )
 
-    async def load(self, target_duration: float, last: Snapshot) -> Load:
+    async def load(self, interest: Interest, interval: float, view: Callable[[], SchedulerView]) -> Load:
+        """If the view has a load from the probe, this waits until that has changed, or for `LOAD_WAIT`."""
+        if view().load is None:
+            self._load_version = None
+
         async def by_rpc() -> Load:
-            if probed := await self._ask_probe():
-                return probed
-            target = await self._load_rpc.call("adaptive_target", Count, target_duration=target_duration)
-            return _load_from_target(target, last, self._probe_failure)
+            try:
+                return await self._probe_load(interest.verdict, interval)
+            except Unsupported as error:
+                target = await self._load_rpc.call("adaptive_target", Count, target_duration=interest.target_duration)
+                return _load_from_target(target, view().snapshot, str(error))
 
         async def by_http() -> Load:
-            return _load_from_target(await self._http().adaptive_target(), last, "only HTTP reaches the scheduler")
+            return _load_from_target(
+                await self._http().adaptive_target(), view().snapshot, "only HTTP reaches the scheduler"
+            )
 
         return await self._read(self._load_rpc, by_rpc, by_http)
+
+    async def _probe_load(self, verdict: ShuffleVerdict | None, interval: float) -> Load:
+        seen, self._load_version = self._load_version, None
+        arguments = {"seen": seen, "interval": interval, "timeout": LOAD_WAIT, "verdict": verdict}
+        probed: ProbedLoad = await self._load_probe.call("load", ProbedLoad, LOAD_WAIT, **arguments)
+        self._load_version, self.worker_changes = probed.version, probed.worker_changes
+        if self._endpoint.http_port is None:
+            self._http_prefix = probed.http_prefix or ""
+        return probed.as_load(*read_requests(probed.requests, probed.time, self._clock()))
 
     async def make(self, call: Call) -> Reply:
         match call.action:
@@ -157,8 +156,7 @@ class SchedulerClient:
         if detailed:
             # After `identity`: a worker seen cordoned there cannot have been given more by now.
             with suppress(Unsupported):
-                processing = await self._rpc.call("processing", _Processing)
-                assigned = {address: array_length(tasks) for address, tasks in processing.items()}
+                assigned = await self._count_assigned()
             with suppress(Unsupported):
                 ranking = await self._rpc.call("workers_to_close", Addresses, n=len(identity.workers))
         workers = tuple(each.as_worker(key, assigned.get(key)) for key, each in identity.workers.items())
@@ -168,6 +166,13 @@ class SchedulerClient:
         except Unsupported:
             idle_since, busy = None, any(worker.busy for worker in workers)
         return Snapshot(taken_at, workers, Transport.RPC, busy, idle_since, detailed, ranking, self._can_cordon)
+
+    async def _count_assigned(self) -> dict[str, int]:
+        with suppress(Unsupported):
+            counts: dict[str, int] = await self._probe.call("assigned", _Assigned)
+            return counts
+        processing = await self._rpc.call("processing", _Processing)
+        return {address: array_length(tasks) for address, tasks in processing.items()}
 
     async def _snapshot_by_http(self, detailed: bool) -> Snapshot:
         taken_at = self._clock()
@@ -179,23 +184,6 @@ class SchedulerClient:
         except Unsupported:
             idle_since, busy = None, any(worker.busy for worker in workers)
         return Snapshot(taken_at, workers, Transport.HTTP, busy, idle_since, detailed, can_cordon=False)
-
-    async def _ask_probe(self) -> Load | None:
-        """After a failure the probe is installed afresh and asked once more, and only then left alone for a while."""
-        if anyio.current_time() < self._probe_rests_until and self._load_rpc.connected:
-            return None
-        try:
-            try:
-                probed: ProbedLoad = await self._load_rpc.call(_PROBE_HANDLER, ProbedLoad)
-            except (Unsupported, BadReply):
-                await self._load_rpc.call("run_function", Skipped, function=pickle.dumps(_ProbeInstaller(), 4))
-                probed = await self._load_rpc.call(_PROBE_HANDLER, ProbedLoad)
-        except (Unsupported, BadReply) as error:
-            self._probe_failure, self._probe_rests_until = str(error), anyio.current_time() + PROBE_RESPITE
-            return None
-        if self._endpoint.http_port is None:
-            self._http_prefix = probed.http_prefix or ""
-        return probed.as_load()
 
     def _http(self) -> HttpApi:
         if not self._http_port:
@@ -209,13 +197,13 @@ def _both(rpc_error: SchedulerError, http_error: SchedulerError) -> SchedulerErr
     return rpc_error if kind is NotListening else kind(f"{rpc_error}; {http_error}")
 
 
-def _load_from_target(target: int, last: Snapshot, why: str) -> Load:
+def _load_from_target(target: int, last: Snapshot | None, why: str) -> Load:
     """`adaptive_target` counts threads when there are no workers, and worker processes otherwise."""
     threads = target
-    if last.workers:
+    if last and last.workers:
         threads = -(-target * sum(worker.threads for worker in last.workers) // len(last.workers))
         if not last.busy and target <= len(last.workers):
             threads = 0  # it counts the holders of results, which the drain looks after
         elif not any(worker.accepting for worker in last.workers):
             threads = max(threads, 1)  # it counts cordoned workers as supply
-    return Load((Demand(threads, float("inf")),) if threads else (), without_probe=why)
+    return Load((Stage(ready=threads, seconds=LONGEST_DURATION),) if threads else (), without_probe=why)

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from dask_autoscaler.model.calls import Call, Interest, Reply
 from dask_autoscaler.model.clock import Clock
+from dask_autoscaler.model.load import Load
 from dask_autoscaler.model.snapshot import Outage, SchedulerView
 from dask_autoscaler.runtime.alarm import Alarm
 from dask_autoscaler.runtime.metrics import SCHEDULER_ERRORS, Series
@@ -21,8 +22,12 @@ from dask_autoscaler.scheduler.errors import NotListening, SchedulerError, Slow
 
 logger = logging.getLogger(__name__)
 
-LOAD_INTERVAL = 0.125
-UNATTENDED_LOAD_INTERVAL = 1.0
+# How often the probe reports mere progress; and how often the load is polled where there is no probe.
+PROGRESS_INTERVAL = 0.5
+LONGEST_PROGRESS_INTERVAL = 4.0
+LOAD_POLL_INTERVAL = 0.125
+# However quickly a scheduler answers.
+LEAST_LOAD_INTERVAL = 0.02
 SNAPSHOT_INTERVAL = 2.0
 ARRIVAL_INTERVAL = 0.25
 # Past this many schedulers, each is polled proportionally less often.
@@ -52,14 +57,19 @@ class Monitor:
         # Who waits for the next snapshot, and whether any of them needs it detailed.
         self._waiting: dict[Hashable, Callable[[], None]] = {}
         self._detail_wanted = False
+        # Cancelled when the load is dropped from the view, since the next must then come without a change.
+        self._load_wait = anyio.CancelScope()
         self._snapshot_alarm, self._load_alarm = Alarm(), Alarm()
 
     def want(self, asker: Hashable, interest: Interest) -> None:
         before = self._interests.pop(asker, Interest())
         if interest != Interest():
             self._interests[asker] = interest
-        if interest.target_duration != before.target_duration:
+        if interest.load != before.load:
             self._load_alarm.ring_within(0)
+            if not any(each.load for each in self._interests.values()):
+                self.view = replace(self.view, load=None, load_failure="")
+                self._load_wait.cancel()
         if interest.arrivals_until > max(before.arrivals_until, self._clock()):
             self._snapshot_alarm.ring_within(ARRIVAL_INTERVAL)
 
@@ -88,6 +98,7 @@ class Monitor:
         before = self.view.outage
         outage = Outage(before.since if before and before.slow == slow else self._clock(), cause, slow, down)
         self.view = SchedulerView(outage=outage)
+        self._load_wait.cancel()
         for call_back in self._take_waiting():
             call_back()
         if outage != before:
@@ -107,7 +118,7 @@ class Monitor:
         async with aclosing(SchedulerClient(endpoint, self._clock)) as client, anyio.create_task_group() as tasks:
             session = self._session = (client, tasks)
             try:
-                tasks.start_soon(self._poll_load, client)
+                tasks.start_soon(self._follow_load, client)
                 await self._poll_snapshots(client)
             finally:
                 if self._session is session:
@@ -163,24 +174,47 @@ class Monitor:
             for call_back in waiting:
                 call_back()
 
-    async def _poll_load(self, client: SchedulerClient) -> NoReturn:
+    async def _follow_load(self, client: SchedulerClient) -> NoReturn:
         while True:
-            began, before = anyio.current_time(), (self.view.load, self.view.load_failure)
-            durations = [each.target_duration for each in self._interests.values() if each.target_duration]
-            load, failure = None, ""
-            if durations and self.view.snapshot:
-                try:
-                    load = await client.load(min(durations), self.view.snapshot)
-                except SchedulerError as error:
-                    # Only a failed snapshot is an outage: a scheduler that will not size can still retire.
-                    self._count(error)
-                    failure = str(error)
-                attended = load is not None and load.clients != 0
-                self._load_alarm.ring_within(self._until_tick(LOAD_INTERVAL if attended else UNATTENDED_LOAD_INTERVAL))
-            if self.view.snapshot and (load, failure) != before:
-                self.view = replace(self.view, load=load, load_failure=failure)
-                self._on_load()
+            began = anyio.current_time()
+            if self.view.snapshot and (interest := self._joint_interest()):
+                load = None
+                with anyio.CancelScope() as self._load_wait:
+                    load = await self._take_load(client, interest)
+                if self._load_wait.cancel_called or (load and not load.without_probe):
+                    await anyio.sleep_until(began + LEAST_LOAD_INTERVAL)
+                    continue
+                self._load_alarm.ring_within(self._until_tick(LOAD_POLL_INTERVAL if load else SNAPSHOT_INTERVAL))
             await self._load_alarm.wait(at_least=_rest_after(began))
+
+    async def _take_load(self, client: SchedulerClient, interest: Interest) -> Load | None:
+        load, failure, worker_changes = None, "", client.worker_changes
+        try:
+            interval = min(self._spread(PROGRESS_INTERVAL), LONGEST_PROGRESS_INTERVAL)
+            load = await client.load(interest, interval, lambda: self.view)
+        except SchedulerError as error:
+            # Only a failed snapshot is an outage: a scheduler that will not size can still retire.
+            self._count(error)
+            failure = str(error)
+        if failure or client.worker_changes != worker_changes:
+            self._snapshot_alarm.ring_within(0)
+        if (
+            self.view.snapshot
+            and self._joint_interest()
+            and (load, failure) != (self.view.load, self.view.load_failure)
+        ):
+            self.view = replace(self.view, load=load, load_failure=failure)
+            self._on_load()
+        return load
+
+    def _joint_interest(self) -> Interest | None:
+        """A shuffle is held if any group says so, and let go only once all have had their say."""
+        wanted = [each for each in self._interests.values() if each.load]
+        if not wanted:
+            return None
+        verdicts = [each.verdict for each in wanted if each.verdict]
+        verdict = max((each for each in verdicts if each.seconds), default=min(verdicts, default=None))
+        return Interest(True, min(each.target_duration for each in wanted), verdict)
 
     def _take_waiting(self) -> list[Callable[[], None]]:
         waiting, self._waiting = self._waiting, {}

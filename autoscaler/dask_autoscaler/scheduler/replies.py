@@ -2,10 +2,12 @@
 
 from typing import Annotated
 
+import msgspec
 from msgspec import Meta, Struct, field
 
-from dask_autoscaler.model.load import Demand, Load
+from dask_autoscaler.model.load import CapacityRequest, Load, Stage
 from dask_autoscaler.model.snapshot import Worker
+from dask_autoscaler.scheduler.probe.tally import MOST_COHORTS, MOST_DEPENDENCIES
 
 MOST_BYTES = 32 * 2**20
 MOST_WORKERS = 50_000
@@ -15,6 +17,7 @@ Count = Annotated[int, Meta(ge=0, le=2**62)]
 Amount = Annotated[float, Meta(ge=0, le=1e30)]
 Resources = Annotated[dict[Text, Amount], Meta(max_length=100)]
 Addresses = Annotated[tuple[Text, ...], Meta(max_length=MOST_WORKERS)]
+_Requests = Annotated[str, Meta(max_length=4000)]
 PER_WORKER = Meta(max_length=MOST_WORKERS)
 
 
@@ -77,22 +80,52 @@ class Skipped(Struct):
 Retired = Annotated[dict[Text, Skipped], PER_WORKER]
 
 
-class _ProbedDemand(Struct):
-    tasks: Count
-    seconds: Amount
+class _ProbedStage(Struct):
+    """With the fields of `Stage`, in their order."""
+
+    waiting: Count
+    ready: Count
+    running: Count
+    stranded: Count
+    seconds: Amount | None
+    elapsed: Amount
     resources: Resources
+    pinned: bool
+    after: Annotated[tuple[Count, ...], Meta(max_length=MOST_DEPENDENCIES)]
 
 
 class ProbedLoad(Struct):
-    demands: Annotated[list[_ProbedDemand], Meta(max_length=100)]
+    """The reply of the probe's `load` handler."""
+
+    version: tuple[Count, Count, bool, _Requests]
+    time: Amount
+    stages: Annotated[list[_ProbedStage], Meta(max_length=2 * MOST_COHORTS)]
     clients: Count
     busy: Addresses
-    stranded: Count
+    pinned: Addresses
+    submissions: Count
+    worker_changes: Count
+    task_seconds: Amount
+    waiting_shuffle: Count
+    requests: _Requests
     http_prefix: Annotated[str, Meta(pattern=r"^(/[\w.~@%-]+){0,20}$")] | None = None
 
-    def as_load(self) -> Load:
-        demands = tuple(Demand(each.tasks, each.seconds, each.resources) for each in self.demands)
-        return Load(demands, self.clients, frozenset(self.busy), self.stranded)
+    def __post_init__(self) -> None:
+        if any(place >= len(self.stages) for stage in self.stages for place in stage.after):
+            raise ValueError("a stage depends on one that is not there")
+
+    def as_load(self, requests: tuple[CapacityRequest, ...], bad_request: str) -> Load:
+        return Load(
+            stages=tuple(Stage(*msgspec.structs.astuple(each)) for each in self.stages),
+            clients=self.clients,
+            busy_workers=frozenset(self.busy),
+            pinned_workers=frozenset(self.pinned),
+            submissions=self.submissions,
+            task_seconds=self.task_seconds,
+            waiting_shuffle=self.waiting_shuffle,
+            requests=requests,
+            bad_request=bad_request,
+        )
 
 
 class HttpTarget(Struct):

@@ -25,6 +25,7 @@ class Rpc:
 
     def __init__(self, endpoint: Endpoint, timeout: float) -> None:
         self._endpoint, self._timeout = endpoint, timeout
+        self.connections = 0
         self._stream: ByteStream | None = None
         self._replies: BufferedByteReceiveStream | None = None
         # Each call to a blocked handler puts a traceback in the user's scheduler log, so ask only once.
@@ -34,11 +35,11 @@ class Rpc:
     def connected(self) -> bool:
         return self._stream is not None
 
-    async def call(self, operation: str, shape: Any, **arguments: object) -> Any:
-        """Run a handler and decode its reply as `shape`."""
+    async def call(self, operation: str, shape: Any, longer_by: float = 0, /, **arguments: object) -> Any:
+        """Run a handler and decode its reply as `shape`. One that is meant to wait gets `longer_by` more seconds."""
         if operation in self._blocked:
             raise Unsupported(self._blocked[operation])
-        reply = await self._exchange({"op": operation, "reply": True, **arguments})
+        reply = await self._exchange({"op": operation, "reply": True, **arguments}, self._timeout + longer_by)
         with decoding(operation):
             with suppress(msgspec.ValidationError):
                 self._raise_if_failed(operation, _decoder(HandlerStatus).decode(reply))
@@ -57,17 +58,17 @@ class Rpc:
                 self._blocked[operation] = str(error)
             raise error
 
-    async def _exchange(self, message: object) -> bytes:
+    async def _exchange(self, message: object, timeout: float) -> bytes:
         where = self._endpoint.authority(self._endpoint.rpc_port)
         try:
             stream = self._stream = self._stream or await self._connect(where)
-            with anyio.move_on_after(self._timeout):
+            with anyio.move_on_after(timeout):
                 if self._replies is None:
                     stream, self._replies = await self._greet(stream)
                     self._stream = stream
                 await stream.send(pack_message(message))
                 return await read_message(self._replies)
-            raise Slow(f"RPC at {where} did not reply within {self._timeout:.0f}s")
+            raise Slow(f"RPC at {where} did not reply within {timeout:.0f}s")
         except BaseException as error:
             # Half a reply may still be on its way, so the connection is of no further use.
             await self.aclose()
@@ -79,6 +80,7 @@ class Rpc:
             raise
 
     async def _connect(self, where: str) -> ByteStream:
+        self.connections += 1
         with anyio.move_on_after(CONNECT_TIMEOUT):
             return await anyio.connect_tcp(self._endpoint.host, self._endpoint.rpc_port)
         raise SchedulerError(f"RPC at {where}: connecting timed out")

@@ -13,6 +13,7 @@ from dask_autoscaler.kube.events import Recorder
 from dask_autoscaler.kube.resources import T
 from dask_autoscaler.model.clock import Clock
 from dask_autoscaler.model.event import Event
+from dask_autoscaler.model.load import describe_fallback
 from dask_autoscaler.model.objects import Key
 from dask_autoscaler.model.settings import AutoscalerSettings
 from dask_autoscaler.runtime.metrics import Series
@@ -95,6 +96,8 @@ class Loop:
         """What an operator would put in a status. It is logged when the kind of reason changes, not each figure."""
         if decision.unservable:
             self._notify(Event("NoGroupFits", decision.unservable, warning=True))
+        if decision.without_probe:
+            self._notify(Event("ProbeUnavailable", describe_fallback(decision.without_probe), warning=True))
         why = report.explanation
         if (gist := (report.replicas, decision.desired, re.sub(r"[0-9.]+", "", why))) != self._last_logged:
             self._last_logged = gist

@@ -2,52 +2,16 @@
 
 import heapq
 import itertools
-import math
-from collections import deque
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
 from dask_autoscaler.simulation.conditions import Conditions
 from dask_autoscaler.simulation.loop import Timeline, sleep
+from dask_autoscaler.simulation.tasks import SimGroup, SimPrefix, SimShuffle, SimTask, SimWorker
 
 UNFINISHED = ("waiting", "queued", "processing")
-
-
-@dataclass(eq=False)
-class SimTask:
-    """A task, or with no `seconds` a result that was scattered and cannot be computed again."""
-
-    name: str
-    seconds: float | None
-    nbytes: int = 100
-    dependencies: Sequence["SimTask"] = ()
-    # Whether a client holds its future.
-    wanted: bool = False
-    state: str = "released"
-    priority: int = 0
-    starts: int = 0
-    started_at: float = 0.0
-    dependents: list["SimTask"] = field(default_factory=list, repr=False)
-    # Dictionaries stand for sets throughout, since the order of a set of objects differs from run to run.
-    waiting_on: dict["SimTask", None] = field(default_factory=dict, repr=False)
-    holders: dict["SimWorker", None] = field(default_factory=dict, repr=False)
-
-
-@dataclass(eq=False)
-class SimWorker:
-    """One worker process."""
-
-    address: str
-    name: str
-    joined_at: float
-    cordoned: bool = False
-    running: dict[SimTask, None] = field(default_factory=dict)
-    results: dict[SimTask, None] = field(default_factory=dict)
-    held_bytes: int = 0
-    # The time of each change, with the running tasks, results and bytes from then on. Heartbeats are read from it.
-    past: deque[tuple[float, int, int, int]] = field(default_factory=lambda: deque([(-math.inf, 0, 0, 0)]))
 
 
 class Loss(NamedTuple):
@@ -58,6 +22,7 @@ class Loss(NamedTuple):
     how: str
     tasks: int
     results: int
+    shuffle: bool
 
 
 class SimDask:
@@ -66,11 +31,16 @@ class SimDask:
     def __init__(self, timeline: Timeline, conditions: Conditions) -> None:
         self.workers: dict[str, SimWorker] = {}
         self.unfinished: dict[SimTask, None] = {}
+        self.shuffles: dict[SimShuffle, None] = {}
         self.losses: list[Loss] = []
         self.task_seconds = 0.0
         self.on_worker_change: Callable[[], None] = lambda: None
         self.on_transition: Callable[[SimTask], None] = lambda _: None
         self.on_exit: Callable[[SimWorker], None] = lambda _: None
+        self.on_submit: Callable[[], None] = lambda: None
+        self.may_start_shuffle: Callable[[SimTask], bool] = lambda _: True
+        self._groups: dict[str, SimGroup] = {}
+        self._prefixes: dict[str, SimPrefix] = defaultdict(SimPrefix)
         self._timeline, self._conditions = timeline, conditions
         self._ready: list[tuple[int, int, SimTask]] = []
         self._order = itertools.count()
@@ -78,11 +48,14 @@ class SimDask:
     def submit(self, tasks: Sequence[SimTask]) -> None:
         """`tasks` come in the order in which they should run, each after its dependencies."""
         for task in tasks:
-            task.priority = next(self._order)
+            name, task.priority = task.layer or task.name, next(self._order)
+            task.group, task.prefix = self._groups.setdefault(name, SimGroup(name)), self._prefixes[task.name]
             for dependency in task.dependencies:
                 dependency.dependents.append(task)
+                task.group.dependencies[dependency.group] = None
         for task in tasks:
             self._schedule(task)
+        self.on_submit()
         self._fill_threads()
 
     def scatter(self, worker: SimWorker, nbytes: int) -> SimTask:
@@ -105,13 +78,14 @@ class SimDask:
         if self.workers.pop(worker.address, None) is None:
             return
         lost = [task for task in worker.results if len(task.holders) == 1]
-        if lost or worker.running:
-            self.losses.append(Loss(self._timeline.now, worker.address, how, len(worker.running), len(lost)))
+        shuffling = self.takes_part_in_a_shuffle(worker)
+        if lost or worker.running or shuffling:
+            self.losses.append(Loss(self._timeline.now, worker.address, how, len(worker.running), len(lost), shuffling))
         for task in worker.results:
             del task.holders[worker]
-        for task in (*lost, *worker.running):
+        for task in (*lost, *worker.running, *worker.pinned):
             self._set_state(task, "released")
-        for task in (*lost, *worker.running):
+        for task in (*lost, *worker.running, *worker.pinned):
             self._schedule(task)
         worker.running.clear()
         self.on_worker_change()
@@ -141,6 +115,9 @@ class SimDask:
             self.remove(worker, "retired")
         return True
 
+    def takes_part_in_a_shuffle(self, worker: SimWorker) -> bool:
+        return any(worker in shuffle.participants for shuffle in self.shuffles)
+
     def _is_only_copy(self, task: SimTask) -> bool:
         return all(holder.cordoned for holder in task.holders)
 
@@ -159,14 +136,22 @@ class SimDask:
             self._queue_if_ready(task)
 
     def _queue_if_ready(self, task: SimTask) -> None:
-        if task.state == "waiting" and not task.waiting_on:
-            self._set_state(task, "queued")
+        if task.state != "waiting" or task.waiting_on:
+            return
+        self._set_state(task, "queued")
+        if home := next((self.workers[each] for each in task.worker_restrictions if each in self.workers), None):
+            home.pinned.append(task)
+        else:
             heapq.heappush(self._ready, (task.priority, next(self._order), task))
 
     def _fill_threads(self) -> None:
-        for worker in self.workers.values() if self._ready else ():
-            while self._ready and not worker.cordoned and len(worker.running) < self._conditions.threads:
-                self._start(heapq.heappop(self._ready)[2], worker)
+        for worker in self.workers.values():
+            while (
+                (worker.pinned or self._ready)
+                and not worker.cordoned
+                and len(worker.running) < self._conditions.threads
+            ):
+                self._start(worker.pinned.popleft() if worker.pinned else heapq.heappop(self._ready)[2], worker)
 
     def _start(self, task: SimTask, worker: SimWorker) -> None:
         task.starts += 1
@@ -174,18 +159,35 @@ class SimDask:
         worker.running[task] = None
         self._note(worker)
         self._set_state(task, "processing")
+        self._run(task, worker)
+
+    def _run(self, task: SimTask, worker: SimWorker) -> None:
+        if (shuffle := task.transfers_for) and not shuffle.participants and task in worker.running:
+            if not self.may_start_shuffle(task):
+                self._timeline.after(0.1, partial(self._run, task, worker))
+                return
+            self.shuffles[shuffle] = None
+            shuffle.participants = list(self.workers.values())
+            for output, home in zip(shuffle.outputs, itertools.cycle(shuffle.participants)):
+                output.worker_restrictions = (home.address,)
         self._timeline.after(task.seconds or 0, partial(self._finish, task, worker))
 
     def _finish(self, task: SimTask, worker: SimWorker) -> None:
         if task not in worker.running:
             return
         del worker.running[task]
-        self.task_seconds += task.seconds or 0
+        seconds, average = task.seconds or 0, task.prefix.duration_average
+        task.prefix.duration_average = seconds if average < 0 else (seconds + average) / 2
+        self.task_seconds += seconds
         self._store(task, worker)
         self._set_state(task, "memory")
         for dependent in task.dependents:
             dependent.waiting_on.pop(task, None)
             self._queue_if_ready(dependent)
+        if task.worker_restrictions:
+            self.shuffles = {
+                each: None for each in self.shuffles if any(t in self.unfinished for t in reversed(each.outputs))
+            }
         for each in (task, *task.dependencies):
             self._forget_if_unneeded(each)
         self._fill_threads()

@@ -4,8 +4,8 @@ from random import Random
 
 from dask_autoscaler.model.policy import DrainPolicy, SizingPolicy
 from dask_autoscaler.simulation.conditions import Conditions
-from dask_autoscaler.simulation.dask import SimTask
 from dask_autoscaler.simulation.judge import Judge
+from dask_autoscaler.simulation.tasks import SimTask
 from dask_autoscaler.simulation.world import START, World
 
 # Long enough, once the user has stopped, for every rollout and scale-down to have run into its deadline.
@@ -36,6 +36,7 @@ class SeededHistory:
         self.world = World(conditions, seed, DrainPolicy(timeout))
         self.judge = Judge(self.world)
         self.log: list[str] = [repr(conditions), f"drainTimeout {timeout}"]
+        self.active_seconds = 0.0
         self._held: list[SimTask] = []
 
     def play(self, steps: int = 10) -> list[str]:
@@ -63,6 +64,7 @@ class SeededHistory:
             self.judge.review_requests()
         world.timeline.run(chance.choice([0, 30]))
         self._release()
+        self.active_seconds = world.timeline.now - START
         world.timeline.run(_SETTLING_TIME)
         return self.judge.verdict()
 

@@ -25,8 +25,9 @@ from dask_autoscaler.model.objects import (
 )
 from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.simulation.conditions import Conditions
-from dask_autoscaler.simulation.dask import SimDask, SimWorker
+from dask_autoscaler.simulation.dask import SimDask
 from dask_autoscaler.simulation.loop import Timeline, sleep
+from dask_autoscaler.simulation.tasks import SimWorker
 
 # A container runs for this share of the start-up time before its worker joins.
 _JOINING_SHARE = 0.15

@@ -7,15 +7,16 @@ from functools import partial
 from msgspec.structs import replace
 
 from dask_autoscaler.model.calls import Action, Call, Interest, Reply
-from dask_autoscaler.model.load import Demand, Load
+from dask_autoscaler.model.load import Load
 from dask_autoscaler.model.snapshot import Outage, SchedulerView, Snapshot, Worker
 from dask_autoscaler.simulation.conditions import Conditions
-from dask_autoscaler.simulation.dask import SimDask, SimTask, SimWorker
+from dask_autoscaler.simulation.dask import SimDask
+from dask_autoscaler.simulation.load import SimProbe
 from dask_autoscaler.simulation.loop import Timeline, sleep
+from dask_autoscaler.simulation.tasks import SimWorker
 
 POLL_INTERVAL = 2.0
 ARRIVAL_INTERVAL = 0.25
-LOAD_INTERVAL = 0.5
 _LATENCY = 0.005
 _IDLE_PROCESS_BYTES = 80_000_000
 
@@ -29,10 +30,10 @@ class SimScheduler:
         # Each stretch of time in which the scheduler could not be reached.
         self.outages: list[list[float]] = []
         self._timeline, self._conditions, self._dask = timeline, conditions, dask
-        self._interest = Interest()
-        self._poll_at = self._load_at = math.inf
+        self._probe = SimProbe(timeline, dask, self._on_load)
+        self._poll_at = math.inf
         self._changed_at = -math.inf
-        dask.on_worker_change, dask.on_transition = self._on_worker_change, self._on_transition
+        dask.on_worker_change = self._on_worker_change
 
     @property
     def reachable(self) -> bool:
@@ -46,7 +47,7 @@ class SimScheduler:
 
     def reconnect(self, wake: Callable[[], None]) -> None:
         """For a new operator process, which has heard nothing yet."""
-        self.view, self._interest, self.wake = SchedulerView(), Interest(), wake
+        self.view, self._probe.interest, self.wake = SchedulerView(), Interest(), wake
         self._poll_within(_LATENCY)
 
     async def look(self) -> SchedulerView:
@@ -56,9 +57,10 @@ class SimScheduler:
         return self.view
 
     def want(self, interest: Interest) -> None:
-        before, self._interest = self._interest, interest
-        if interest.target_duration != before.target_duration:
-            self._read_load_within(_LATENCY)
+        before, self._probe.interest = self._probe.interest, interest
+        if interest.load != before.load:
+            self.view = replace(self.view, load=None)
+            self._probe.report_within()
 
     def start(self, call: Call, on_end: Callable[[Reply], None]) -> None:
         wake, accepted = self.wake, set[str]()
@@ -88,10 +90,7 @@ class SimScheduler:
 
     def _on_worker_change(self) -> None:
         now = self._changed_at = self._timeline.now
-        self._poll_within(ARRIVAL_INTERVAL if now < self._interest.arrivals_until else POLL_INTERVAL)
-
-    def _on_transition(self, task: SimTask) -> None:
-        self._read_load_within(LOAD_INTERVAL if self.view.load and self.view.load.demands else _LATENCY)
+        self._poll_within(ARRIVAL_INTERVAL if now < self._probe.interest.arrivals_until else POLL_INTERVAL)
 
     def _poll_within(self, seconds: float) -> None:
         if (due := self._timeline.now + seconds) < self._poll_at:
@@ -114,7 +113,8 @@ class SimScheduler:
             self.view = SchedulerView(outage=self.view.outage or Outage(now, "unreachable"))
             return
         workers = self._dask.workers.values()
-        ranked = sorted(workers, key=lambda each: (bool(each.running), each.held_bytes)) if detailed else ()
+        unprotected = (each for each in workers if detailed and not self._dask.takes_part_in_a_shuffle(each))
+        ranked = sorted(unprotected, key=lambda each: (bool(each.running), each.held_bytes))
         snapshot = Snapshot(
             taken_at=now,
             workers=tuple(self._as_reported(worker, detailed) for worker in workers),
@@ -124,7 +124,7 @@ class SimScheduler:
         )
         self.view = SchedulerView(snapshot.following(before), None, self.view.load)
         if before is None:
-            self._read_load_within(_LATENCY)
+            self._probe.report_within()
 
     def _as_reported(self, worker: SimWorker, detailed: bool) -> Worker:
         conditions, now = self._conditions, self._timeline.now
@@ -142,24 +142,12 @@ class SimScheduler:
             held_bytes=held,
             results=results,
             running=running,
-            assigned=len(worker.running) if detailed else None,
+            assigned=len(worker.running) + len(worker.pinned) if detailed else None,
             last_heartbeat=round(heartbeat, 3),
         )
 
-    def _read_load_within(self, seconds: float) -> None:
-        if (due := self._timeline.now + seconds) < self._load_at:
-            self._load_at = due
-            self._timeline.after(seconds, self._read_load)
-
-    def _read_load(self) -> None:
-        if self._timeline.now < self._load_at:
-            return
-        self._load_at, load = math.inf, None
-        if self._interest.target_duration and self.view.snapshot:
-            ready = [task.seconds or 0 for task in self._dask.unfinished if task.state != "waiting"]
-            busy = frozenset(address for address, worker in self._dask.workers.items() if worker.running)
-            load = Load((Demand(len(ready), sum(ready)),) if ready else (), 1, busy)
-        if load != self.view.load:
+    def _on_load(self, load: Load) -> None:
+        if self._probe.interest.load and self.view.snapshot and load != self.view.load:
             self.view = replace(self.view, load=load)
             self.wake()
 

@@ -1,6 +1,7 @@
 """From a target to a size: up at once, down only to the highest target seen within the delay."""
 
 import math
+from collections.abc import Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -48,6 +49,8 @@ class Decision(Struct, frozen=True):
     # Whether the scheduler has said what its load is, and what of that no group can run.
     answered: bool = True
     unservable: str = ""
+    # Why the load is only Dask's own rough figure, if it is.
+    without_probe: str = ""
 
     @property
     def desired(self) -> int:
@@ -61,24 +64,34 @@ def decide(
     replicas: int,
     claim: Claim,
     *,
-    startup: float | None = None,
+    startup: float,
     cannot_grow: str = "",
+    data_delays: Sequence[float] = (),
 ) -> tuple[Decision, History]:
+    """`data_delays` has each pod's own delay, in the order in which they would go."""
     delay = policy.delay(startup)
-    data_delay = max(delay, policy.data_scale_down_delay)
-    history = history.with_size(replicas, now).with_target(claim.pods, now, max(data_delay, LONGEST_AUTO_DELAY))
+    longest_delay = max(delay, policy.data_scale_down_delay or 0, LONGEST_AUTO_DELAY)
+    history = history.with_size(replicas, now).with_target(claim.pods, now, longest_delay)
     size, reason, why = _grow(now, policy, history, replicas, claim, cannot_grow)
     step_floor = history.sizes.highest(now, STEP_SECONDS) - (policy.max_step_down or math.inf)
 
     def floor_within(window: float) -> int:
         return int(min(size, max(history.targets.highest(now, window), step_floor, policy.minimum)))
 
-    target = ScaleDownTarget(floor_within(delay), floor_within(data_delay), min(claim.pods, size), policy.maximum)
+    remaining, data_delay = len(data_delays), delay
+    for data_delay in data_delays:
+        if floor_within(data_delay) >= remaining:
+            break
+        remaining -= 1
+    target = ScaleDownTarget(
+        floor_within(delay), max(min(remaining, size), floor_within(delay)), min(claim.pods, size), policy.maximum
+    )
     if target.size > claim.pods:
         capped = step_floor > history.targets.highest(now, delay)
         wait = "maxStepDown allows no more for now" if capped else f"waiting {format_duration(delay)} before shrinking"
         reason, why = "Delay", f"{wait}; {why}"
     review_at = min(
+        claim.until,
         history.targets.next_fall(now, delay),
         history.targets.next_fall(now, data_delay),
         history.sizes.next_fall(now, STEP_SECONDS),

@@ -46,12 +46,21 @@ spec:
                 maximum: 10000}
               minimumWhileConnected: {type: integer, description: 'The fewest pods while a client is connected. At 1, `scatter`
                   works on an empty cluster.', minimum: 0, maximum: 10000}
-              targetDuration: {x-kubernetes-int-or-string: true, description: 'Add pods until the work that is ready would
-                  take this long. Default: `5s`.', minimum: 0, pattern: '^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+)$'}
+              optimizeFor:
+                type: string
+                description: 'How bold the guesses are: how readily pods are added, and how long idle ones stay. Default:
+                  `Balanced`.'
+                enum: [Cost, Balanced, Speed]
+              targetDuration: {x-kubernetes-int-or-string: true, description: 'Add pods until the work would take this long.
+                  `auto` adds those that would be busy for most of their start-up time. Default: `auto`.', minimum: 0, pattern: '^(auto|([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+))$'}
               scaleDownDelay: {x-kubernetes-int-or-string: true, description: 'How long a pod must be surplus before it goes.
-                  `auto` is twice the measured start-up time, within 10s to 5m. Default: `auto`.', minimum: 0, pattern: '^(auto|([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+))$'}
+                  `auto` is about its start-up time, within 10s to 5m. Default: `auto`.', minimum: 0, pattern: '^(auto|([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+))$'}
               dataScaleDownDelay: {x-kubernetes-int-or-string: true, description: 'The same, for a pod that holds results.
-                  Default: `5m`.', minimum: 0, pattern: '^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+)$'}
+                  `auto` adds a second for each MB, up to 5m in all. Default: `auto`.', minimum: 0, pattern: '^(auto|([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+))$'}
+              startupTime: {x-kubernetes-int-or-string: true, description: 'How long a pod takes to start and join, until
+                  that has been measured.', minimum: 0, pattern: '^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+)$'}
+              shuffleWait: {x-kubernetes-int-or-string: true, description: 'The longest that a P2P shuffle''s start is held
+                  for pods on their way. 0 is never. Default: `5m`.', minimum: 0, pattern: '^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+)$'}
               maxStepUp: {type: integer, description: The most pods added in 5s. No cap if unset., minimum: 1, maximum: 10000}
               maxStepDown: {type: integer, description: The most pods removed in 5s. No cap if unset., minimum: 1, maximum: 10000}
               mode:

@@ -2305,6 +2305,20 @@ spec:
               replicas: {type: integer, description: Worker Deployments that exist.}
               joinedReplicas: {type: integer, description: Pods whose workers have joined and are staying.}
               selector: {type: string, description: 'Selects the pods, for the scale subresource.'}
+              startupSeconds: {type: integer, description: 'How long a pod takes to start and join, as last measured.'}
+              shape:
+                type: object
+                properties:
+                  specHash: {type: string, description: Of the pod spec that this holds for.}
+                  processes: {type: integer, description: Worker processes in a pod.}
+                  threads: {type: integer, description: Threads in each.}
+                  memory: {type: integer, description: Bytes of memory in each.}
+                  resources:
+                    type: object
+                    additionalProperties: {type: number}
+                    description: Dask resources of each.
+                required: [specHash, processes]
+                description: What a pod offers, as its workers last said.
               order:
                 type: object
                 properties:

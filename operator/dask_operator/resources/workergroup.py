@@ -119,12 +119,24 @@ class PodReport(Part, frozen=True):
     reason: Annotated[str, doc("Why, in words.")] = ""
 
 
+class SeenShape(Part, frozen=True):
+    """What a pod's workers said of themselves."""
+
+    spec_hash: Annotated[str, doc("Of the pod spec that this holds for.")]
+    processes: Annotated[int, doc("Worker processes in a pod.")]
+    threads: Annotated[int | None, doc("Threads in each.")] = None
+    memory: Annotated[int | None, doc("Bytes of memory in each.")] = None
+    resources: Annotated[dict[str, float], doc("Dask resources of each.")] = {}
+
+
 class WorkerGroupStatus(Status, frozen=True, kw_only=True):
     """Written only by the group's controller."""
 
     replicas: Annotated[int | None, doc("Worker Deployments that exist.")] = None
     joined_replicas: Annotated[int | None, doc("Pods whose workers have joined and are staying.")] = None
     selector: Annotated[str, doc("Selects the pods, for the scale subresource.")] = ""
+    startup_seconds: Annotated[int | None, doc("How long a pod takes to start and join, as last measured.")] = None
+    shape: Annotated[SeenShape | None, doc("What a pod offers, as its workers last said.")] = None
     order: Annotated[
         OrderStatus | None, doc("The requested scale-down or rollout that is being carried out, if any.")
     ] = None

@@ -4,9 +4,11 @@ from collections.abc import Callable
 
 from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.model.event import Event
-from dask_autoscaler.model.objects import Key
+from dask_autoscaler.model.load import describe_fallback
+from dask_autoscaler.model.objects import Condition, Key
 from dask_autoscaler.model.policy import SizingPolicy
 from dask_autoscaler.runtime.queue import DONE, Result
+from dask_autoscaler.sizing.decision import Decision
 from dask_operator.controllers.shared.autoscalers import policy_of, senior_autoscalers
 from dask_operator.controllers.shared.base import Context, Controller
 from dask_operator.controllers.shared.children import find_cluster, join_cluster, set_finalizer
@@ -79,6 +81,15 @@ class AutoscalerController(Controller[Autoscaler]):
                 accepted(None),
                 ready if decision.answered else condition("Ready", False, "SchedulerUnavailable", decision.why),
                 condition("TasksRunnable", not decision.unservable, runnable, decision.unservable),
+                _sees_graph(decision),
             ),
         )
         self.statuses.publish(autoscaler, status, urgent=sizing.replicas != autoscaler.status.current_replicas)
+
+
+def _sees_graph(decision: Decision) -> Condition:
+    if decision.without_probe:
+        return condition("SeesGraph", False, "ProbeUnavailable", describe_fallback(decision.without_probe))
+    if not decision.answered:
+        return condition("SeesGraph", None, "SchedulerUnavailable")
+    return condition("SeesGraph", True, "ProbeAnswers")

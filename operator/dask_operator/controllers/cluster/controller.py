@@ -91,7 +91,7 @@ class ClusterController(Controller[Cluster]):
         deployment, policy = children.deployment, cluster.spec.scheduler.update_policy
         state = self._activities[cluster.key]
         outdated = deployment is not None and scheduler_update.is_outdated(cluster, deployment)
-        monitor.want(self, Interest(5.0 if outdated and policy == "WhenDisconnected" else None))
+        monitor.want(self, Interest(load=outdated and policy == "WhenDisconnected"))
         if deployment is None or not outdated:
             state.replaceable_since = None
             return ignored_edits(what) if (what := children.with_ignored_edits()) else None

@@ -18,7 +18,7 @@ S = TypeVar("S", bound=Status)
 CHANGE_DELAY = 0.5
 WORDING_DELAY = 3.0
 # A False here is worth a Warning, but for Unschedulable, of which Kubernetes warns already.
-_ALARMING = ("Accepted", "PodsHealthy", "TasksRunnable")
+_ALARMING = ("Accepted", "PodsHealthy", "TasksRunnable", "SeesGraph")
 
 
 class StatusWriter(Generic[T]):

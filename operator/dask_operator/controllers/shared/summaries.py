@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from dask_autoscaler.sizing.decision import Decision
-from dask_autoscaler.sizing.demand import Pool
+from dask_autoscaler.sizing.pools import Pool
 from dask_operator.resources.workergroup import WorkerGroupStatus
 
 

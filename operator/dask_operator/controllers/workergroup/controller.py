@@ -11,16 +11,16 @@ from msgspec.structs import replace
 from dask_autoscaler.engine.engine import Engine
 from dask_autoscaler.engine.values import Assignment, Autoscaling, Report
 from dask_autoscaler.kube.cache import Cache
+from dask_autoscaler.model.declared_shape import shape_from_spec
 from dask_autoscaler.model.objects import Key
 from dask_autoscaler.model.policy import SizingPolicy
 from dask_autoscaler.model.settings import InvalidSetting
-from dask_autoscaler.model.shape import shape_from_spec
 from dask_autoscaler.runtime.metrics import Series
 from dask_autoscaler.runtime.queue import DONE, Result
 from dask_autoscaler.runtime.reporter import GroupReporter
 from dask_autoscaler.scheduler.monitor import Monitor
 from dask_autoscaler.scheduler.port import SchedulerPort
-from dask_autoscaler.sizing.demand import Pool
+from dask_autoscaler.sizing.pools import Pool
 from dask_operator.controllers.shared.autoscalers import active_autoscalers
 from dask_operator.controllers.shared.base import DEBOUNCE, PROBLEM_RECHECK, Context, Controller
 from dask_operator.controllers.shared.children import find_cluster, join_cluster, set_finalizer
@@ -30,7 +30,7 @@ from dask_operator.controllers.shared.stuck_pods import StuckPods
 from dask_operator.controllers.shared.summaries import GroupSummary, SizingSummary
 from dask_operator.controllers.shared.workloads import Workloads
 from dask_operator.controllers.workergroup.fleet import GroupFleet
-from dask_operator.controllers.workergroup.observe import deployments_of
+from dask_operator.controllers.workergroup.observe import deployments_of, stored_shape
 from dask_operator.controllers.workergroup.published_target import PublishedTarget
 from dask_operator.controllers.workergroup.status import describe_group, describe_refusal, stored_request
 from dask_operator.controllers.workergroup.workers import GroupWorkers
@@ -103,7 +103,9 @@ class WorkerGroupController(Controller[WorkerGroup]):
                 spec_hash = template.spec_hash
         except Blocked as blocked:
             await set_finalizer(self.cache, group, False)
-            self._publish(group, GroupSummary(describe_refusal(len(deployments_of(group, self._workloads)), blocked)))
+            self._publish(
+                group, GroupSummary(describe_refusal(group, len(deployments_of(group, self._workloads)), blocked))
+            )
             return DONE
         if (monitor := self._monitor_of(cluster.key)) is None:
             return DONE  # the cluster's controller wakes us once it has looked
@@ -135,7 +137,9 @@ class WorkerGroupController(Controller[WorkerGroup]):
 
         deployments = deployments_of(group, self._workloads).values()
         status = describe_group(template, report, deployments, held, parts.workers.blocked)
-        pool = Pool.of(group.name, report.stats.shape, report.pods, group.is_default)
+        pool = replace(
+            Pool.of(group.name, report.stats.shape, report.pods, group.is_default), parked_bytes=report.parked_bytes
+        )
         summary = GroupSummary(None if report.scheduler.asking else status, pool, _sizing_summary(autoscaler, report))
         self._publish(fleet.group, summary)
         if parts.workers.blocked:
@@ -193,7 +197,8 @@ class WorkerGroupController(Controller[WorkerGroup]):
                 continue
             if summary is None:
                 with suppress(InvalidSetting):
-                    yield Pool.of(group.name, shape_from_spec(group.policy().pod), (), group.is_default).under(sizing)
+                    shape = stored_shape(group) or shape_from_spec(group.policy().pod)
+                    yield Pool.of(group.name, shape, (), group.is_default).under(sizing)
             elif summary.pool:
                 yield summary.pool.under(sizing)
 

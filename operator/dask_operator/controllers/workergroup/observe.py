@@ -5,9 +5,10 @@ from dask_autoscaler.model.drain import Drain
 from dask_autoscaler.model.fleet import FleetView
 from dask_autoscaler.model.objects import Deployment, Pod
 from dask_autoscaler.model.problems import find_problem
+from dask_autoscaler.model.shape import Shape
 from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_operator.controllers.shared.workloads import Workloads
-from dask_operator.manifests.metadata import GROUP_LABEL, SPEC_HASH
+from dask_operator.manifests.metadata import GROUP_LABEL, SPEC_HASH, digest
 from dask_operator.resources.workergroup import WorkerGroup, WorkerPolicy
 
 
@@ -55,7 +56,16 @@ def observe_group(
         is_default=group.is_default,
         max_surge=policy.max_surge,
         max_unavailable=policy.max_unavailable,
+        stored_startup=group.status.startup_seconds,
+        stored_shape=stored_shape(group),
     )
+
+
+def stored_shape(group: WorkerGroup) -> Shape | None:
+    seen = group.status.shape
+    if seen is None or seen.spec_hash != digest(group.spec.worker.spec):
+        return None
+    return Shape(max(seen.processes, 1), seen.threads, seen.memory, seen.resources)
 
 
 def _terminating(pod: Pod, deployment: Deployment | None) -> WorkerPod:

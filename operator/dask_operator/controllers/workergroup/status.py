@@ -9,6 +9,7 @@ from dask_autoscaler.model.objects import Condition, Deployment, find_condition,
 from dask_autoscaler.model.text import count, plain
 from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.retirement.phases import Limit, rules_for
+from dask_autoscaler.sizing.stats import GroupStats
 from dask_operator.controllers.shared.conditions import (
     Blocked,
     accepted,
@@ -18,19 +19,25 @@ from dask_operator.controllers.shared.conditions import (
     refused,
 )
 from dask_operator.manifests.adoption import has_ignored_edits
-from dask_operator.manifests.metadata import group_selector
+from dask_operator.manifests.metadata import digest, group_selector
 from dask_operator.manifests.workers import WorkerTemplate
 from dask_operator.resources.workergroup import (
     MOST_PODS_REPORTED,
     OrderStatus,
     PodReport,
+    SeenShape,
     WorkerGroup,
     WorkerGroupStatus,
 )
 
 
-def describe_refusal(deployments: int, blocked: Blocked) -> WorkerGroupStatus:
-    return WorkerGroupStatus(replicas=deployments, conditions=(accepted(blocked), refused("WorkersReady", blocked)))
+def describe_refusal(group: WorkerGroup, deployments: int, blocked: Blocked) -> WorkerGroupStatus:
+    return WorkerGroupStatus(
+        replicas=deployments,
+        startup_seconds=group.status.startup_seconds,
+        shape=group.status.shape,
+        conditions=(accepted(blocked), refused("WorkersReady", blocked)),
+    )
 
 
 def describe_group(
@@ -40,11 +47,13 @@ def describe_group(
     awaits_scheduler: bool,
     blocked: Blocked | None,
 ) -> WorkerGroupStatus:
-    pods = _pod_reports(report)
+    pods, startup = _pod_reports(report), report.stats.measured_startup
     return WorkerGroupStatus(
         replicas=len(deployments),
         joined_replicas=report.joined,
         selector=group_selector(template.group.name),
+        startup_seconds=None if startup is None else round(startup),
+        shape=_seen_shape(template.group, report.stats),
         order=_order(report),
         pods=tuple(pods[:MOST_PODS_REPORTED]),
         conditions=(
@@ -66,6 +75,12 @@ def stored_request(group: WorkerGroup) -> Request | None:
     outdated = find_condition(status.conditions, "UpToDate")
     rolling = outdated is not None and outdated.reason in ("RollingOut", "RolloutStalled")
     return Request(cause if rolling else Cause.ORDER, status.order.replicas, status.order.since.timestamp())
+
+
+def _seen_shape(group: WorkerGroup, stats: GroupStats) -> SeenShape | None:
+    shape, memory = stats.shape, stats.shape.memory and min(stats.shape.memory, 2**62)
+    seen = SeenShape(digest(group.spec.worker.spec), shape.processes, shape.threads, memory, dict(shape.resources))
+    return seen if stats.seen else None
 
 
 def _order(report: Report) -> OrderStatus | None:

@@ -1,0 +1,165 @@
+"""A pod's shape before it has started, from its command, its variables and its limits."""
+
+import ast
+import base64
+import math
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from dask_autoscaler.model.command import Command, find_command
+from dask_autoscaler.model.objects import PodSpec
+from dask_autoscaler.model.shape import Shape
+from dask_autoscaler.model.units import parse_bytes, parse_cores
+
+_RESOURCES_SETTING = ["distributed", "worker", "resources"]
+_CONFIG_FOLDER = re.compile(r"/(etc|\.config)/dask(/|$)")
+_ACCELERATOR = re.compile(r".*/(gpu|tpu|mig-.*|neuron.*)")
+_UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
+
+
+def shape_from_spec(spec: PodSpec) -> Shape:
+    command = find_command(spec, "worker")
+    read = {"cuda": _of_cuda_worker, "spec": _of_dask_spec}.get(command.program, _of_dask_worker)
+    shape = read(command)
+    # The flag, or the spec's option, takes the place of the whole configured mapping.
+    resources = shape.resources or _configured_resources(command.env)
+    hidden = "--spec-file" in command.flags or (not shape.resources and _has_hidden_configuration(command))
+    return replace(shape, resources=resources, accelerators=_accelerators(command), may_have_more_resources=hidden)
+
+
+def has_memory_limit(spec: PodSpec) -> bool:
+    """Without one, each worker claims the whole of a node that it shares."""
+    return shape_from_spec(spec).memory is not None
+
+
+def _of_dask_worker(command: Command) -> Shape:
+    cores = _cores(command)
+    threads = max(command.number("--nthreads") or 0, 0) or None
+    processes = command.number("--nworkers", "--nprocs") or 1
+    if "auto" in (command.flags.get("--nworkers"), command.flags.get("--nprocs")):
+        processes, threads = _split_cores(cores) if cores else (1, None)
+    elif processes < 0:
+        processes = max(cores + 1 + processes, 1) if cores else 1
+    if threads is None and cores:
+        threads = max(cores // processes, 1)
+    share = min(1, threads / cores) if threads and cores else 1 / processes
+    return Shape(processes, threads, _memory(command, command.flags.get("--memory-limit"), share), _flagged(command))
+
+
+def _of_cuda_worker(command: Command) -> Shape:
+    """One process for each GPU, with one thread unless told otherwise."""
+    visible = command.env.get("CUDA_VISIBLE_DEVICES")
+    processes = len(visible.split(",")) if visible else _accelerators(command) or 1
+    memory = _memory(command, command.flags.get("--memory-limit"), 1 / processes)
+    return Shape(processes, max(command.number("--nthreads") or 1, 1), memory, _flagged(command))
+
+
+def _of_dask_spec(command: Command) -> Shape:
+    """`--spec` is JSON: one worker's class and options, or a mapping of names to those."""
+    try:
+        spec = msgspec.json.decode(command.flags.get("--spec", ""), type=dict[str, Any])
+        workers = msgspec.convert([spec] if "cls" in spec else list(spec.values()), list[_SpecWorker])
+        options = workers[0].opts
+    except (msgspec.DecodeError, RecursionError, IndexError):
+        return Shape(memory=_memory(command, None, 1))
+    cores = _cores(command)
+    threads = options.nthreads or cores
+    share = min(1, threads / cores) if threads and cores else 1
+    return Shape(len(workers), threads, _memory(command, str(options.memory_limit), share), _amounts(options.resources))
+
+
+class _SpecOptions(Struct, frozen=True):
+    nthreads: Annotated[int, Meta(ge=0, le=2**20)] | None = None
+    memory_limit: str | int | float | None = None
+    resources: Any = None
+
+
+class _SpecWorker(Struct):
+    opts: _SpecOptions = _SpecOptions()
+
+
+def _cores(command: Command) -> int | None:
+    try:
+        return math.ceil(parse_cores(command.container.resources.limits["cpu"])) or None
+    except (KeyError, ValueError):
+        return None
+
+
+def _split_cores(cores: int) -> tuple[int, int]:
+    if cores <= 4:
+        return cores, 1
+    threads = max(divisor for divisor in range(1, math.isqrt(cores) + 1) if cores % divisor == 0)
+    return cores // threads, threads
+
+
+def _accelerators(command: Command) -> int:
+    limits = (
+        str(amount) for name, amount in command.container.resources.limits.items() if _ACCELERATOR.fullmatch(name)
+    )
+    return sum(int(amount) for amount in limits if re.fullmatch("[0-9]{1,4}", amount))
+
+
+def _memory(command: Command, setting: str | None, share: float) -> int | None:
+    limit = None
+    with suppress(KeyError, ValueError):
+        limit = parse_bytes(command.container.resources.limits["memory"])
+    if setting and re.fullmatch(r"0?\.[0-9]+|1\.0*", setting):
+        share = float(setting)
+    else:
+        with suppress(ValueError):
+            if stated := parse_bytes(setting or "auto"):
+                return min(stated, limit or stated)
+    return int(limit * share) or None if limit else None
+
+
+def _flagged(command: Command) -> dict[str, float]:
+    return _amounts(dict(re.findall(r"([^\s,=\"']+)=([^\s,=\"']+)", command.flags.get("--resources", ""))))
+
+
+def _configured_resources(env: Mapping[str, str]) -> dict[str, float]:
+    """A variable can set one resource, or hold a literal for the whole mapping or for any section above it."""
+    resources: dict[str, float] = {}
+    with suppress(*_UNREADABLE):
+        inherited = msgspec.json.decode(base64.urlsafe_b64decode(env.get("DASK_INTERNAL_INHERIT_CONFIG", "")))
+        resources = _amounts(_section(inherited, _RESOURCES_SETTING))
+    for name, text in env.items():
+        path = name.lower().removeprefix("dask_").split("__") if name.startswith("DASK_") else [""]
+        if path[:3] == _RESOURCES_SETTING[: len(path)]:
+            with suppress(*_UNREADABLE):
+                value = ast.literal_eval(text)
+                resources |= _amounts(
+                    {path[3]: value} if path[3:] else _section(value, _RESOURCES_SETTING[len(path) :])
+                )
+    return resources
+
+
+def _section(config: object, path: Sequence[str]) -> object:
+    for name in path:
+        config = config.get(name) if isinstance(config, dict) else None
+    return config
+
+
+def _amounts(mapping: object) -> dict[str, float]:
+    amounts = {}
+    for name, value in mapping.items() if isinstance(mapping, dict) else ():
+        with suppress(ValueError, TypeError, OverflowError):
+            if 0 <= float(value) < math.inf:
+                amounts[str(name)] = float(value)
+    return amounts
+
+
+def _has_hidden_configuration(command: Command) -> bool:
+    container = command.container
+    return (
+        bool(container.env_from)
+        or not command.env.keys().isdisjoint(("DASK_CONFIG", "DASK_ROOT_CONFIG"))
+        or any(variable.value_from and variable.name.startswith("DASK_DISTRIBUTED") for variable in container.env)
+        or any(_CONFIG_FOLDER.search(mount.mount_path) for mount in container.volume_mounts)
+        or "$" in command.flags.get("--resources", "")
+    )

@@ -1,0 +1,20 @@
+"""Adds the handlers. Nothing is counted or held until the load is first asked for."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from dask_autoscaler.scheduler.probe.drains import count_tasks
+from dask_autoscaler.scheduler.probe.load import LoadWatch
+
+
+def install(scheduler: Any, name: str) -> None:
+    """Installing again repairs the handlers, and keeps the counts."""
+    watches = vars(scheduler).setdefault("dask_autoscaler_watches", {})
+
+    async def load(**arguments: Any) -> dict[str, Any]:
+        watch: LoadWatch = watches.get(name) or watches.setdefault(name, LoadWatch(scheduler, name))
+        return await watch.load(**arguments)
+
+    scheduler.handlers[f"{name}_load"] = load
+    scheduler.handlers[f"{name}_assigned"] = lambda: count_tasks(scheduler)

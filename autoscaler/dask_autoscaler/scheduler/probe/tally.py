@@ -1,0 +1,126 @@
+"""Counts the unfinished tasks as they change state, so that reading the load never has to visit them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import statistics
+from collections.abc import Iterable
+from typing import Any
+
+_UNFINISHED = ("waiting", "queued", "no-worker", "processing")
+# Further task groups are counted together, so that a reading stays small and quick.
+MOST_COHORTS = 400
+MOST_DEPENDENCIES = 50
+_MOST_RUNNING = 2000
+# One dictionary of a million tasks would stop the scheduler each time that it had to grow.
+_SHARDS = 64
+_DURATIONS_AVERAGED = 20
+
+
+class Cohort:
+    """The unfinished tasks of one task group that have about the same restrictions."""
+
+    def __init__(self, key: tuple[Any, ...], task: Any) -> None:
+        self.key, self.group, self.prefix = key, task.group, task.prefix
+        self.counts = dict.fromkeys(_UNFINISHED, 0)
+        self.marks = {state: (self, state) for state in _UNFINISHED}
+        self.resources: dict[str, float] = {}
+        self.seconds: float | None = None
+        self.timed = 0
+        # Tasks that began before this were held up by us, so their durations say nothing.
+        self.held_until = -math.inf
+
+    def add_duration(self, seconds: float) -> None:
+        self.timed = min(self.timed + 1, _DURATIONS_AVERAGED)
+        self.seconds = (self.seconds or 0) + (seconds - (self.seconds or 0)) / self.timed
+
+
+class Tally:
+    """Call `note` after each transition. Noting a task twice does no harm."""
+
+    def __init__(self) -> None:
+        self.task_seconds = 0.0
+        self.clear()
+
+    def clear(self) -> None:
+        self.cohorts: dict[tuple[Any, ...], Cohort] = {}
+        self._shards: list[dict[Any, tuple[Cohort, str]]] = [{} for _ in range(_SHARDS)]
+
+    def note(self, task: Any, seconds: float | None = None, now: float = 0) -> None:
+        """`seconds` is for a task that has just been computed."""
+        key, state = task.key, task.state
+        shard = self._shards[hash(key) % _SHARDS]
+        before = shard.get(key)
+        if state in _UNFINISHED:
+            # A shuffle restricts its output tasks while they wait.
+            cohort = before[0] if before and before[1] != "waiting" else self._cohort_for(task)
+            cohort.counts[state] += 1
+            shard[key] = cohort.marks[state]
+        elif before:
+            del shard[key]
+        if before:
+            cohort = before[0]
+            cohort.counts[before[1]] -= 1
+            if seconds is not None and now - seconds > cohort.held_until:
+                cohort.add_duration(seconds)
+                self.task_seconds += seconds
+            if not cohort.counts[before[1]] and not any(cohort.counts.values()):
+                del self.cohorts[cohort.key]
+
+    def cohort_of(self, key: Any) -> Cohort | None:
+        mark = self._shards[hash(key) % _SHARDS].get(key)
+        return mark[0] if mark else None
+
+    def read(self, running: Iterable[tuple[Any, float | None]], shuffling: bool, now: float) -> list[dict[str, Any]]:
+        """One entry for each cohort. `running` gives a task's key and its time so far, or None if it has seceded."""
+        elapsed: dict[Cohort | None, list[float | None]] = {}
+        for key, seconds in itertools.islice(running, _MOST_RUNNING):
+            elapsed.setdefault(self.cohort_of(key), []).append(seconds)
+        cohorts = list(itertools.islice(self.cohorts.values(), 2 * MOST_COHORTS))
+        places: dict[Any, list[int]] = {}
+        for place, cohort in enumerate(cohorts):
+            places.setdefault(cohort.key[0], []).append(place)
+        return [_describe(cohort, elapsed.get(cohort, []), places, shuffling, now) for cohort in cohorts]
+
+    def _cohort_for(self, task: Any) -> Cohort:
+        strict = not task.loose_restrictions
+        needs, pinned = task.resource_restrictions, strict and bool(task.worker_restrictions or task.host_restrictions)
+        kind = _rounded(needs) if needs and strict else ()
+        key = (task.group.name, pinned, kind)
+        if key not in self.cohorts and len(self.cohorts) >= MOST_COHORTS:
+            key = (None, pinned, kind)
+        cohort = self.cohorts.get(key)
+        if cohort is None:
+            cohort = self.cohorts[key] = Cohort(key, task)
+        for name, _ in kind:
+            cohort.resources[name] = max(cohort.resources.get(name, 0), min(float(needs[name]), 1e30))
+        return cohort
+
+
+def _rounded(needs: dict[str, float]) -> tuple[tuple[str, int], ...]:
+    """Amounts within about a fifth of each other count as one."""
+    return tuple((name, math.ceil(4 * math.log2(min(each, 1e30)))) for name, each in sorted(needs.items()) if each > 0)
+
+
+def _describe(
+    cohort: Cohort, elapsed: list[float | None], places: dict[Any, list[int]], shuffling: bool, now: float
+) -> dict[str, Any]:
+    name, pinned, _ = cohort.key
+    counts, average = cohort.counts, cohort.prefix.duration_average
+    running = [min(seconds, max(now - cohort.held_until, 0)) for seconds in elapsed if seconds is not None]
+    stranded = counts["no-worker"] if pinned else 0
+    parents = [None] if name is None else [each.name for each in itertools.islice(cohort.group.dependencies, 200)]
+    # A shuffle's output has its workers from the first transfer on, though the tasks are told only later.
+    pinned = pinned or (shuffling and any(str(parent).startswith("shuffle-barrier") for parent in parents))
+    return {
+        "waiting": counts["waiting"],
+        "ready": max(counts["queued"] + counts["no-worker"] + counts["processing"] - stranded - len(elapsed), 0),
+        "running": len(running),
+        "stranded": stranded,
+        "seconds": cohort.seconds if cohort.seconds is not None else float(average) if average >= 0 else None,
+        "elapsed": statistics.median_low(running) if running else 0.0,
+        "resources": {str(resource): amount for resource, amount in cohort.resources.items()},
+        "pinned": pinned,
+        "after": sorted(place for parent in parents for place in places.get(parent, ()))[-MOST_DEPENDENCIES:],
+    }

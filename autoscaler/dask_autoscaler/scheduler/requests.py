@@ -1,0 +1,36 @@
+"""Reads what a client has asked for with `client.set_metadata("dask-autoscaler", ...)`."""
+
+import math
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from dask_autoscaler.model.load import CapacityRequest
+from dask_autoscaler.model.settings import MOST_REPLICAS
+from dask_autoscaler.model.text import format_duration, plain
+from dask_autoscaler.model.units import parse_duration
+
+LONGEST_REQUEST = 3600.0
+_EXAMPLE = '{"pods": 10, "for": "10m"}'
+
+
+class _Request(Struct, forbid_unknown_fields=True):
+    pods: Annotated[int, Meta(ge=0, le=MOST_REPLICAS)]
+    since: float
+    duration: str | float = msgspec.field(default="10m", name="for")
+    group: Annotated[str, Meta(max_length=253)] = ""
+
+
+def read_requests(text: str, scheduler_time: float, now: float) -> tuple[tuple[CapacityRequest, ...], str]:
+    """The requests that still stand, or else what is wrong with them."""
+    standing = []
+    try:
+        for request in msgspec.json.decode(text, type=list[_Request]):
+            if (seconds := parse_duration(request.duration)) > LONGEST_REQUEST:
+                raise ValueError(f"{request.duration!r} is longer than {format_duration(LONGEST_REQUEST)}")
+            if (left := seconds - max(scheduler_time - request.since, 0)) > 0:
+                standing.append(CapacityRequest(request.pods, math.ceil(now + left), request.group))
+    except (msgspec.DecodeError, RecursionError, ValueError) as error:
+        return (), plain(f'the "dask-autoscaler" metadata is ignored ({error}): write it like {_EXAMPLE}', 400)
+    return tuple(standing), ""

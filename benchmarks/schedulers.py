@@ -1,0 +1,69 @@
+"""The operator with many live schedulers. They are real, and share one process so that 500 fit on the machine."""
+
+import asyncio
+import logging
+import os
+import statistics
+import sys
+import time
+from collections.abc import Sequence
+from functools import partial
+
+import dask.config
+from distributed import Scheduler
+
+from benchmarks.stage import Figures, Meter, open_stage
+from dask_sandbox.processes import running
+from harness.space import Space
+from harness.specs import pod, unplaced_workers
+from harness.waiting import until
+
+
+def live_schedulers() -> dict[str, Figures]:
+    return {str(size): _measure(size) for size in (50, 500)}
+
+
+def _measure(size: int) -> Figures:
+    with open_stage() as stage:
+        space, waits = stage.space, []
+        for number in range(size):  # the pod only lends its address
+            space.cluster(unplaced_workers(0), {"spec": pod("scheduler", ["sleep", "3600"])}, name=f"c{number}")
+            space.autoscale(0, 1, name=f"c{number}", cluster=f"c{number}")
+        hosts = [space.scheduler_ip(f"c{number}") for number in range(size)]
+        space.enter_context(
+            running([sys.executable, "-m", __name__, *hosts], space.sandbox.directory / "crowd.log", _ENV)
+        )
+        until("every scheduler", lambda: _ready(space) == size, seconds=900, every=3)
+        time.sleep(15)
+        meter = Meter(stage)
+        time.sleep(60)
+        idle = meter.read()
+        for number in range(9):
+            client = space.connect(0, f"c{number}")
+            tasks, began = client.map(abs, range(100)), time.monotonic()
+            until("a Deployment", partial(space.deployments, f"c{number}-default"), every=0.02)
+            waits.append(time.monotonic() - began)
+            client.cancel(tasks)
+        return {f"{name} in an idle minute": value for name, value in idle.items()} | {
+            "seconds to react, median": statistics.median(waits)
+        }
+
+
+def _ready(space: Space) -> int:
+    return sum("no task" in each.get("status", {}).get("reason", "") for each in space.list("daskautoscalers"))
+
+
+async def _serve(hosts: Sequence[str]) -> None:
+    logging.disable(logging.WARNING)
+    for host in hosts:
+        scheduler = await Scheduler(host=host, port=8786, dashboard_address=f"{host}:8787", dashboard=False)
+        for housekeeping in scheduler.periodic_callbacks.values():  # 500 of each would take all the CPU that there is
+            housekeeping.stop()
+    await asyncio.Event().wait()
+
+
+_ENV = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+
+if __name__ == "__main__":
+    with dask.config.set({"distributed.worker.profile.enabled": False}):
+        asyncio.run(_serve(sys.argv[1:]))

@@ -1,0 +1,54 @@
+"""Clusters, tasks and a bill, for the benchmarks that run work."""
+
+import threading
+import time
+from typing import Any
+
+from distributed import Client, Future, get_worker
+
+from harness import incumbent
+from harness.space import Space
+from harness.specs import scheduler
+from harness.waiting import until
+
+
+def adaptive_cluster(space: Space, name: str, worker: dict[str, object], maximum: int) -> Client:
+    space.cluster(worker, scheduler(service=incumbent.service(name)), name=name)
+    client: Client = space.connect(0, name)
+    space.autoscale(0, maximum, name=name, cluster=name)
+    return client
+
+
+def naps(client: Client, seconds: float, count: int, **options: Any) -> "list[Future[None]]":
+    def nap(_: int) -> None:
+        get_worker().log_event("starts", 1)
+        time.sleep(seconds)
+
+    return list(client.map(nap, range(count), pure=False, **options))
+
+
+def wait_for_all(tasks: "list[Future[None]]") -> None:
+    until("a round to end", lambda: all(task.done() for task in tasks), seconds=400, every=0.05)
+
+
+class PodBill(threading.Thread):
+    """Counts the time for which worker Deployments exist, beyond `free` of them."""
+
+    def __init__(self, space: Space, free: int = 0) -> None:
+        super().__init__(daemon=True)
+        self.worker_seconds = 0.0
+        self._space, self._free, self._closed = space, free, threading.Event()
+
+    def __enter__(self) -> "PodBill":
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed.set()
+        self.join()
+
+    def run(self) -> None:
+        last = time.monotonic()
+        while not self._closed.wait(0.25):
+            before, last = last, time.monotonic()
+            self.worker_seconds += max(len(self._space.deployments()) - self._free, 0) * (last - before)

@@ -1,0 +1,130 @@
+"""What a user waits and pays when pods take 20 s to start. There are at most six, and settings are the defaults.
+
+`seconds` run from the first submit to the last result. `pod seconds` are those above the minimum, from that submit
+until the group is back at its minimum or its last holder of results, or for 150 s more at the most.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import dask.datasets
+from dask.delayed import delayed
+from distributed import Client
+
+from benchmarks.stage import Figures, Stage
+from benchmarks.work import PodBill, naps, wait_for_all
+from harness import incumbent
+from harness.space import Space
+from harness.specs import scheduler, workers
+from harness.waiting import until
+
+STARTUP = 20
+# What Dask itself takes of that, in the sandbox.
+_DASKS_START = 2
+_LONGEST_TAIL = 150
+
+
+def _slow_cluster(space: Space, minimum: int, **settings: Any) -> Client:
+    """One pod comes first, so that its start has been seen."""
+    worker = workers(0)
+    (container,) = worker["spec"]["containers"]
+    container["args"] = ["sh", "-c", f'sleep {STARTUP - _DASKS_START}; exec "$@"', "sh", *container["args"]]
+    space.cluster(worker, scheduler(service=incumbent.service("c")))
+    client = space.connect(0)
+    space.autoscale(1, 6, **settings)
+    until("a worker", client.nthreads)
+    space.patch("daskautoscalers", "c", {"spec": {"minimum": minimum}})
+    until("the minimum", lambda: len(space.deployments()) == minimum, seconds=300)
+    time.sleep(3)
+    return client
+
+
+def _billed(space: Space, minimum: int, work: Callable[[], object]) -> Figures:
+    """`work` returns what the user goes on holding."""
+    with PodBill(space, free=minimum) as bill:
+        began = time.monotonic()
+        held = work()
+        ended = time.monotonic()
+        floor = max(minimum, bool(held))
+        until(
+            "the end", lambda: len(space.deployments()) <= floor or time.monotonic() > ended + _LONGEST_TAIL, 200, 0.25
+        )
+    return {"seconds": ended - began, "pod seconds": bill.worker_seconds}
+
+
+def _slow_frame() -> Any:
+    def clean(part: Any) -> Any:
+        time.sleep(1.5)
+        return part
+
+    frame = dask.datasets.timeseries(start="2000-01-01", end="2000-04-06", freq="600s", seed=1)
+    return frame.map_partitions(clean, meta=frame._meta)
+
+
+def dataframe(stage: Stage) -> Figures:
+    """96 quick reads, a 1.5 s step on each, and a mean by group. Nothing has been timed."""
+    client, means = _slow_cluster(stage.space, 1), _slow_frame().groupby("name").x.mean(split_out=1)
+    return _billed(stage.space, 1, lambda: wait_for_all([client.compute(means)]))
+
+
+def shuffle(stage: Stage) -> Figures:
+    """The same partitions through a P2P shuffle that begins on one worker."""
+    client, homes = _slow_cluster(stage.space, 1), Counter[str]()
+
+    def work() -> None:
+        held = client.persist(_slow_frame().shuffle("id", shuffle_method="p2p"))
+        wait_for_all(client.futures_of(held))
+        homes.update(holders[0] for holders in client.who_has(held).values())
+
+    return _billed(stage.space, 1, work) | {"share of the output on one worker": max(homes.values()) / homes.total()}
+
+
+def stages(stage: Stage) -> Figures:
+    """32 s in a chain, then 72 tasks of 2 s side by side. The steps have been timed before."""
+    client = _slow_cluster(stage.space, 1)
+
+    def step(name: str, seconds: float, *inputs: object) -> Any:
+        return delayed(lambda *_: time.sleep(seconds), name=name, pure=False)(*inputs)
+
+    def work(links: int, width: int) -> None:
+        head = None
+        for _ in range(links):
+            head = step("load", 4, head)
+        wait_for_all([client.compute(step("merge", 0, *(step("fit", 2, head) for _ in range(width))))])
+
+    work(1, 1)
+    return _billed(stage.space, 1, partial(work, 8, 72))
+
+
+def brief(stage: Stage) -> Figures:
+    """14 s of work for one warm worker, which ends before any pod could arrive."""
+    client = _slow_cluster(stage.space, 1)
+    return _billed(stage.space, 1, lambda: wait_for_all(naps(client, 0.5, 28)))
+
+
+def straggler(stage: Stage) -> Figures:
+    """A hundred tasks of 1 s and one of 80 s, whose tiny results the user keeps."""
+    client = _slow_cluster(stage.space, 1)
+
+    def work() -> object:
+        tasks = naps(client, 80, 1, key="long", priority=1) + naps(client, 1, 100)
+        wait_for_all(tasks)
+        return tasks
+
+    return _billed(stage.space, 1, work)
+
+
+def cold(stage: Stage, **settings: Any) -> Figures:
+    """Twelve tasks of 20 s, never seen before, on an empty cluster."""
+    client = _slow_cluster(stage.space, 0, **settings)
+    return _billed(stage.space, 0, lambda: wait_for_all(naps(client, 20, 12)))
+
+
+WORKLOADS: dict[str, Callable[[Stage], Figures]] = {
+    **{each.__name__: each for each in (dataframe, shuffle, stages, brief, straggler)},
+    "cold": cold,
+    "cold_speed": partial(cold, optimizeFor="Speed"),
+}

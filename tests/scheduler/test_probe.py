@@ -1,0 +1,152 @@
+"""The probe, in a real scheduler in this process. `test_contract.py` runs it in older ones."""
+
+import asyncio
+from contextlib import aclosing
+
+import anyio
+import dask.array
+import pytest
+from distributed import Client
+from distributed import Worker as DaskWorker
+
+from dask_autoscaler.model.calls import Interest
+from dask_autoscaler.model.load import Load, ShuffleVerdict
+from dask_autoscaler.model.snapshot import SchedulerView
+from dask_autoscaler.scheduler.client import SchedulerClient
+from dask_autoscaler.scheduler.endpoint import Endpoint
+from dask_autoscaler.scheduler.probe.tally import MOST_COHORTS
+from dask_autoscaler.scheduler.probing import NAME
+from harness.waiting import PATIENCE
+from tests.support.in_process import LOOPBACK, eventually
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+async def client(scheduler):
+    async with Client(scheduler.address, asynchronous=True) as connected:
+        yield connected
+
+
+@pytest.fixture
+async def read(scheduler):
+    """`read()` answers at once, and `read(wait=True)` once the load has changed."""
+    async with aclosing(SchedulerClient(Endpoint("127.0.0.1", scheduler.port))) as ours:
+
+        async def read(wait=False, verdict=None):
+            return await ours.load(
+                Interest(True, verdict=verdict), 0.05, lambda: SchedulerView(load=Load() if wait else None)
+            )
+
+        with anyio.fail_after(PATIENCE):
+            yield read
+
+
+async def submitted(scheduler, count):
+    await eventually(lambda: len(scheduler.tasks) >= count)
+
+
+async def test_it_answers_when_work_is_submitted(read, client):
+    await read()
+    waiting = asyncio.ensure_future(read(wait=True))
+    assert not (await asyncio.wait([waiting], timeout=0.3))[0]
+    tasks = client.map(abs, range(7))
+    assert [stage.ready for stage in (await waiting).stages] == [len(tasks)]
+
+
+async def test_tasks_from_before_it_came_are_counted_while_others_come_and_go(scheduler, read, client):
+    stuck, doomed = client.map(abs, range(9000), resources={"GPU": 1}), client.map(str, range(3000))
+    await submitted(scheduler, 12_000)
+    first = asyncio.ensure_future(read())
+    await eventually(lambda: NAME in scheduler.plugins, every=0)
+    for task in doomed:
+        scheduler.client_releases_keys([task.key], client.id, stimulus_id="test")
+    await first
+    rare = client.submit(abs, -1)  # of the same task group as the 9,000
+    await eventually(lambda: rare.key in scheduler.tasks)
+    assert sorted((stage.ready, *stage.resources) for stage in (await read()).stages) == [(1,), (len(stuck), "GPU")]
+
+
+async def test_slightly_different_amounts_count_as_one(scheduler, read, client):
+    tasks = [client.submit(abs, number, resources={"MEMORY": 1e9 + number}) for number in range(100)]
+    await submitted(scheduler, len(tasks))
+    assert [(stage.ready, stage.resources) for stage in (await read()).stages] == [(100, {"MEMORY": 1e9 + 99})]
+
+
+async def test_a_chain_depends_on_itself_and_a_wide_stage_on_the_chain(scheduler, read, client):
+    await read()
+    head = client.submit(abs, -1)
+    for _ in range(3):
+        head = client.submit(abs, head)
+    wide = client.map(max, range(5), [head] * 5)
+    await submitted(scheduler, 4 + len(wide))
+    assert [(each.ready, each.waiting, each.after) for each in (await read()).stages] == [(1, 3, (0,)), (0, 5, (0,))]
+
+
+async def test_countless_task_groups_make_a_bounded_reply(scheduler, read, client):
+    tasks = client.get(
+        {(f"layer{number}", 0): (abs, 1) for number in range(1500)}, [(f"layer{n}", 0) for n in range(1500)], sync=False
+    )
+    await submitted(scheduler, len(tasks))
+    stages = (await read()).stages
+    assert (len(stages), sum(stage.ready for stage in stages)) == (MOST_COHORTS + 1, 1500)
+
+
+async def test_tasks_for_a_worker_that_is_not_there_are_stranded(scheduler, read, client):
+    task = client.submit(abs, -1, workers=["absent"])
+    await submitted(scheduler, 1)
+    assert ([(each.ready, each.stranded) for each in (await read()).stages], task.done()) == ([(0, 1)], False)
+
+
+@pytest.mark.parametrize(
+    ("value", "pods", "complaint"),
+    [
+        ({"pods": 3, "for": "1m"}, [3], ""),
+        ([{"pods": 1}, {"pods": 2, "group": "gpu", "for": 30}], [1, 2], ""),
+        ({"pods": 3, "for": 0}, [], ""),
+        ({"workers": 3}, [], "unknown field `workers`"),
+        ({"pods": 3, "for": "2h"}, [], "longer than 1h"),
+        ({"pods": 3, "for": "5 minutes"}, [], "write it like 90"),
+        (7, [], "Expected `object`"),
+    ],
+)
+async def test_a_client_can_ask_for_capacity(read, client, value, pods, complaint):
+    await read()
+    await client.set_metadata("dask-autoscaler", value)
+    load = await read(wait=True)
+    assert [request.pods for request in load.requests] == pods
+    assert complaint in load.bad_request
+    assert bool(complaint) == bool(load.bad_request)
+
+
+def rechunk(client):
+    with dask.config.set({"array.chunk-size": "64B"}):  # or the chunks would be merged before the shuffle
+        return client.persist(dask.array.ones((8, 8), chunks=(1, 8)).rechunk((8, 1), method="p2p"))
+
+
+async def test_a_held_shuffle_spreads_over_a_worker_that_joins_meanwhile(scheduler, read, client):
+    async with DaskWorker(scheduler.address, nthreads=1, **LOOPBACK):
+        await read(verdict=ShuffleVerdict(0, 0))
+        array = rechunk(client)
+        while not (shuffle := (await read(True, ShuffleVerdict(0, 0))).waiting_shuffle):
+            pass
+
+        async def hold():
+            while len(scheduler.running) < 2:
+                await read(True, ShuffleVerdict(shuffle, 60))
+            await read(verdict=ShuffleVerdict(shuffle, 0))
+
+        holding = asyncio.ensure_future(hold())
+        async with DaskWorker(scheduler.address, nthreads=1, **LOOPBACK):
+            await holding
+            await client.gather(client.futures_of(array))
+            assert all(worker.has_what for worker in scheduler.workers.values())
+
+
+async def test_a_held_shuffle_goes_on_once_nobody_is_asking(scheduler, read, client):
+    async with DaskWorker(scheduler.address, nthreads=1, **LOOPBACK):
+        await read(verdict=ShuffleVerdict(1, 3600))
+        array = rechunk(client)
+        while not (await read(True, ShuffleVerdict(1, 3600))).waiting_shuffle:
+            pass
+        assert await client.compute(array.sum()) == 64

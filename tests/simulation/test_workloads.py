@@ -1,0 +1,67 @@
+"""What whole workloads cost in the simulation, whose time is not the test's."""
+
+import math
+
+import pytest
+from msgspec.structs import replace
+
+from dask_autoscaler.model.policy import SizingPolicy
+from dask_autoscaler.simulation.conditions import Conditions
+from dask_autoscaler.simulation.workloads import Workload, play
+from dask_autoscaler.simulation.world import World
+from harness import graphs
+from harness.modelled import BENCHMARKS, varied
+
+# The most seconds and pod-seconds that are accepted for each on a real cluster.
+LIMITS = {
+    "dataframe": (56, 380),
+    "shuffle": (62, 420),
+    "stages": (63, 380),
+    "brief": (15, 25),
+    "straggler": (84, 350),
+    "cold": (86, 520),
+    "cold_speed": (68, math.inf),
+}
+SLOW, WARM = Conditions(startup=20), SizingPolicy(1, 6)
+
+
+@pytest.mark.parametrize("name", LIMITS)
+def test_a_benchmark_stays_within_its_limits(name):
+    bill, (seconds, pod_seconds) = play(BENCHMARKS[name]), LIMITS[name]
+    assert bill.seconds <= seconds
+    assert bill.pod_seconds <= pod_seconds
+    assert bill.busiest_share <= 0.3
+
+
+def test_short_rounds_get_pods_only_if_they_keep_coming():
+    def peak(rounds, pause):
+        return play(
+            Workload(SLOW, WARM, lambda: [s for _ in range(rounds) for s in (graphs.flat("f", 24, 0.5), pause)])
+        ).peak
+
+    assert (peak(1, 1), peak(10, 60), peak(10, 1)) == (1, 1, 6)
+
+
+def test_a_shuffle_is_not_held_where_that_is_turned_off_or_would_not_pay():
+    def share(policy, seconds):
+        return play(Workload(SLOW, policy, lambda: [graphs.shuffle(96, seconds, 0)])).busiest_share
+
+    assert (share(WARM, 1.5), share(replace(WARM, shuffle_wait=0), 1.5), share(WARM, 0.01)) == (1 / 6, 1, 1)
+
+
+def test_the_output_of_a_shuffle_that_has_begun_buys_no_pod():
+    world = World(SLOW)
+    world.kubernetes.set_replicas(1)
+    world.timeline.run(30)
+    world.dask.submit(graphs.shuffle(50, 0.01, 5))
+    world.timeline.run(20)
+    world.autoscale(WARM)
+    world.timeline.run(60)
+    assert world.kubernetes.replicas == 1
+    assert "pinned" in world.report.decision.why
+
+
+@pytest.mark.parametrize("name", [name for name in varied(WARM) if "20s, 1 threads" in name])
+def test_no_shape_of_work_takes_much_longer_than_it_must(name):
+    workload = varied(WARM)[name]
+    assert play(workload).seconds <= play(workload, at_maximum=True).seconds + 2.5 * workload.conditions.startup
