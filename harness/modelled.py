@@ -21,9 +21,10 @@ _SLOW, _WARM, _COLD = Conditions(startup=20), SizingPolicy(1, 6), SizingPolicy(0
 
 
 def _stages() -> list[Graph]:
-    loads = graphs.chain(8, 4, ["load"])
-    fits = [SimTask("fit", 2, dependencies=loads[-1:]) for _ in range(72)]
-    return [[*loads, *fits, SimTask("merge", 0, dependencies=fits)]]
+    """The steps are calls of one function, and so have one name."""
+    loads = graphs.chain(8, 4, ["step"])
+    fits = [SimTask("step", 2, dependencies=loads[-1:]) for _ in range(72)]
+    return [[*loads, *fits, SimTask("step", 0, dependencies=fits)]]
 
 
 # The models of `benchmarks/workloads.py`, which runs the same for real.
@@ -34,7 +35,7 @@ BENCHMARKS = {
         lambda: [graphs.layers(("read", 96, 0.008), ("clean", 96, 1.5), ("chunk", 96, 0.01), ("mean", 1, 0.05))],
     ),
     "shuffle": Workload(_SLOW, _WARM, lambda: [graphs.shuffle(96, 1.5, 0)]),
-    "stages": Workload(_SLOW, _WARM, _stages, lambda: graphs.layers(("load", 1, 4), ("fit", 1, 2), ("merge", 1, 0))),
+    "stages": Workload(_SLOW, _WARM, _stages, lambda: graphs.layers(("step", 1, 4), ("step", 1, 2), ("step", 1, 0))),
     "brief": Workload(_SLOW, _WARM, lambda: [graphs.flat("nap", 28, 0.5)]),
     "straggler": Workload(
         _SLOW, _WARM, lambda: [graphs.flat("long", 1, 80, kept=True) + graphs.flat("nap", 100, 1, kept=True)]

@@ -150,3 +150,13 @@ async def test_a_held_shuffle_goes_on_once_nobody_is_asking(scheduler, read, cli
         while not (await read(True, ShuffleVerdict(1, 3600))).waiting_shuffle:
             pass
         assert await client.compute(array.sum()) == 64
+
+
+async def test_calls_of_one_function_are_told_apart_by_their_depth(scheduler, read, client):
+    await read()
+    step = dask.delayed(max)
+    head = step(step(1, 2), 3)
+    last = client.compute(step([step(head, number) for number in range(20)]))
+    await eventually(lambda: last.key in scheduler.tasks)
+    stages = (await read()).stages
+    assert [(stage.tasks, stage.after) for stage in stages] == [(1, ()), (1, (0,)), (20, (1,)), (1, (2,))]

@@ -16,13 +16,18 @@ _MOST_RUNNING = 2000
 # One dictionary of a million tasks would stop the scheduler each time that it had to grow.
 _SHARDS = 64
 _DURATIONS_AVERAGED = 20
+# Calls of one function are one group, however they depend on each other, so such a group is counted by depth. The last
+# level has all that lie deeper, or whose depth is not known.
+_LAST_LEVEL = 32
+_PARENTS_SAMPLED = 10
 
 
 class Cohort:
-    """The unfinished tasks of one task group that have about the same restrictions."""
+    """The unfinished tasks of one task group that have about the same restrictions, and the same depth in it."""
 
     def __init__(self, key: tuple[Any, ...], task: Any) -> None:
         self.key, self.group, self.prefix = key, task.group, task.prefix
+        self.level: int = key[3]
         self.counts = dict.fromkeys(_UNFINISHED, 0)
         self.marks = {state: (self, state) for state in _UNFINISHED}
         self.resources: dict[str, float] = {}
@@ -54,7 +59,10 @@ class Tally:
         before = shard.get(key)
         if state in _UNFINISHED:
             # A shuffle restricts its output tasks while they wait.
-            cohort = before[0] if before and before[1] != "waiting" else self._cohort_for(task)
+            if before and before[1] != "waiting":
+                cohort = before[0]
+            else:
+                cohort = self._cohort_for(task, before[0].level if before else self._level_of(task))
             cohort.counts[state] += 1
             shard[key] = cohort.marks[state]
         elif before:
@@ -78,18 +86,28 @@ class Tally:
         for key, seconds in itertools.islice(running, _MOST_RUNNING):
             elapsed.setdefault(self.cohort_of(key), []).append(seconds)
         cohorts = list(itertools.islice(self.cohorts.values(), 2 * MOST_COHORTS))
-        places: dict[Any, list[int]] = {}
+        places: dict[Any, dict[int, int]] = {}
         for place, cohort in enumerate(cohorts):
-            places.setdefault(cohort.key[0], []).append(place)
+            places.setdefault(cohort.key[0], {})[place] = cohort.level
         return [_describe(cohort, elapsed.get(cohort, []), places, shuffling, now) for cohort in cohorts]
 
-    def _cohort_for(self, task: Any) -> Cohort:
+    def _level_of(self, task: Any) -> int:
+        group = task.group
+        if group not in group.dependencies or not task.waiting_on:
+            return 0
+        if len(self.cohorts) >= MOST_COHORTS / 2:
+            return _LAST_LEVEL
+        sample = itertools.islice(task.waiting_on, _PARENTS_SAMPLED)
+        parents = [self.cohort_of(each.key) for each in sample if each.group is group]
+        return min(max((each.level + 1 if each else _LAST_LEVEL for each in parents), default=0), _LAST_LEVEL)
+
+    def _cohort_for(self, task: Any, level: int) -> Cohort:
         strict = not task.loose_restrictions
         needs, pinned = task.resource_restrictions, strict and bool(task.worker_restrictions or task.host_restrictions)
         kind = _rounded(needs) if needs and strict else ()
-        key = (task.group.name, pinned, kind)
+        key = (task.group.name, pinned, kind, level)
         if key not in self.cohorts and len(self.cohorts) >= MOST_COHORTS:
-            key = (None, pinned, kind)
+            key = (None, pinned, kind, _LAST_LEVEL)
         cohort = self.cohorts.get(key)
         if cohort is None:
             cohort = self.cohorts[key] = Cohort(key, task)
@@ -104,15 +122,21 @@ def _rounded(needs: dict[str, float]) -> tuple[tuple[str, int], ...]:
 
 
 def _describe(
-    cohort: Cohort, elapsed: list[float | None], places: dict[Any, list[int]], shuffling: bool, now: float
+    cohort: Cohort, elapsed: list[float | None], places: dict[Any, dict[int, int]], shuffling: bool, now: float
 ) -> dict[str, Any]:
-    name, pinned, _ = cohort.key
+    name, pinned, _, level = cohort.key
     counts, average = cohort.counts, cohort.prefix.duration_average
     running = [min(seconds, max(now - cohort.held_until, 0)) for seconds in elapsed if seconds is not None]
     stranded = counts["no-worker"] if pinned else 0
     parents = [None] if name is None else [each.name for each in itertools.islice(cohort.group.dependencies, 200)]
     # A shuffle's output has its workers from the first transfer on, though the tasks are told only later.
     pinned = pinned or (shuffling and any(str(parent).startswith("shuffle-barrier") for parent in parents))
+    after = (
+        place
+        for parent in parents
+        for place, its_level in places.get(parent, {}).items()
+        if parent != name or level == _LAST_LEVEL or its_level == level - 1
+    )
     return {
         "waiting": counts["waiting"],
         "ready": max(counts["queued"] + counts["no-worker"] + counts["processing"] - stranded - len(elapsed), 0),
@@ -122,5 +146,5 @@ def _describe(
         "elapsed": statistics.median_low(running) if running else 0.0,
         "resources": {str(resource): amount for resource, amount in cohort.resources.items()},
         "pinned": pinned,
-        "after": sorted(place for parent in parents for place in places.get(parent, ()))[-MOST_DEPENDENCIES:],
+        "after": sorted(after)[-MOST_DEPENDENCIES:],
     }
