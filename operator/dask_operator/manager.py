@@ -17,7 +17,6 @@ from dask_autoscaler.kube.lease import Election
 from dask_autoscaler.kube.resources import SERVICES
 from dask_autoscaler.model.clock import Clock
 from dask_autoscaler.model.objects import Key, Object
-from dask_autoscaler.runtime.clock import wall_clock
 from dask_autoscaler.runtime.service import Health
 from dask_operator.controllers.autoscaler.controller import AutoscalerController
 from dask_operator.controllers.cluster.controller import ClusterController
@@ -29,6 +28,7 @@ from dask_operator.controllers.shared.summaries import GroupSummary
 from dask_operator.controllers.shared.unreadable import report_unreadable
 from dask_operator.controllers.shared.workloads import Workloads
 from dask_operator.controllers.workergroup.controller import WorkerGroupController
+from dask_operator.controllers.workergroup.lingering import LingeringPods
 from dask_operator.manifests.metadata import CLUSTER_LABEL, COMPONENT_LABEL, GROUP_LABEL, cluster_of
 from dask_operator.options import Options
 from dask_operator.preflight import check_cluster
@@ -49,7 +49,7 @@ async def run_operator(options: Options, health: Health) -> None:
 
         async def lead() -> None:
             async with anyio.create_task_group() as tasks:
-                await Manager(api, options, reads_nodes, wall_clock, tasks).run(health)
+                await Manager(api, options, reads_nodes, api.clock, tasks).run(health)
 
         if options.lease:
             health.ready = True  # a standby is ready too, or a rolling update could never finish
@@ -80,13 +80,23 @@ class Manager:
         )
         stuck_pods = StuckPods(context, workloads.pods, reads_nodes)
         self._groups = WorkerGroupController(
-            context, groups, clusters, autoscalers, workloads, schedulers.get, stuck_pods, options, self._on_summary
+            context,
+            groups,
+            clusters,
+            autoscalers,
+            services,
+            workloads,
+            schedulers.get,
+            stuck_pods,
+            options,
+            self._on_summary,
         )
         summary_of = self._groups.summary_of
         self._clusters = ClusterController(
             context, clusters, groups, services, workloads, schedulers, stuck_pods, summary_of
         )
         self._autoscalers = AutoscalerController(context, autoscalers, clusters, groups, summary_of)
+        self._lingering = LingeringPods(context, workloads, schedulers.get)
         self._jobs = JobController(context, jobs, clusters, autoscalers, workloads.pods)
 
         # We write these statuses ourselves, so only a job has anything to learn from them.
@@ -105,7 +115,14 @@ class Manager:
                 self._tasks.start_soon(cache.run)
             for cache in self._caches:
                 await cache.wait_until_listed()
-            for part in (self._context.recorder, self._clusters, self._groups, self._autoscalers, self._jobs):
+            for part in (
+                self._context.recorder,
+                self._clusters,
+                self._groups,
+                self._autoscalers,
+                self._jobs,
+                self._lingering,
+            ):
                 self._tasks.start_soon(part.run)
             self._tasks.start_soon(report_unreadable, self._caches, self._context.recorder, self._context.clock)
             health.ready = True

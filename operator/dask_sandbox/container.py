@@ -54,16 +54,22 @@ class Container:
                 return
             self.status |= {"restartCount": restarts + 1, "lastState": {"terminated": ended}}
 
-    async def stop(self, grace: float) -> None:
-        """The preStop hook, then SIGTERM, then at the end of the grace period SIGKILL."""
+    async def stop(self) -> None:
+        """Cancel this at the end of the grace period."""
         self._stopping = True
-        with anyio.move_on_after(grace):
+        await self._end_process()
+
+    async def _end_process(self) -> None:
+        """The preStop hook, then SIGTERM, then once cancelled SIGKILL."""
+        process = self._process
+        try:
             await self._run_hook()
-            if self._process and self.alive:
-                self._process.terminate()
-                await _exit_of(self._process)
-        if self._process:
-            kill_tree(self._process)
+            if process and process.poll() is None:
+                process.terminate()
+                await _exit_of(process)
+        finally:
+            if process:
+                kill_tree(process)
 
     async def _run_once(self) -> Json:
         # The only image whose entrypoint we know is our own.
@@ -79,6 +85,7 @@ class Container:
             try:
                 async with anyio.create_task_group() as tasks:
                     tasks.start_soon(self._probe_readiness)
+                    tasks.start_soon(self._probe_liveness)
                     code = await _exit_of(process)
                     tasks.cancel_scope.cancel()
             finally:
@@ -96,6 +103,16 @@ class Container:
         while port and not await _is_open(self._ip, port_number(self._pod, port)):  # noqa: ASYNC110
             await anyio.sleep(0.1)
         self.status["ready"] = True
+
+    async def _probe_liveness(self) -> None:
+        """Only `exec` probes, and one failure is enough."""
+        probe = self._spec.get("livenessProbe", {})
+        while "exec" in probe and not self._stopping:
+            await anyio.sleep(0.5)
+            if await _exit_of(spawn(probe["exec"]["command"], self._log, self._env)):
+                with anyio.move_on_after((self._pod | probe)["terminationGracePeriodSeconds"]):
+                    await self._end_process()
+                return
 
     async def _run_hook(self) -> None:
         command = self._spec.get("lifecycle", {}).get("preStop", {}).get("exec", {}).get("command")

@@ -33,6 +33,7 @@ class _Running:
     ip: str
     containers: list[Container]
     scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
+    grace: anyio.CancelScope = field(default_factory=anyio.CancelScope)
     started: float = field(default_factory=time.time)
     reported: Json = field(default_factory=dict)
     ended: int = 0
@@ -82,9 +83,12 @@ class Kubelet:
             running = self._running[key] = await self._start(pod)
         if running:
             expired = time.time() >= running.started + pod.spec.get("activeDeadlineSeconds", math.inf)
+            grace_period = pod.metadata.deletion_grace_period_seconds or 1
             if (pod.deleting or expired) and not running.stopping:
                 running.stopping = True
-                self._tasks.start_soon(_stop, running, pod.metadata.deletion_grace_period_seconds or 1)
+                self._tasks.start_soon(_stop, running)
+            if running.stopping:  # deleting it again can shorten the period
+                running.grace.deadline = min(running.grace.deadline, anyio.current_time() + grace_period)
             await self._report(pod, running)
         if pod.deleting and (running is None or running.stopped):
             body = {"gracePeriodSeconds": 0, "preconditions": {"uid": pod.uid}}
@@ -154,10 +158,11 @@ async def _run(running: _Running) -> None:
                 tasks.start_soon(run_one, container)
 
 
-async def _stop(running: _Running, grace: float) -> None:
-    async with anyio.create_task_group() as tasks:
-        for container in running.containers:
-            tasks.start_soon(container.stop, grace)
+async def _stop(running: _Running) -> None:
+    with running.grace:
+        async with anyio.create_task_group() as tasks:
+            for container in running.containers:
+                tasks.start_soon(container.stop)
     running.stopped = True
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from dask_operator.manifests.default_group import default_group
 from dask_operator.manifests.ports import scheduler_ports
-from dask_operator.manifests.scheduler import scheduler_deployment, scheduler_service
+from dask_operator.manifests.scheduler import scheduler_address, scheduler_deployment, scheduler_service
 from dask_operator.manifests.workers import WorkerTemplate
 from dask_operator.resources.cluster import Cluster
 from dask_operator.resources.workergroup import WorkerGroup
@@ -23,7 +23,8 @@ def cluster(worker=None, scheduling=None, **metadata):
 
 
 def worker_deployment(of):
-    return WorkerTemplate(of, msgspec.convert(default_group(of), WorkerGroup)).deployment("0123456789")
+    group = msgspec.convert(default_group(of), WorkerGroup)
+    return WorkerTemplate(of, group, scheduler_address(of.key, of.spec.scheduler), 600).deployment("0123456789")
 
 
 def hook_of(worker):

@@ -37,7 +37,9 @@ def test_a_stranger_is_left_alone_and_may_be_an_unnamed_pods_worker():
 
 def test_another_groups_worker_casts_no_doubt():
     unnamed = pod("a", "10.0.0.1", pod_spec("dask", "worker"))
-    assert not place_workers([Worker("tcp://10.0.0.9:1")], [unnamed], {"10.0.0.9"}).might_hide_in(unnamed)
+    assert not place_workers([Worker("tcp://10.0.0.9:1")], [unnamed], {"10.0.0.9": pod("b", "10.0.0.9")}).might_hide_in(
+        unnamed
+    )
 
 
 def test_a_finished_pod_does_not_claim_its_reused_address():

@@ -3,6 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
+from dask_autoscaler.model.calls import Action, Call
 from dask_autoscaler.model.departure import Outcome
 from dask_autoscaler.model.drain import Cause, Drain
 from dask_autoscaler.model.goal import Goal, ScaleDownTarget
@@ -74,7 +75,7 @@ def test_a_drain_cordons_waits_retires_and_only_then_removes():
     assert step(tasks=1) == "Cordon"
     assert step(tasks=1, cordoned=True) == "Wait"
     assert step(cordoned=True) == "Retire"
-    assert step(Progress(calling=True), cordoned=True) == "Wait"
+    assert step(Progress(Call(Action.RETIRE, ())), cordoned=True) == "Wait"
     assert steps([unjoined("a", running=True, drain=REQUESTED), joined("b")], 1) == [("Remove", "a")]
 
 
@@ -97,7 +98,8 @@ def test_lifo_is_for_requests_after_thirty_seconds_of_an_unusable_scheduler():
 def test_past_the_timeout_results_get_one_chance_and_then_the_pod_goes():
     pods = [joined("a", tasks=1, held=GB, cordoned=True, drain=Drain(Cause.ORDER, NOW - 600)), joined("b")]
     assert steps(pods, 1) == [("Retire", "a")]
-    (step,) = plan(pods, 1, progress={"a": Progress(called_at=NOW)}).steps
+    assert steps(pods, 1, progress={"a": Progress(called_at=NOW)}) == [("Expel", "a")]
+    (step,) = plan(pods, 1, progress={"a": Progress(called_at=NOW, expelled=True)}).steps
     assert step.outcome is Outcome.TIMED_OUT
 
 
@@ -146,7 +148,7 @@ def test_only_a_cause_with_a_deadline_ever_removes_a_pod_that_has_workers(cause,
         Phase.FINISHING: joined("a", tasks=1, held=GB, cordoned=True),
         Phase.CORDONED: joined("a", held=GB, cordoned=True),
     }.get(phase, joined("a", held=GB))
-    progress = {"a": Progress(calling=phase is Phase.CALLING, called_at=1)}
+    progress = {"a": Progress(Call(Action.RETIRE, ()) if phase is Phase.CALLING else None, called_at=1, expelled=True)}
     seen = {"outage": Outage(0, "slow", slow=True)} if phase is Phase.UNSEEN else {"snapshot": snapshot([pod])}
     long_overdue = Situation(NOW, [pod], Goal(0), progress=progress, **seen)
     assert phase_of(pod, long_overdue) is phase

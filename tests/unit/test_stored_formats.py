@@ -8,7 +8,7 @@ from dask_autoscaler.model.objects import Metadata, Object
 from dask_operator.controllers.workergroup.published_target import PublishedTarget
 from dask_operator.manifests.default_group import default_group, default_group_change
 from dask_operator.manifests.metadata import metadata_change
-from dask_operator.manifests.scheduler import scheduler_hash, service_hash
+from dask_operator.manifests.scheduler import scheduler_address, scheduler_hash, service_hash
 from dask_operator.manifests.workers import WorkerTemplate
 from dask_operator.resources.cluster import Cluster
 from dask_operator.resources.common import ChildMetadata
@@ -24,7 +24,8 @@ def annotated(name, value, **metadata):
 
 
 def test_hashes_never_change_since_that_would_restart_every_pod():
-    worker_hash = WorkerTemplate(CLUSTER, msgspec.convert(default_group(CLUSTER), WorkerGroup)).spec_hash
+    group = msgspec.convert(default_group(CLUSTER), WorkerGroup)
+    worker_hash = WorkerTemplate(CLUSTER, group, scheduler_address(CLUSTER.key, CLUSTER.spec.scheduler), 600).spec_hash
     assert (scheduler_hash(CLUSTER), service_hash(CLUSTER), worker_hash) == (
         "feb9a67edf82dcba",
         "1b6a0091014e2672",

@@ -9,9 +9,10 @@ from msgspec.structs import replace
 from dask_autoscaler.engine.ports import DelegatingFleet, DrainedFleet, Fleet, Reporter, Scheduler
 from dask_autoscaler.engine.removal import CheckedRemoval
 from dask_autoscaler.engine.values import Assignment, Report
-from dask_autoscaler.model.calls import Action, Call, Interest, Reply
+from dask_autoscaler.model.calls import Interest, Reply
 from dask_autoscaler.model.clock import Clock
-from dask_autoscaler.model.departure import Departure, Outcome
+from dask_autoscaler.model.departure import Departure
+from dask_autoscaler.model.drain import Cause
 from dask_autoscaler.model.event import Event
 from dask_autoscaler.model.fleet import FleetView, with_workers
 from dask_autoscaler.model.goal import Goal, Request
@@ -63,7 +64,9 @@ class Engine:
             view.replicas, assignment.target, view.count_is_ours, view.max_surge, view.max_unavailable, view.frozen
         )
         decision = self._decide(assignment, view, pods, scheduler, reporter, now)
-        self._scheduler.want(self._interest(policy, pods))
+        self._scheduler.want(
+            self._interest(policy, pods, drains=isinstance(fleet, DrainedFleet) and bool(assignment.drain))
+        )
         acting = decision is not None and policy is not None and not policy.recommends_only
         if decision and acting:
             goal = await self._resize(fleet, goal, decision, reporter)
@@ -83,9 +86,13 @@ class Engine:
         state = self._retirement
         return Report(goal.replicas, pods, scheduler, self._stats, decision, state.waits, state.request, requeue_at)
 
-    def _interest(self, policy: SizingPolicy | None, pods: Sequence[WorkerPod]) -> Interest:
+    def _interest(self, policy: SizingPolicy | None, pods: Sequence[WorkerPod], drains: bool) -> Interest:
+        draining = tuple(address for pod in pods if drains and pod.cause is Cause.EVICTION for address in pod.addresses)
         interest = Interest(
-            policy is not None, verdict=self._sizing.verdict, arrivals_until=arrivals_expected_until(pods)
+            policy is not None,
+            verdict=self._sizing.verdict,
+            arrivals_until=arrivals_expected_until(pods),
+            draining=draining,
         )
         return (
             replace(interest, target_duration=policy.target_duration) if policy and policy.target_duration else interest
@@ -158,10 +165,8 @@ class Engine:
 
         def done(pod: WorkerPod) -> None:
             if departure := departures.get(pod.uid):
-                self._retirement = after_removal(self._retirement, departure)
+                self._retirement = after_removal(self._retirement, pod, departure.cause)
                 self._report(departure, reporter)
-                if pod.joined and departure.outcome is Outcome.TIMED_OUT:
-                    self._scheduler.start(Call(Action.EXPEL, (pod,)), lambda _: None)
 
         # Before any pod is added, to free their quota.
         if going := [*(pod for pod, _ in actions.removals), *vacated]:

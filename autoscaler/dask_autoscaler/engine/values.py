@@ -53,7 +53,7 @@ class Report(Struct, frozen=True):
 
     @property
     def joined(self) -> int:
-        return sum(pod.joined and pod.staying for pod in self.pods)
+        return sum(pod.joined and pod.staying and not pod.silent for pod in self.pods)
 
     @property
     def problem(self) -> Problem | None:

@@ -2,7 +2,8 @@
 
 import ssl
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,9 @@ import msgspec
 from dask_autoscaler.kube.credentials import Credentials, Login
 from dask_autoscaler.kube.decoding import Unreadable, decode_object
 from dask_autoscaler.kube.resources import Resource, T
+from dask_autoscaler.model.clock import ServerClock
 from dask_autoscaler.model.objects import Json, Key
+from dask_autoscaler.runtime.clock import wall_clock
 from dask_autoscaler.runtime.errors import SetupError, TransientError
 
 REQUEST_TIMEOUT = 20.0
@@ -63,6 +66,7 @@ class Api:
     """At most `connections` requests at once, with credentials that are renewed as they expire."""
 
     def __init__(self, login: Login, credentials: Credentials, connections: int) -> None:
+        self.clock = ServerClock(wall_clock)
         self._login = login
         self.credentials = credentials
         self.may_write: Callable[[], bool] = lambda: True
@@ -117,7 +121,9 @@ class Api:
         while True:
             attempts_left -= 1
             credentials = await self._current_credentials()
+            sent_at = self.clock.own()
             reply = await self._send(credentials, method, path, body, params)
+            self._set_clock(reply, sent_at)
             if reply.is_success:
                 return reply.content
             if reply.status_code == 401 and attempts_left == ATTEMPTS - 1:
@@ -130,12 +136,13 @@ class Api:
     @asynccontextmanager
     async def stream(self, path: str, params: Params) -> AsyncIterator[AsyncIterator[bytes]]:
         """A long reply, on a connection of its own. The caller sets the time limit."""
-        credentials = await self._current_credentials()
+        credentials, sent_at = await self._current_credentials(), self.clock.own()
         try:
             async with (
                 credentials.open_client() as client,
                 client.stream("GET", path, params=params, extensions=credentials.request_extensions()) as reply,
             ):
+                self._set_clock(reply, sent_at)
                 if reply.status_code == 401:
                     await self._renew(credentials)
                 if not reply.is_success:
@@ -166,6 +173,10 @@ class Api:
                 raise _unreachable(credentials, error) from error
             finally:
                 self._spare.append((client, credentials))
+
+    def _set_clock(self, reply: httpx.Response, sent_at: float) -> None:
+        with suppress(KeyError, ValueError):
+            self.clock.note_reply(parsedate_to_datetime(reply.headers["Date"]).timestamp(), sent_at)
 
     async def _take_client(self, credentials: Credentials) -> httpx.AsyncClient:
         while self._spare:

@@ -17,7 +17,7 @@ class Action(StrEnum):
     RETIRE = "retire"
     # Retire so many workers of the scheduler's own choosing.
     CHOOSE = "choose"
-    # Drop them whatever they hold, so that their pods' preStop hooks do not wait for them.
+    # Drop them whatever they hold, so that the scheduler counts the loss and their preStop hooks do not wait.
     EXPEL = "expel"
 
 
@@ -28,6 +28,10 @@ class Call(Struct, frozen=True):
     # For `CHOOSE`, every pod that the scheduler has a worker in.
     pods: tuple[WorkerPod, ...]
     count: int = 0
+    # Where the results should be copied first. If empty, the scheduler chooses.
+    recipients: tuple[str, ...] = ()
+    # The workers that were known to be silent. A copy on one of those is none.
+    silent: tuple[str, ...] = ()
 
     @property
     def addresses(self) -> list[str]:
@@ -55,3 +59,5 @@ class Interest(Struct, frozen=True):
     verdict: ShuffleVerdict | None = None
     # Workers are about to join, and their arrival should be seen at once until this time.
     arrivals_until: float = 0.0
+    # The workers that it is draining. Their preStop hooks are told so, and leave the drain to it.
+    draining: tuple[str, ...] = ()

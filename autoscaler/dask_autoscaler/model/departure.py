@@ -1,6 +1,7 @@
 """How a pod's leaving turned out."""
 
 from enum import StrEnum
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -14,11 +15,20 @@ class Outcome(StrEnum):
 
     RETIRED = "retired"
     NEVER_JOINED = "never_joined"
-    # Its workers went before we had retired them, or while a predecessor did.
+    # Its workers went before we had retired them, or while a predecessor did, and no loss is known.
     ALREADY_GONE = "already_gone"
     REFUSED = "refused"
     TIMED_OUT = "timed_out"
+    # Its workers stopped by themselves during the drain, and took work with them.
+    LOST = "lost"
     UNCONFIRMED = "unconfirmed"
+
+
+class Dropped(NamedTuple):
+    """The running tasks, and the results with no other copy, that went with a pod's workers."""
+
+    tasks: int
+    results: int
 
 
 class Departure(Struct, frozen=True):
@@ -29,4 +39,5 @@ class Departure(Struct, frozen=True):
     cause: Cause
     outcome: Outcome
     transport: Transport
-    results_saved: bool = True
+    # None where the scheduler has not said.
+    dropped: Dropped | None = None

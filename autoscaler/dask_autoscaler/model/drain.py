@@ -20,6 +20,16 @@ class Cause(StrEnum):
     EVICTION = "eviction"
 
 
+def time_for_tasks(grace_period: float, held_bytes: int) -> float:
+    """What is left of an eviction's time once some is set aside for moving results."""
+    return grace_period - min(max(30, seconds_to_move(held_bytes)), grace_period / 3)
+
+
+def seconds_to_move(held_bytes: int) -> float:
+    """At a pace that a disk and a modest network can keep up."""
+    return held_bytes / 20e6
+
+
 class _Record(Struct, omit_defaults=True, rename="camel"):
     cause: Cause
     since: datetime

@@ -1,14 +1,15 @@
 """A set of worker pods as Kubernetes shows it, and as the scheduler's workers fill it in."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from dask_autoscaler.model.drain import Cause
-from dask_autoscaler.model.objects import PodSpec
+from dask_autoscaler.model.objects import Pod, PodSpec
 from dask_autoscaler.model.placement import place_workers
+from dask_autoscaler.model.problems import Problem
 from dask_autoscaler.model.shape import Shape
 from dask_autoscaler.model.snapshot import Snapshot
 from dask_autoscaler.model.worker_pod import WorkerPod
@@ -23,8 +24,8 @@ class FleetView(Struct, frozen=True):
     pod_spec: PodSpec
     # Terminating ones too.
     pods: Sequence[WorkerPod]
-    # Addresses of pods that are known to be another group's.
-    foreign_ips: Collection[str] = ()
+    # Pods that are known to be another group's, by IP address.
+    foreign: Mapping[str, Pod] = {}
     # Whether it takes tasks that need no resources, whatever resources it has.
     is_default: bool = True
     max_surge: int = 0
@@ -48,14 +49,20 @@ class WorkerPods(NamedTuple):
 
 def with_workers(fleet: FleetView, snapshot: Snapshot | None) -> WorkerPods:
     objects = [each for pod in fleet.pods for each in pod.objects]
-    placement = place_workers(snapshot.workers if snapshot else (), objects, fleet.foreign_ips)
+    placement = place_workers(snapshot.workers if snapshot else (), objects, fleet.foreign)
     present = []
     for pod in fleet.pods:
         if workers := placement.workers_in(*pod.objects):
-            present.append(replace(pod, workers=workers))
+            problem = _silence(pod) if any(worker.silent for worker in workers) else pod.problem
+            present.append(replace(pod, workers=workers, problem=problem))
         elif pod.cause is not Cause.EVICTION:
             present.append(replace(pod, unidentified=True) if any(map(placement.might_hide_in, pod.objects)) else pod)
     if not (left := {pod.vacates for pod in present if pod.vacates}):
         return WorkerPods(present, ())
     vacated = {pod.uid: pod for pod in present if pod.uid in left and not pod.joined and not pod.unidentified}
     return WorkerPods([pod for pod in present if pod.uid not in vacated], list(vacated.values()))
+
+
+def _silence(pod: WorkerPod) -> Problem:
+    message = f"a worker in pod {pod.name} has stopped sending heartbeats: it is hung, or a task holds the GIL"
+    return Problem("WorkerSilent", message, blocks_growth=False)

@@ -203,6 +203,11 @@ class Pod(Object, frozen=True):
         return tuple(entry.ip for entry in self.status.pod_ips)
 
     @property
+    def own_ips(self) -> tuple[str, ...]:
+        """The node's address says nothing of the pod."""
+        return () if self.spec.host_network else self.ips
+
+    @property
     def running(self) -> bool:
         return self.status.phase == "Running"
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -31,41 +31,47 @@ class Placement:
             return False
         if not pod.running and all(worker.age >= POD_STATUS_LAG for worker in self.strangers):
             return False
-        name = find_command(pod.spec, "worker", pod.name).flags.get("--name", "$")
-        return "$" in name or name in self._stranger_names
+        name = _name_of(pod)
+        return name is None or name in self._stranger_names
 
     @cached_property
     def _stranger_names(self) -> set[str]:
         return {name for worker in self.strangers for name in _given_names(worker)}
 
 
-def place_workers(workers: Iterable[Worker], pods: Iterable[Pod], foreign_ips: Collection[str] = ()) -> Placement:
-    """Map workers to `pods`. `foreign_ips` are those of pods known to be another group's."""
-    index = _PodIndex([pod for pod in pods if not pod.finished])
+def place_workers(
+    workers: Iterable[Worker], pods: Iterable[Pod], foreign: Mapping[str, Pod] | None = None
+) -> Placement:
+    """Map workers to `pods`. `foreign` has, by IP address, pods that are known to be another group's."""
+    index, foreign = _PodIndex([pod for pod in pods if not pod.finished]), foreign or {}
     by_pod: dict[str, list[Worker]] = defaultdict(list)
     strangers: list[Worker] = []
     for worker in workers:
-        if worker.host in foreign_ips and worker.host not in index.by_ip:
-            continue
-        pod = index.find(worker)
-        (by_pod[pod.uid] if pod else strangers).append(worker)
+        other = foreign.get(worker.host)
+        pod = index.find(worker, other)
+        if pod is None or pod is not other:
+            (by_pod[pod.uid] if pod else strangers).append(worker)
     return Placement(dict(by_pod), strangers)
 
 
 class _PodIndex:
     def __init__(self, pods: Sequence[Pod]) -> None:
         self._pods = pods
-        self.by_ip: dict[str, list[Pod]] = defaultdict(list)
+        self._by_ip: dict[str, list[Pod]] = defaultdict(list)
         for pod in pods:
-            if not pod.spec.host_network:  # the node's address says nothing of the pod
-                for ip in pod.ips:
-                    self.by_ip[ip].append(pod)
+            for ip in pod.own_ips:
+                self._by_ip[ip].append(pod)
 
-    def find(self, worker: Worker) -> Pod | None:
-        at_address = self.by_ip.get(worker.host, [])
-        if len(at_address) == 1:
+    def find(self, worker: Worker, foreign: Pod | None) -> Pod | None:
+        at_address = [*self._by_ip.get(worker.host, ()), *filter(None, [foreign])]
+        if len(at_address) == 1 and (foreign or not at_address[0].deleting):
             return at_address[0]
+        # A pod that is stuck in Terminating, or on a lost node, still shows an address that may be another's by now.
+        if fitting := [pod for pod in at_address if _may_be_named(pod, worker)]:
+            return max(fitting, key=lambda pod: (_name_of(pod) is not None, not pod.deleting, pod.created))
         named = [pod for name in _given_names(worker) for pod in self._by_name.get(name, ())]
+        if at_address:
+            named = [pod for pod in named if not pod.own_ips]  # whose address we have yet to hear of
         if len(named) > 1:
             named = [pod for pod in named if worker.host in pod.ips] or named
         if len(named) > 1 and len({pod.controller for pod in named}) == 1:
@@ -82,6 +88,17 @@ class _PodIndex:
                 if name:
                     by_name[name].append(pod)
         return by_name
+
+
+def _name_of(pod: Pod) -> str | None:
+    """What its worker will be called, where the spec leaves no doubt."""
+    name = find_command(pod.spec, "worker", pod.name).flags.get("--name", "$")
+    return None if re.search("[$`]", name) else name
+
+
+def _may_be_named(pod: Pod, worker: Worker) -> bool:
+    name = _name_of(pod)
+    return name is None or name in _given_names(worker)
 
 
 def _given_names(worker: Worker) -> set[str]:

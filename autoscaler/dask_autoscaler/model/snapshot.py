@@ -4,11 +4,19 @@ import math
 from collections.abc import Mapping
 from enum import StrEnum
 from functools import cached_property
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from dask_autoscaler.model.load import Load
+
+# A worker that has sent no heartbeat for this long is hung, or in a task that holds the GIL.
+SILENT_AFTER = 15.0
+# Silence is counted only while the scheduler answers, since one that stalls hears no heartbeats either.
+_LONGEST_GAP = 5.0
+# A task that has run for this long is worth keeping its node for.
+LONG_TASK = 120.0
 
 
 class Transport(StrEnum):
@@ -36,8 +44,14 @@ class Worker(Struct, frozen=True):
     assigned: int | None = None
     # By the scheduler's clock.
     last_heartbeat: float = 0.0
-    # For how long we have known of it.
+    # For how long its oldest running task has run. Only the probe says.
+    longest_task: float | None = None
+    # False where the scheduler gave only its name. It is then taken to be running a task and holding a result.
+    described: bool = True
+    # For how long we have known of it, heard nothing of it, and seen it running tasks.
     age: float = math.inf
+    silent_for: float = 0.0
+    busy_for: float = 0.0
 
     @property
     def host(self) -> str:
@@ -45,7 +59,15 @@ class Worker(Struct, frozen=True):
 
     @property
     def accepting(self) -> bool:
-        return self.status == "running"
+        return self.status == "running" and not self.silent
+
+    @property
+    def silent(self) -> bool:
+        return self.silent_for >= SILENT_AFTER
+
+    @property
+    def runs_long_task(self) -> bool:
+        return (self.busy_for if self.longest_task is None else self.longest_task) >= LONG_TASK
 
     @property
     def cordoned(self) -> bool:
@@ -58,6 +80,13 @@ class Worker(Struct, frozen=True):
     @property
     def holds_results(self) -> bool:
         return bool(self.results or self.held_bytes)
+
+
+class Exit(NamedTuple):
+    """The scheduler's record of a worker that has gone."""
+
+    assigned: int
+    lost_results: int
 
 
 class Snapshot(Struct, frozen=True, dict=True):
@@ -73,6 +102,8 @@ class Snapshot(Struct, frozen=True, dict=True):
     # Addresses of the workers that no shuffle or seceded task protects, the best to close first.
     ranking: tuple[str, ...] | None = None
     can_cordon: bool = True
+    # By address, for the last few hundred, where the probe can say.
+    exits: Mapping[str, Exit] = {}
 
     @property
     def holds_results(self) -> bool:
@@ -89,14 +120,33 @@ class Snapshot(Struct, frozen=True, dict=True):
     @property
     def gist(self) -> object:
         """What a decision could turn on; the rest changes with every heartbeat."""
-        workers = [(each.address, each.status, each.held_bytes, each.running > 0) for each in self.workers]
+        workers = [
+            (each.address, each.status, each.held_bytes, each.running > 0, each.silent, each.runs_long_task)
+            for each in self.workers
+        ]
         return self.transport, self.busy, self.idle_since, workers
 
     def following(self, before: "Snapshot | None") -> "Snapshot":
         """This snapshot with what only a series of them can tell."""
         gap = self.taken_at - before.taken_at if before else 0
-        ages = {worker.address: worker.age + gap for worker in before.workers} if before else {}
-        return replace(self, workers=tuple(replace(each, age=ages.get(each.address, 0)) for each in self.workers))
+        known = {worker.address: worker for worker in before.workers} if before else {}
+        newest = max((worker.last_heartbeat for worker in self.workers), default=0)
+        # Dask slows its heartbeats by a second for each 200 workers.
+        interval = len(self.workers) / 200
+
+        def followed(worker: Worker) -> Worker:
+            last = known.get(worker.address)
+            silent_for = newest - worker.last_heartbeat - interval
+            if last and last.last_heartbeat == worker.last_heartbeat:
+                silent_for = max(silent_for, last.silent_for + min(gap, _LONGEST_GAP) / (1 + interval / SILENT_AFTER))
+            return replace(
+                worker,
+                age=last.age + gap if last else 0,
+                silent_for=max(silent_for, 0) if worker.described else 0,
+                busy_for=last.busy_for + gap if last and last.running and worker.running else 0,
+            )
+
+        return replace(self, workers=tuple(map(followed, self.workers)))
 
 
 class Outage(Struct, frozen=True):

@@ -61,7 +61,21 @@ class WorkerPod(Struct, frozen=True):
 
     @property
     def running_tasks(self) -> int:
-        return sum(worker.running for worker in self.workers)
+        """A heartbeat may still show a task that the scheduler knows to have ended."""
+        return sum(each.running if each.assigned is None else min(each.running, each.assigned) for each in self.workers)
+
+    @property
+    def silent(self) -> bool:
+        return any(worker.silent for worker in self.workers)
+
+    @property
+    def described(self) -> bool:
+        return all(worker.described for worker in self.workers)
+
+    @property
+    def arriving(self) -> bool:
+        """Whether it has yet to join, and may well do so. An unschedulable pod may get a new node."""
+        return self.staying and not self.joined and not (self.problem and self.problem.blocks_growth)
 
     @property
     def holds_results(self) -> bool:

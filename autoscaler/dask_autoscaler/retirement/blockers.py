@@ -9,6 +9,8 @@ from dask_autoscaler.retirement.situation import Situation
 
 UNIDENTIFIED = "a worker that maps to no pod may be its own; pass --name $(DASK_WORKER_NAME) to the workers"
 REFUSED = "the scheduler refused to retire it: it hosts an actor, or no worker could take its results"
+SILENT = "it has stopped sending heartbeats, and may only be holding the GIL"
+NEEDED = "it is needed to take the results of workers that are leaving"
 
 
 def scheduler_must_choose(snapshot: Snapshot) -> bool:
@@ -30,15 +32,22 @@ def to_disturbing(pod: WorkerPod, may_be_busy: bool, situation: Situation, snaps
 def to_moving_results(pod: WorkerPod, headroom: Headroom, share: float = COMFORTABLE) -> str:
     """`headroom` is what would be left without this pod."""
     if pod.holds_results and not headroom.recipients:
-        return f"it has the only copy of {format_bytes(pod.held_bytes)}"
-    if headroom.fits(share):
+        return only_copy(pod)
+    # A pod that is already leaving is no recipient, so keeping it would help no other.
+    if headroom.fits(share) or not (pod.staying or pod.holds_results):
         return ""
     if pod.holds_results:
         return too_large(pod)
-    return "its memory is needed for the results of workers that are leaving"
+    return NEEDED
+
+
+def only_copy(pod: WorkerPod) -> str:
+    return f"it has the only copy of {format_bytes(pod.held_bytes)}"
 
 
 def running_tasks(pod: WorkerPod) -> str:
+    if not pod.described:
+        return "tasks are running, and without RPC the scheduler cannot say on which workers"
     return f"it is running {count(pod.running_tasks or 1, 'task')}"
 
 

@@ -7,11 +7,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dask_autoscaler.model.calls import Action, Call, Reply
-from dask_autoscaler.model.snapshot import Outage, Transport
+from dask_autoscaler.model.snapshot import Outage, Snapshot, Transport
 from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.retirement.progress import Progress
+from dask_autoscaler.retirement.recipients import choose_recipients
 from dask_autoscaler.retirement.situation import Situation
-from dask_autoscaler.retirement.steps import Cordon, Delegate, Retire, Step
+from dask_autoscaler.retirement.steps import Cordon, Delegate, Expel, Retire, Step
 
 RETRY_INTERVAL = 2.0
 # A failure says nothing of the present once this long has passed without another.
@@ -33,6 +34,8 @@ class CallLog(Struct, frozen=True):
     def after_reply(self, reply: Reply, now: float) -> "CallLog":
         called = (pod for pod in reply.call.pods if pod.uid in self.progress)
         progress = {**self.progress, **{pod.uid: self.progress[pod.uid].after_reply(pod, reply, now) for pod in called}}
+        if reply.call.action is Action.EXPEL:  # the pod is removed whatever came of it
+            return replace(self, progress=progress)
         if reply.accepted is not None:
             transport = self.last_transport if reply.call.action is Action.CORDON else reply.transport
             return CallLog(progress, last_transport=transport)
@@ -40,13 +43,14 @@ class CallLog(Struct, frozen=True):
         outage = Outage(before.since if before else now, reply.error) if reply.error else None
         return CallLog(progress, outage, now, self.last_transport)
 
-    def after_seeing(self, pods: Sequence[WorkerPod], departing: Collection[str]) -> "CallLog":
+    def after_seeing(self, pods: Sequence[WorkerPod], snapshot: Snapshot, departing: Collection[str]) -> "CallLog":
         """Forgets the pods that have gone, except those whose departure is still to be reported."""
         progress = {uid: each for uid, each in self.progress.items() if uid in departing}
+        silent = {worker.address for worker in snapshot.workers if worker.silent}
         for pod in pods:
             if pod.uid in self.progress or pod.drain:
                 before = self.progress.get(pod.uid, Progress())
-                progress[pod.uid] = before.after_seeing(pod) if pod.joined else before
+                progress[pod.uid] = before.after_seeing(pod, silent) if pod.joined else before
         return replace(self, progress=progress)
 
     def after_calling(self, steps: Sequence[Step], situation: Situation) -> tuple["CallLog", list[Call]]:
@@ -54,14 +58,23 @@ class CallLog(Struct, frozen=True):
         if situation.now < self.failed_at + RETRY_INTERVAL:
             return self, []
         delegated = [step.cause for step in steps if isinstance(step, Delegate)]
-        possible = (
-            Call(Action.CORDON, tuple(step.pod for step in steps if isinstance(step, Cordon))),
-            Call(Action.RETIRE, tuple(step.pod for step in steps if isinstance(step, Retire))),
-            Call(Action.CHOOSE, tuple(pod for pod in situation.pods if delegated and pod.joined), len(delegated)),
-        )
-        calls, progress = [call for call in possible if call.pods], dict(self.progress)
+        calls, progress = [], dict(self.progress)
+        for action, kind in ((Action.CORDON, Cordon), (Action.RETIRE, Retire), (Action.EXPEL, Expel)):
+            pods = [step.pod for step in steps if isinstance(step, kind)]
+            # A call ends only when all of its workers have, so each silent pod has its own.
+            batches = [[pod for pod in pods if not pod.silent], *([pod] for pod in pods if pod.silent)]
+            calls += [_call(action, batch, situation) for batch in batches if batch]
+        if delegated:
+            pool = tuple(pod for pod in situation.pods if pod.joined)
+            calls.append(Call(Action.CHOOSE, pool, len(delegated), silent=situation.silent_workers))
         for call in calls:
             cause = delegated[0] if call.action is Action.CHOOSE else None
             for pod in call.pods:
-                progress[pod.uid] = situation.progress_of(pod).after_calling(pod, situation.now, cause)
+                progress[pod.uid] = situation.progress_of(pod).after_calling(pod, call, situation.now, cause)
         return replace(self, progress=progress), calls
+
+
+def _call(action: Action, pods: Sequence[WorkerPod], situation: Situation) -> Call:
+    moves_results = action is not Action.EXPEL and any(pod.holds_results or pod.busy for pod in pods)
+    recipients = choose_recipients(pods, situation) if moves_results else ()
+    return Call(action, tuple(pods), recipients=recipients, silent=situation.silent_workers)

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 from dask_autoscaler.model.departure import Outcome
 from dask_autoscaler.model.drain import Cause, Drain
+from dask_autoscaler.model.shape import COMFORTABLE
 from dask_autoscaler.model.snapshot import Snapshot, Transport
 from dask_autoscaler.model.text import format_bytes
 from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.retirement import blockers
 from dask_autoscaler.retirement.counts import most_per_pass
-from dask_autoscaler.retirement.headroom import Headroom
-from dask_autoscaler.retirement.phases import Limit, rules_for
+from dask_autoscaler.retirement.headroom import TOLERABLE, Headroom
+from dask_autoscaler.retirement.phases import Limit, headroom_share, rules_for
 from dask_autoscaler.retirement.situation import Situation
 from dask_autoscaler.retirement.steps import Delegate, Record, Remove, Step, Wait
 
@@ -37,7 +38,7 @@ def leaving_order(pool: Sequence[WorkerPod], snapshot: Snapshot) -> list[WorkerP
         if not pod.joined:
             return pod.tier, 0, pod.running, pod.unidentified, -pod.created
         rank = max(snapshot.ranks.get(address, math.inf) for address in pod.addresses)
-        return pod.tier, 1, not pod.outdated, rank, pod.busy, pod.held_bytes, -pod.created
+        return pod.tier, 1, not pod.silent, not pod.outdated, rank, pod.busy, pod.held_bytes, -pod.created
 
     return sorted(pool, key=precedence)
 
@@ -63,6 +64,7 @@ class _Selection:
         self._cause, self._situation, self._snapshot = cause, situation, snapshot
         self._may_hold_results = may_hold_results
         self._headroom = Headroom.left_by([pod for pod in situation.pods if not pod.staying], snapshot.workers)
+        self._givers = sum(not pod.staying and (pod.busy or pod.holds_results) for pod in situation.pods)
         self._chosen: list[Step] = []
         self._smallest_misfit = math.inf
 
@@ -74,6 +76,11 @@ class _Selection:
             if pod.unidentified:
                 # It keeps its turn: it may never have joined, and then no working pod should go for it.
                 self._chosen.append(Wait(pod, blockers.UNIDENTIFIED))
+            elif pod.silent:
+                # So does this: the autoscaler never kills it, and a request gives it until the deadline.
+                self._chosen.append(Wait(pod, blockers.SILENT) if self._cause is Cause.IDLE else self._begin(pod))
+            elif not pod.joined and self._is_awaited(pod):
+                kept.append(Wait(pod, blockers.NEEDED))
             elif not pod.joined:
                 self._chosen.append(Remove(pod, self._cause, Outcome.NEVER_JOINED, self._snapshot.transport))
             elif why := self._blocker(pod):
@@ -88,10 +95,11 @@ class _Selection:
             return why
         if blockers.scheduler_must_choose(self._snapshot) and (pod.busy or not self._can_delegate()):
             return "tasks are running, and without RPC the scheduler cannot say which workers they need"
+        share = headroom_share(pod, self._cause, self._situation, COMFORTABLE) if pod.holds_results else COMFORTABLE
         # Checking the headroom is the costly part, and a larger load will not fit where a smaller one did not.
         if pod.held_bytes >= self._smallest_misfit:
             return blockers.too_large(pod)
-        if why := blockers.to_moving_results(pod, self._headroom.without(pod)):
+        if why := blockers.to_moving_results(pod, self._headroom.without(pod), share):
             self._smallest_misfit = pod.held_bytes or math.inf
             return why
         if pod.holds_results and len(self._chosen) >= self._may_hold_results:
@@ -103,7 +111,17 @@ class _Selection:
         if blockers.scheduler_must_choose(self._snapshot):
             self._chosen.append(Delegate(pod, self._cause))
         else:
-            self._chosen.append(Record(pod, _new_drain(self._cause, self._situation.now, self._situation)))
+            self._chosen.append(self._begin(pod))
+
+    def _begin(self, pod: WorkerPod) -> Record:
+        return Record(pod, _new_drain(self._cause, self._situation.now, self._situation))
+
+    def _is_awaited(self, pod: WorkerPod) -> bool:
+        """As many pods on their way are kept as there are leaving pods whose results have no room."""
+        if self._cause is not Cause.IDLE or not pod.arriving or not self._givers or self._headroom.fits(TOLERABLE):
+            return False
+        self._givers -= 1
+        return True
 
     def _can_delegate(self) -> bool:
         """Only where any worker that the scheduler might choose is a whole pod that we may remove."""

@@ -56,7 +56,9 @@ def count_replicas(pods: Sequence[WorkerPod], goal: Goal) -> ReplicaCounts:
     extra = {pod.uid for pod in arriving[:surge]}
     filled = min(size, replicas - released)
     # Only pods that have joined make an out-of-date one replaceable, and a cancellation may yet come too late.
-    spare_joined = sum(pod.joined and pod.staying for pod in pods) - max(wanted - goal.max_unavailable, 0)
+    spare_joined = sum(pod.joined and pod.staying and (pod.outdated or not pod.silent) for pod in pods) - max(
+        wanted - goal.max_unavailable, 0
+    )
     return ReplicaCounts(
         active=[pod for pod in staying if pod.staying and pod.uid not in extra],
         cancelled=cancelled,

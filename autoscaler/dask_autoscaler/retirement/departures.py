@@ -1,24 +1,51 @@
-"""What to report of a pod that has left."""
+"""What to report of a pod that has left. The scheduler's own record of each worker's exit decides, where it has one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from dask_autoscaler.model.departure import Departure, Outcome
+from msgspec.structs import replace
+
+from dask_autoscaler.model.departure import Departure, Dropped, Outcome
 from dask_autoscaler.model.drain import Cause
-from dask_autoscaler.model.snapshot import Snapshot, Transport
+from dask_autoscaler.model.snapshot import Exit, Snapshot, Transport
 from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.retirement.blockers import REFUSED
 from dask_autoscaler.retirement.calls import CallLog
+from dask_autoscaler.retirement.phases import deadline_of
 from dask_autoscaler.retirement.progress import Progress
+from dask_autoscaler.retirement.situation import Situation
 from dask_autoscaler.retirement.steps import Cancel, Remove, Step
 
 _NO_PROGRESS = Progress()
+_NOTHING = Dropped(0, 0)
 
 
-def of_removal(step: Remove, calls: CallLog) -> Departure:
-    progress = calls.progress.get(step.pod.uid, _NO_PROGRESS)
-    pod = step.pod if step.pod.joined else progress.as_called or step.pod
-    saved = progress.retired_by is not None or not step.pod.joined
-    return Departure(pod, step.cause, step.outcome, step.transport or calls.last_transport or Transport.RPC, saved)
+def of_removal(step: Remove, calls: CallLog, situation: Situation) -> Departure:
+    transport = step.transport or calls.last_transport or Transport.RPC
+    if step.outcome is None:
+        return of_emptied(step.pod, step.cause, calls, situation)
+    pod = step.pod
+    dropped = Dropped(pod.running_tasks, pod.results) if pod.joined and pod.described else None
+    return Departure(pod, step.cause, step.outcome, transport, dropped)
+
+
+def of_emptied(pod: WorkerPod, cause: Cause, calls: CallLog, situation: Situation) -> Departure:
+    """For a pod that was draining, and has no worker left."""
+    progress, snapshot = calls.progress.get(pod.uid, _NO_PROGRESS), situation.snapshot
+    last_seen = replace(pod, workers=progress.last_seen.workers) if progress.last_seen else pod
+    exits = snapshot.exits if snapshot else {}
+    if losers := [each for each in progress.earlier if any(exits.get(each.address, ()))]:
+        last_seen = replace(last_seen, workers=(*losers, *last_seen.workers))
+    dropped = _recorded_loss(last_seen, exits)
+    overdue = pod.drain is not None and situation.now >= deadline_of(pod.drain, last_seen, situation.policy)
+    if dropped is None and last_seen.joined and last_seen.described:
+        dropped = _presumed_loss(last_seen, progress, overdue)
+    if dropped == _NOTHING or (dropped is None and progress.retired and not overdue):
+        outcome = Outcome.RETIRED
+    elif last_seen.joined and overdue:
+        outcome = Outcome.TIMED_OUT
+    else:
+        outcome = Outcome.LOST if dropped else Outcome.ALREADY_GONE
+    return Departure(last_seen, cause, outcome, progress.retired_by or calls.last_transport or Transport.RPC, dropped)
 
 
 def of_refusals(steps: Sequence[Step], snapshot: Snapshot | None) -> list[Departure]:
@@ -26,12 +53,19 @@ def of_refusals(steps: Sequence[Step], snapshot: Snapshot | None) -> list[Depart
     return [Departure(pod, pod.cause, Outcome.REFUSED, snapshot.transport) for pod in refused if pod.cause and snapshot]
 
 
-def of_eviction(last_seen: WorkerPod, calls: CallLog) -> Departure | None:
-    """An evicted pod has left when its workers have, with or without their results."""
-    retired_by = calls.progress.get(last_seen.uid, _NO_PROGRESS).retired_by
-    lost = last_seen.running_tasks > 0 or (last_seen.holds_results and not retired_by)
-    if not (retired_by or lost):
+def _recorded_loss(pod: WorkerPod, exits: Mapping[str, Exit]) -> Dropped | None:
+    if not pod.joined or not all(address in exits for address in pod.addresses):
         return None
-    return of_removal(
-        Remove(last_seen, Cause.EVICTION, Outcome.TIMED_OUT if lost else Outcome.RETIRED, retired_by), calls
-    )
+    tasks = 0
+    for worker in pod.workers:
+        # Tasks that were assigned and had not started are no loss, and a cordoned worker starts none.
+        could_run = worker.running if worker.cordoned and not worker.silent else max(worker.running, worker.threads)
+        tasks += min(exits[worker.address].assigned, could_run)
+    return Dropped(tasks, sum(exits[address].lost_results for address in pod.addresses))
+
+
+def _presumed_loss(pod: WorkerPod, progress: Progress, overdue: bool) -> Dropped | None:
+    """From the last look at it. Its preStop hook may have retired it, so short of a deadline that proves no loss."""
+    if progress.retired:
+        return Dropped(pod.running_tasks if overdue else 0, 0)
+    return Dropped(pod.running_tasks, pod.results) if overdue else None

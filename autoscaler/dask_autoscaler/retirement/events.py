@@ -21,6 +21,9 @@ def departure_event(departure: Departure) -> Event:
             return Event("WorkerRemoved", f"Removed {what}: its workers had already gone")
         case Outcome.REFUSED:
             return Event("RetirementRefused", f"Kept {_chain(pod)}: {REFUSED}", warning=True)
+        case Outcome.LOST:
+            message = f"Lost {_chain(pod)} ({cause}): it stopped before it was drained; dropped {_dropped(departure)}"
+            return Event("WorkerLost", message, warning=True)
         case Outcome.UNCONFIRMED:
             risk = "its tasks and results may be lost" if pod.running else "it was not running"
             return Event("LifoFallback", f"Removed {what}: the scheduler could not be used; {risk}", warning=True)
@@ -50,9 +53,8 @@ def _chain(pod: WorkerPod) -> str:
 
 
 def _dropped(departure: Departure) -> str:
-    pod = departure.pod
-    if not pod.workers:
+    pod, dropped = departure.pod, departure.dropped
+    if dropped is None:
         return "whatever it was running and holding, which the scheduler did not say"
-    results = 0 if departure.results_saved else pod.results
-    size = f" ({format_bytes(pod.held_bytes)})" if results else ""
-    return f"{count(pod.running_tasks, 'running task')} and {count(results, 'result')}{size}"
+    size = f" ({format_bytes(pod.held_bytes)})" if dropped.results and dropped.results == pod.results else ""
+    return f"{count(dropped.tasks, 'running task')} and {count(dropped.results, 'result')}{size}"

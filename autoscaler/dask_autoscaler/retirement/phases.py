@@ -17,17 +17,18 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from dask_autoscaler.model.departure import Outcome
-from dask_autoscaler.model.drain import Cause, Drain
+from dask_autoscaler.model.drain import Cause, Drain, seconds_to_move, time_for_tasks
 from dask_autoscaler.model.policy import DrainPolicy
-from dask_autoscaler.model.snapshot import Transport
+from dask_autoscaler.model.shape import COMFORTABLE
+from dask_autoscaler.model.snapshot import Snapshot, Transport
 from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.retirement import blockers
-from dask_autoscaler.retirement.headroom import TOLERABLE, Headroom
+from dask_autoscaler.retirement.headroom import TOLERABLE, Headroom, as_full_as
 from dask_autoscaler.retirement.progress import Progress
 from dask_autoscaler.retirement.situation import Situation
-from dask_autoscaler.retirement.steps import Cancel, Cordon, Remove, Retire, Step, Wait
+from dask_autoscaler.retirement.steps import Cancel, Cordon, Expel, Remove, Retire, Step, Wait
 
-# How long a last attempt to move results may outlast the drain timeout.
+# How long a last attempt to move results may outlast the drain timeout, besides the time that their size calls for.
 LAST_CHANCE = 15.0
 MOVING = "its results are being moved"
 
@@ -58,6 +59,8 @@ class Rules(NamedTuple):
     limit: Limit
     # Whether a pod that is running tasks may be cordoned.
     takes_busy_pods: bool
+    # Whether it waits for headroom even when no pod that would give more is on its way.
+    insists_on_headroom: bool
     # Whether the pod goes without the scheduler's word once that has been unusable for long enough.
     falls_back: bool
     # Whether the pod is ours to keep or delete. If not, Kubernetes removes it whatever we do.
@@ -67,11 +70,33 @@ class Rules(NamedTuple):
 def rules_for(cause: Cause) -> Rules:
     match cause:
         case Cause.IDLE:
-            return Rules(Limit.NONE, takes_busy_pods=False, falls_back=False, ours_to_remove=True)
-        case Cause.ORDER | Cause.ROLLOUT:
-            return Rules(Limit.DRAIN_TIMEOUT, takes_busy_pods=True, falls_back=True, ours_to_remove=True)
+            return Rules(
+                Limit.NONE, takes_busy_pods=False, insists_on_headroom=True, falls_back=False, ours_to_remove=True
+            )
+        case Cause.ORDER:
+            return Rules(
+                Limit.DRAIN_TIMEOUT,
+                takes_busy_pods=True,
+                insists_on_headroom=True,
+                falls_back=True,
+                ours_to_remove=True,
+            )
+        case Cause.ROLLOUT:
+            return Rules(
+                Limit.DRAIN_TIMEOUT,
+                takes_busy_pods=True,
+                insists_on_headroom=False,
+                falls_back=True,
+                ours_to_remove=True,
+            )
         case Cause.EVICTION:
-            return Rules(Limit.GRACE_PERIOD, takes_busy_pods=True, falls_back=False, ours_to_remove=False)
+            return Rules(
+                Limit.GRACE_PERIOD,
+                takes_busy_pods=True,
+                insists_on_headroom=False,
+                falls_back=False,
+                ours_to_remove=False,
+            )
 
 
 class _Case(NamedTuple):
@@ -125,7 +150,7 @@ def phase_of(pod: WorkerPod, situation: Situation) -> Phase:
     return Phase.CORDONED if finished else Phase.FINISHING
 
 
-def deadline_of(drain: Drain, policy: DrainPolicy) -> float:
+def deadline_of(drain: Drain, pod: WorkerPod, policy: DrainPolicy) -> float:
     """When waiting for tasks must end."""
     match Limit.NONE if drain.called_off else rules_for(drain.cause).limit:
         case Limit.NONE:
@@ -133,11 +158,21 @@ def deadline_of(drain: Drain, policy: DrainPolicy) -> float:
         case Limit.DRAIN_TIMEOUT:
             return drain.since + policy.timeout
         case Limit.GRACE_PERIOD:
-            return drain.since + drain.grace_period - min(drain.grace_period / 3, 30)  # time to move results
+            return drain.since + time_for_tasks(drain.grace_period, pod.held_bytes)
+
+
+def headroom_share(pod: WorkerPod, cause: Cause, situation: Situation, usual: float) -> float:
+    """How full recipients may get for this pod's sake: a reason to wait, and so only where waiting can help."""
+    rules = rules_for(cause)
+    if rules.limit is Limit.NONE:
+        return usual
+    if rules.insists_on_headroom or any(each.arriving for each in situation.pods):
+        return max(usual, as_full_as(pod))
+    return math.inf
 
 
 def next_step(pod: WorkerPod, drain: Drain, situation: Situation, headroom: Headroom) -> Step:
-    phase, rules, deadline = phase_of(pod, situation), rules_for(drain.cause), deadline_of(drain, situation.policy)
+    phase, rules, deadline = phase_of(pod, situation), rules_for(drain.cause), deadline_of(drain, pod, situation.policy)
     case = _Case(pod, drain, rules, situation.progress_of(pod), deadline, situation, headroom)
     if phase is not Phase.EMPTY and rules.falls_back and situation.falls_back and not drain.called_off:
         return _fall_back(case)
@@ -156,7 +191,7 @@ def _await_identity(case: _Case) -> Step:
 
 
 def _await_reply(case: _Case) -> Step:
-    return Wait(case.pod, MOVING)
+    return Wait(case.pod, blockers.SILENT if case.pod.silent else MOVING)
 
 
 def _await_tasks(case: _Case) -> Step:
@@ -167,9 +202,12 @@ def _cordon(case: _Case) -> Step:
     """The pod is checked again, because the choice is older than this snapshot and a cordon would stall a shuffle."""
     pod, snapshot = case.pod, case.situation.snapshot
     assert snapshot
+    if pod.silent and case.rules.takes_busy_pods:
+        return _cordon_silent(case, snapshot)
+    share = headroom_share(pod, case.drain.cause, case.situation, COMFORTABLE)
     why = (
         blockers.to_disturbing(pod, case.rules.takes_busy_pods, case.situation, snapshot)
-        or blockers.to_moving_results(pod, case.headroom)
+        or blockers.to_moving_results(pod, case.headroom, share)
         or ("tasks are running" if blockers.scheduler_must_choose(snapshot) else "")
     )
     if why:
@@ -177,38 +215,53 @@ def _cordon(case: _Case) -> Step:
     return Cordon(pod) if snapshot.can_cordon else Retire(pod)
 
 
+def _cordon_silent(case: _Case, snapshot: Snapshot) -> Step:
+    """It is not passed over for another. It may only be holding the GIL, so it gets until the deadline to wake."""
+    pod = case.pod
+    if not (pod.busy or pod.holds_results):
+        return Retire(pod)
+    may_cordon = snapshot.can_cordon and all(address in snapshot.ranks for address in pod.addresses)
+    if may_cordon and case.headroom.recipients and not case.progress.recently_refused(pod, case.situation.now):
+        return Cordon(pod)
+    return Wait(pod, blockers.SILENT)
+
+
 def _retire(case: _Case) -> Step:
     pod = case.pod
-    if why := blockers.to_moving_results(pod, case.headroom, TOLERABLE):
+    share = headroom_share(pod, case.drain.cause, case.situation, TOLERABLE)
+    if pod.holds_results and (why := blockers.to_moving_results(pod, case.headroom, share)):
         return Wait(pod, why)
     return Wait(pod, blockers.REFUSED) if case.progress.recently_refused(pod, case.situation.now) else Retire(pod)
 
 
 def _remove(case: _Case) -> Step:
-    progress, outcome = case.progress, Outcome.ALREADY_GONE
-    if progress.as_called and (progress.retired_by or progress.calling):
-        cut_short = progress.as_called.running_tasks > 0 and progress.called_at >= case.deadline
-        outcome = Outcome.TIMED_OUT if cut_short else Outcome.RETIRED
-    return Remove(case.pod, case.drain.cause, outcome, progress.retired_by)
+    return Remove(case.pod, case.drain.cause)
 
 
 def _save_results(case: _Case) -> Step:
-    """Tasks are waited for no longer, but results are still saved if they can be."""
-    pod, progress = case.pod, case.progress
-    why = blockers.to_moving_results(pod, case.headroom, TOLERABLE) if pod.holds_results else ""
+    """Tasks are waited for no longer, but results still go to anyone who can take them, headroom or not."""
+    pod, progress, snapshot = case.pod, case.progress, case.situation.snapshot
+    assert snapshot
+    has_recipient = any(
+        each.status in ("running", "paused") and not each.silent and each.address not in pod.addresses
+        for each in snapshot.workers
+    )
+    can_save = pod.joined and (has_recipient or not pod.holds_results)
     if not case.rules.ours_to_remove:
         # The kubelet sets the end; until then a worker may yet arrive to take the results.
-        return Wait(pod, why or MOVING) if why or progress.recently_refused(pod, case.situation.now) else Retire(pod)
-    if pod.joined and not why and progress.called_at < case.deadline:
-        return Retire(pod)
-    return _time_out(case)
+        if not can_save:
+            return Wait(pod, blockers.only_copy(pod))
+        return Wait(pod, MOVING) if progress.recently_refused(pod, case.situation.now) else Retire(pod)
+    tried = progress.called_at >= case.deadline or progress.expelled
+    return Retire(pod) if can_save and not tried else _time_out(case)
 
 
 def _await_last_reply(case: _Case) -> Step:
-    last_chance_ends = max(case.deadline, case.progress.called_at) + LAST_CHANCE
-    if case.rules.ours_to_remove and case.situation.now >= last_chance_ends:
-        return _time_out(case)
-    return _await_reply(case)
+    moving = 0 if case.pod.silent else seconds_to_move(case.pod.held_bytes)
+    last_chance_ends = max(case.deadline, case.progress.called_at) + LAST_CHANCE + moving
+    return (
+        _time_out(case) if case.rules.ours_to_remove and case.situation.now >= last_chance_ends else _await_reply(case)
+    )
 
 
 def _give_up_on_slow_scheduler(case: _Case) -> Step:
@@ -216,7 +269,10 @@ def _give_up_on_slow_scheduler(case: _Case) -> Step:
 
 
 def _time_out(case: _Case) -> Step:
+    """The workers go before their pod, so that the scheduler can say what was lost."""
     snapshot = case.situation.snapshot
+    if snapshot and snapshot.transport is Transport.RPC and case.pod.joined and not case.progress.expelled:
+        return Expel(case.pod)
     return Remove(case.pod, case.drain.cause, Outcome.TIMED_OUT, snapshot.transport if snapshot else Transport.LIFO)
 
 

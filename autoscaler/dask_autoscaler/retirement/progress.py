@@ -1,13 +1,14 @@
 """What has passed between us and the scheduler about one pod. It is safe to forget, at the cost of a repeat."""
 
 import math
+from collections.abc import Set
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dask_autoscaler.model.calls import Action, Reply
+from dask_autoscaler.model.calls import Action, Call, Reply
 from dask_autoscaler.model.drain import Cause
-from dask_autoscaler.model.snapshot import Transport
+from dask_autoscaler.model.snapshot import Transport, Worker
 from dask_autoscaler.model.worker_pod import WorkerPod
 
 # The first heartbeat after a cordon may have been written before it.
@@ -17,10 +18,14 @@ QUIET_HEARTBEATS = 2
 class Progress(Struct, frozen=True):
     """Each method gives the progress after one more thing has happened."""
 
-    calling: bool = False
+    # The one in flight.
+    call: Call | None = None
     called_at: float = -math.inf
-    # The pod as it was when it was last named in a call.
-    as_called: WorkerPod | None = None
+    expelled: bool = False
+    # The pod as it was when it last had workers.
+    last_seen: WorkerPod | None = None
+    # Workers that left it during the drain, after which the kubelet started others.
+    earlier: tuple[Worker, ...] = ()
     # Set once the scheduler has confirmed, and until a worker joins from the pod again.
     retired_by: Transport | None = None
     # Set where the scheduler was left to choose, so that the pod has no record.
@@ -34,23 +39,43 @@ class Progress(Struct, frozen=True):
     def quiet(self) -> bool:
         return self.quiet_heartbeats >= QUIET_HEARTBEATS
 
-    def after_calling(self, pod: WorkerPod, now: float, delegated: Cause | None) -> "Progress":
-        return replace(self, calling=True, called_at=now, as_called=pod, delegated=delegated)
+    @property
+    def calling(self) -> bool:
+        return self.call is not None
+
+    @property
+    def retired(self) -> bool:
+        """For a pod whose workers have gone: the scheduler closes them before it replies."""
+        return self.retired_by is not None or (self.call is not None and self.call.action is Action.RETIRE)
+
+    def after_calling(self, pod: WorkerPod, call: Call, now: float, delegated: Cause | None) -> "Progress":
+        expelled = self.expelled or call.action is Action.EXPEL
+        return replace(self, call=call, called_at=now, expelled=expelled, last_seen=pod, delegated=delegated)
 
     def after_reply(self, pod: WorkerPod, reply: Reply, now: float) -> "Progress":
-        ended, accepted = replace(self, calling=False), reply.accepted
+        if reply.call is not self.call:
+            return self
+        ended, accepted = replace(self, call=None), reply.accepted
         passed_over = reply.call.action is Action.CHOOSE and accepted and accepted.isdisjoint(pod.addresses)
-        if accepted is None or passed_over:
+        if accepted is None or passed_over or reply.call.action is Action.EXPEL:
             return ended
         if not accepted.issuperset(pod.addresses):
             # Or already gone, which looks the same; the next snapshot tells.
             return replace(ended, refusals=self.refusals + 1, refused_at=now)
         return ended if reply.call.action is Action.CORDON else replace(ended, retired_by=reply.transport)
 
-    def after_seeing(self, pod: WorkerPod) -> "Progress":
-        """`pod` has workers. Counts the heartbeats in a row in which it was cordoned and ran nothing."""
-        if self.retired_by:
-            return Progress()  # the kubelet has restarted a retired worker, so its drain starts again
+    def after_seeing(self, pod: WorkerPod, silent: Set[str]) -> "Progress":
+        """`pod` has workers, and `silent` has every worker of the scheduler's that is."""
+        if self.retired_by or (self.last_seen and set(pod.addresses).isdisjoint(self.last_seen.addresses)):
+            # The kubelet has restarted its worker, so its drain starts again.
+            return Progress(last_seen=pod, earlier=(*self.earlier, *(self.last_seen.workers if self.last_seen else ())))
+        # A worker that has fallen silent since may be holding the call up, as a partner in it or as a recipient.
+        held_up = self.call is not None and not pod.silent and not silent <= set(self.call.silent)
+        seen = replace(self, last_seen=pod, call=None, called_at=-math.inf) if held_up else replace(self, last_seen=pod)
+        return seen._counting_heartbeats(pod)
+
+    def _counting_heartbeats(self, pod: WorkerPod) -> "Progress":
+        """Those in a row in which it was cordoned and ran nothing."""
         beats = tuple(worker.last_heartbeat for worker in pod.workers)
         if pod.running_tasks or not all(worker.cordoned for worker in pod.workers):
             return replace(self, heartbeats=(), quiet_heartbeats=0)

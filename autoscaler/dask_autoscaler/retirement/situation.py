@@ -38,6 +38,10 @@ class Situation(Struct, frozen=True):
         return self.now >= self.requested_at + self.policy.timeout
 
     @property
+    def silent_workers(self) -> tuple[str, ...]:
+        return tuple(worker.address for worker in (self.snapshot.workers if self.snapshot else ()) if worker.silent)
+
+    @property
     def slow(self) -> bool:
         return self.outage is not None and self.outage.slow
 

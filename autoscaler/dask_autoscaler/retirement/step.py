@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dask_autoscaler.model.calls import Call, Reply
-from dask_autoscaler.model.departure import Departure, Outcome
+from dask_autoscaler.model.departure import Departure
 from dask_autoscaler.model.drain import Cause
 from dask_autoscaler.model.goal import Goal, Request
 from dask_autoscaler.model.policy import DrainPolicy
@@ -18,7 +18,6 @@ from dask_autoscaler.retirement.calls import CallLog
 from dask_autoscaler.retirement.counts import ReplicaCounts, count_replicas
 from dask_autoscaler.retirement.phases import rules_for
 from dask_autoscaler.retirement.plan import make_plan
-from dask_autoscaler.retirement.progress import Progress
 from dask_autoscaler.retirement.requests import current_request
 from dask_autoscaler.retirement.situation import Situation
 from dask_autoscaler.retirement.steps import Cancel, Record, Remove, Wait
@@ -86,58 +85,62 @@ def retire(state: RetirementState, inputs: RetirementInputs, now: float) -> tupl
     subject = (inputs.goal, len(pods), [pod.uid for pod in leaving], counts.replaceable)
     if not inputs.looked:
         return (state if subject == state.subject else replace(state, look_at=now)), no_steps
-    state, evictions = _follow_evictions(state, inputs)
-    state, actions = _plan(replace(state, subject=subject), inputs, counts, now)
+    if inputs.scheduler.snapshot and not inputs.scheduler.snapshot.detailed:  # it has only just come back
+        return replace(state, look_at=now), no_steps
+    state, evictions = _follow_evictions(state, _situation(state, inputs, now))
+    state, actions = _plan(replace(state, subject=subject), _situation(state, inputs, now), counts)
     return state, replace(actions, to_add=to_add, departures=[*evictions, *actions.departures])
 
 
-def after_removal(state: RetirementState, departure: Departure) -> RetirementState:
-    pod, removed = departure.pod, state.removed
-    if pod.joined and departure.outcome is not Outcome.RETIRED:
+def after_removal(state: RetirementState, pod: WorkerPod, cause: Cause) -> RetirementState:
+    removed = state.removed
+    if pod.joined:
         removed = (*removed, *(each.uid for each in pod.objects))[-REMEMBERED_REMOVALS:]
     # Each pod of a rollout gets the whole timeout.
-    return replace(state, request=None if departure.cause is Cause.ROLLOUT else state.request, removed=removed)
+    return replace(state, request=None if cause is Cause.ROLLOUT else state.request, removed=removed)
 
 
-def _follow_evictions(state: RetirementState, inputs: RetirementInputs) -> tuple[RetirementState, list[Departure]]:
-    if inputs.scheduler.snapshot is None:
-        return replace(state, evicted={}) if inputs.scheduler.outage else state, []
-    evicted = {
-        # Its Deployment goes before it does, and the Event should still name that.
-        pod.uid: replace(pod, deployment=state.evicted.get(pod.uid, pod).deployment)
-        for pod in inputs.pods
-        if pod.cause is Cause.EVICTION and pod.uid not in state.removed
-    }
-    reports = []
-    for uid, pod in state.evicted.items():
-        if uid not in evicted and state.calls.progress.get(uid, Progress()).calling:
-            evicted[uid] = pod  # the reply will tell how it went
-        elif uid not in evicted and (departure := departures.of_eviction(pod, state.calls)):
-            reports.append(departure)
-    return replace(state, evicted=evicted, calls=state.calls.after_seeing(inputs.pods, evicted)), reports
-
-
-def _plan(
-    state: RetirementState, inputs: RetirementInputs, counts: ReplicaCounts, now: float
-) -> tuple[RetirementState, Actions]:
-    snapshot = inputs.scheduler.snapshot
-    if snapshot and not snapshot.detailed:  # it has only just come back
-        return replace(state, look_at=now), Actions(counts.replicas, 0)
-    situation = Situation(
+def _situation(state: RetirementState, inputs: RetirementInputs, now: float) -> Situation:
+    return Situation(
         now=now,
         pods=inputs.pods,
         goal=inputs.goal,
         policy=inputs.policy,
-        snapshot=snapshot,
+        snapshot=inputs.scheduler.snapshot,
         outage=inputs.scheduler.outage or state.calls.outage(now),
         progress=state.calls.progress,
         requested_at=state.request.since if state.request else math.inf,
     )
+
+
+def _follow_evictions(state: RetirementState, situation: Situation) -> tuple[RetirementState, list[Departure]]:
+    """An evicted pod has left when its workers have, with or without their results."""
+    if situation.snapshot is None:
+        down = situation.outage and situation.outage.down  # a new scheduler knows nothing of them
+        return replace(state, evicted={}) if down else state, []
+    evicted = {
+        # Its Deployment goes before it does, and the Event should still name that.
+        pod.uid: replace(pod, deployment=state.evicted.get(pod.uid, pod).deployment)
+        for pod in situation.pods
+        if pod.cause is Cause.EVICTION and pod.uid not in state.removed
+    }
+    reports = []
+    for uid, pod in state.evicted.items():
+        if uid not in evicted and situation.progress_of(pod).retired and situation.progress_of(pod).calling:
+            evicted[uid] = pod  # the reply will tell by which way it went
+        elif uid not in evicted:
+            reports.append(departures.of_emptied(pod, Cause.EVICTION, state.calls, situation))
+    calls = state.calls.after_seeing(situation.pods, situation.snapshot, evicted)
+    return replace(state, evicted=evicted, calls=calls), reports
+
+
+def _plan(state: RetirementState, situation: Situation, counts: ReplicaCounts) -> tuple[RetirementState, Actions]:
+    snapshot, now = situation.snapshot, situation.now
     plan = make_plan(situation, counts)
     log, calls = state.calls.after_calling(plan.steps, situation)
     records = [step for step in plan.steps if isinstance(step, Record | Cancel)]
     removals = [
-        (step.pod, departures.of_removal(step, log))
+        (step.pod, departures.of_removal(step, log, situation))
         for step in plan.steps
         if isinstance(step, Remove) and rules_for(step.cause).ours_to_remove
     ]

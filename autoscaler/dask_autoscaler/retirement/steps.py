@@ -41,6 +41,12 @@ class Retire(Struct, frozen=True):
     pod: WorkerPod
 
 
+class Expel(Struct, frozen=True):
+    """Have the scheduler drop the pod's workers, whatever they hold."""
+
+    pod: WorkerPod
+
+
 class Delegate(Struct, frozen=True):
     """Have the scheduler retire one worker of its own choice, which is most likely this pod's."""
 
@@ -53,9 +59,9 @@ class Remove(Struct, frozen=True):
 
     pod: WorkerPod
     cause: Cause
-    outcome: Outcome
-    # None where the scheduler has let the workers go before we heard by which way.
-    transport: Transport | None
+    # None at the end of a drain, whose own course tells.
+    outcome: Outcome | None = None
+    transport: Transport | None = None
 
 
-Step = Wait | Record | Cancel | Cordon | Retire | Delegate | Remove
+Step = Wait | Record | Cancel | Cordon | Retire | Expel | Delegate | Remove

@@ -14,7 +14,7 @@ _SECONDS = (1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)
 
 DESIRED_PODS = Gauge("dask_autoscaler_desired_pods", "Pods that the group should have.", _GROUP)
 PODS_BY_STATE = Gauge(
-    "dask_autoscaler_pods", "Pods that the group has: joined, starting or leaving.", (*_GROUP, "state")
+    "dask_autoscaler_pods", "Pods that the group has: joined, silent, starting or leaving.", (*_GROUP, "state")
 )
 DECISIONS = Counter("dask_autoscaler_decisions", "Changes of the desired size, by reason.", (*_GROUP, "reason"))
 STARTUP = Histogram(
@@ -24,7 +24,7 @@ DRAIN = Histogram("dask_autoscaler_drain_seconds", "From choosing a pod until it
 RETIREMENTS = Counter(
     "dask_autoscaler_retirements",
     "Attempts to remove a pod. Transport: http, rpc or lifo. Outcome: retired, never_joined, already_gone, refused, "
-    "timed_out or unconfirmed. Cause: idle, order, rollout or eviction.",
+    "timed_out, lost or unconfirmed. Cause: idle, order, rollout or eviction.",
     (*_GROUP, "transport", "outcome", "cause"),
 )
 SCHEDULER_ERRORS = Counter(

@@ -30,6 +30,13 @@ class GroupReporter:
 
     def counted(self, desired: int, pods: Sequence[WorkerPod]) -> None:
         leaving, joined = sum(not pod.staying for pod in pods), sum(pod.staying and pod.joined for pod in pods)
+        silent = sum(pod.staying and pod.silent for pod in pods)
         self.metrics.of(DESIRED_PODS).set(desired)
-        for state, number in (("joined", joined), ("starting", len(pods) - joined - leaving), ("leaving", leaving)):
+        by_state = {
+            "joined": joined - silent,
+            "silent": silent,
+            "starting": len(pods) - joined - leaving,
+            "leaving": leaving,
+        }
+        for state, number in by_state.items():
             self.metrics.of(PODS_BY_STATE, state).set(number)

@@ -2,15 +2,17 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing, suppress
+from functools import partial
 from typing import Annotated, TypeVar
 
 import anyio
 import msgspec
+from msgspec.structs import replace
 
 from dask_autoscaler.model.calls import Action, Call, Interest, Reply
 from dask_autoscaler.model.clock import Clock
 from dask_autoscaler.model.load import Load, ShuffleVerdict, Stage
-from dask_autoscaler.model.snapshot import SchedulerView, Snapshot, Transport
+from dask_autoscaler.model.snapshot import Exit, SchedulerView, Snapshot, Transport, Worker
 from dask_autoscaler.model.units import LONGEST_DURATION
 from dask_autoscaler.runtime.clock import wall_clock
 from dask_autoscaler.scheduler.endpoint import Endpoint
@@ -18,7 +20,17 @@ from dask_autoscaler.scheduler.errors import BadReply, NotListening, SchedulerEr
 from dask_autoscaler.scheduler.frames import array_length
 from dask_autoscaler.scheduler.http import HttpApi
 from dask_autoscaler.scheduler.probing import Probe
-from dask_autoscaler.scheduler.replies import PER_WORKER, Addresses, Amount, Count, Identity, ProbedLoad, Retired, Text
+from dask_autoscaler.scheduler.replies import (
+    PER_WORKER,
+    Addresses,
+    Amount,
+    Count,
+    Identity,
+    ProbedLoad,
+    ProbedWorkers,
+    Retired,
+    Text,
+)
 from dask_autoscaler.scheduler.requests import read_requests
 from dask_autoscaler.scheduler.rpc import Rpc
 
@@ -28,10 +40,10 @@ POLL_TIMEOUT = 10.0
 # How long to leave RPC alone after it failed while HTTP worked.
 RPC_RESPITE = 5.0
 LOAD_WAIT = 30.0
+COPY_INTERVAL = 0.5
 # The scheduler carries on when we hang up, and asking again is safe.
 CALL_TIMEOUT = 300.0
 
-_Assigned = Annotated[dict[Text, Count], PER_WORKER]
 _Processing = Annotated[dict[Text, msgspec.Raw], PER_WORKER]
 
 
@@ -53,11 +65,12 @@ class SchedulerClient:
         await self._rpc.aclose()
         await self._load_rpc.aclose()
 
-    async def snapshot(self, detailed: bool = False) -> Snapshot:
+    async def snapshot(self, detailed: bool = False, draining: Sequence[str] = ()) -> Snapshot:
+        """A detailed one also tells the preStop hooks of the `draining` workers that we have them in hand."""
         if not self._rpc.connected:
             self._can_cordon = True  # it may be a new scheduler
         return await self._read(
-            self._rpc, lambda: self._snapshot_by_rpc(detailed), lambda: self._snapshot_by_http(detailed)
+            self._rpc, lambda: self._snapshot_by_rpc(detailed, draining), lambda: self._snapshot_by_http(detailed)
         )
 
     async def load(self, interest: Interest, interval: float, view: Callable[[], SchedulerView]) -> Load:
@@ -89,6 +102,19 @@ class SchedulerClient:
         return probed.as_load(*read_requests(probed.requests, probed.time, self._clock()))
 
     async def make(self, call: Call) -> Reply:
+        if not call.recipients:
+            return await self._make(call)
+        # Copying goes on during the call, since the scheduler drops copies that it takes for spare.
+        async with aclosing(Rpc(self._endpoint, CALL_TIMEOUT)) as rpc:
+            copy = partial(self._copy_results, Probe(rpc), call)
+            await copy()
+            return await _while_repeating(copy, partial(self._make, call))
+
+    async def _copy_results(self, probe: Probe, call: Call) -> None:
+        with suppress(SchedulerError):  # the scheduler's own choice of recipients is the next best thing
+            await probe.call("copy", bool, sources=call.addresses, recipients=call.recipients, silent=call.silent)
+
+    async def _make(self, call: Call) -> Reply:
         match call.action:
             case Action.CORDON:
                 return await self._cordon(call)
@@ -147,37 +173,44 @@ class SchedulerClient:
                 self._rpc_rests_until = anyio.current_time() + RPC_RESPITE
             return answer
 
-    async def _snapshot_by_rpc(self, detailed: bool) -> Snapshot:
+    async def _snapshot_by_rpc(self, detailed: bool, draining: Sequence[str]) -> Snapshot:
         taken_at = self._clock()
         identity: Identity = await self._rpc.call("identity", Identity)
         if self._endpoint.http_port is None:
             self._http_port = identity.services.dashboard
-        assigned, ranking = {}, None
+        workers = tuple(each.as_worker(address) for address, each in identity.workers.items())
+        ranking, exits = None, dict[str, Exit]()
         if detailed:
             # After `identity`: a worker seen cordoned there cannot have been given more by now.
             with suppress(Unsupported):
-                assigned = await self._count_assigned()
+                workers, exits = await self._add_details(identity, draining)
             with suppress(Unsupported):
-                ranking = await self._rpc.call("workers_to_close", Addresses, n=len(identity.workers))
-        workers = tuple(each.as_worker(key, assigned.get(key)) for key, each in identity.workers.items())
+                ranking = await self._rpc.call("workers_to_close", Addresses, n=len(workers))
         try:
             idle_since = await self._rpc.call("check_idle", Amount | None)
             busy = idle_since is None
         except Unsupported:
             idle_since, busy = None, any(worker.busy for worker in workers)
-        return Snapshot(taken_at, workers, Transport.RPC, busy, idle_since, detailed, ranking, self._can_cordon)
+        return Snapshot(taken_at, workers, Transport.RPC, busy, idle_since, detailed, ranking, self._can_cordon, exits)
 
-    async def _count_assigned(self) -> dict[str, int]:
+    async def _add_details(
+        self, identity: Identity, draining: Sequence[str]
+    ) -> tuple[tuple[Worker, ...], dict[str, Exit]]:
+        known = identity.workers.items()
         with suppress(Unsupported):
-            counts: dict[str, int] = await self._probe.call("assigned", _Assigned)
-            return counts
-        processing = await self._rpc.call("processing", _Processing)
-        return {address: array_length(tasks) for address, tasks in processing.items()}
+            probed: ProbedWorkers = await self._probe.call("workers", ProbedWorkers, draining=draining)
+            exits = {address: Exit(*counts) for address, counts in probed.exits.items()}
+            return tuple(
+                each.as_worker(key, probed.workers[key]) for key, each in known if key in probed.workers
+            ), exits
+        tasks = await self._rpc.call("processing", _Processing)
+        return tuple(
+            replace(each.as_worker(key), assigned=array_length(tasks[key])) for key, each in known if key in tasks
+        ), {}
 
     async def _snapshot_by_http(self, detailed: bool) -> Snapshot:
         taken_at = self._clock()
-        identity = await self._http().identity()
-        workers = tuple(each.as_worker(address, None) for address, each in identity.workers.items())
+        workers = await self._http().workers()
         try:
             idle_since = await self._http().idle_since()
             busy = idle_since is None
@@ -191,6 +224,25 @@ class SchedulerClient:
         return HttpApi(f"http://{self._endpoint.authority(self._http_port)}{self._http_prefix}", self._timeout)
 
 
+async def _while_repeating(chore: Callable[[], Awaitable[None]], main: Callable[[], Awaitable[R]]) -> R:
+    async def repeat() -> None:
+        while True:
+            await anyio.sleep(COPY_INTERVAL)
+            await chore()
+
+    outcome: R | SchedulerError
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(repeat)
+        try:
+            outcome = await main()
+        except SchedulerError as error:  # or it would come out in a group
+            outcome = error
+        tasks.cancel_scope.cancel()
+    if isinstance(outcome, SchedulerError):
+        raise outcome
+    return outcome
+
+
 def _both(rpc_error: SchedulerError, http_error: SchedulerError) -> SchedulerError:
     """One error for two failed ways. If either was only slow, the scheduler is there."""
     kind = Slow if isinstance(http_error, Slow) else type(rpc_error)
@@ -200,7 +252,7 @@ def _both(rpc_error: SchedulerError, http_error: SchedulerError) -> SchedulerErr
 def _load_from_target(target: int, last: Snapshot | None, why: str) -> Load:
     """`adaptive_target` counts threads when there are no workers, and worker processes otherwise."""
     threads = target
-    if last and last.workers:
+    if last and last.workers and all(worker.described for worker in last.workers):
         threads = -(-target * sum(worker.threads for worker in last.workers) // len(last.workers))
         if not last.busy and target <= len(last.workers):
             threads = 0  # it counts the holders of results, which the drain looks after

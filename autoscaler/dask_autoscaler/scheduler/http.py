@@ -7,9 +7,10 @@ import anyio
 import httpx
 import msgspec
 
+from dask_autoscaler.model.snapshot import Worker
 from dask_autoscaler.scheduler.endpoint import CONNECT_TIMEOUT
 from dask_autoscaler.scheduler.errors import BadReply, SchedulerError, Slow, Unsupported, decoding
-from dask_autoscaler.scheduler.replies import MOST_BYTES, HttpIdle, HttpTarget, Identity, Retired
+from dask_autoscaler.scheduler.replies import MOST_BYTES, HttpIdle, HttpTarget, HttpWorkers, Identity, Retired
 
 
 class HttpApi:
@@ -23,9 +24,14 @@ class HttpApi:
         if await self._fetch("GET", "/api/v1", None, self._timeout) != b"API V1":
             raise BadReply(f"{self._base_url}/api/v1 is not Dask's HTTP API")
 
-    async def identity(self) -> Identity:
-        identity: Identity = await self._get("/json/identity.json", Identity)
-        return identity
+    async def workers(self) -> tuple[Worker, ...]:
+        """`identity.json` fails whenever a task has just completed, and then there are only names to be had."""
+        try:
+            identity: Identity = await self._get("/json/identity.json", Identity)
+        except Unsupported:
+            named: HttpWorkers = await self._get("/api/v1/get_workers", HttpWorkers)
+            return named.as_workers()
+        return tuple(each.as_worker(address) for address, each in identity.workers.items())
 
     async def adaptive_target(self) -> int:
         target: HttpTarget = await self._get("/api/v1/adaptive_target", HttpTarget)

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from dask_autoscaler.model.calls import Call, Interest, Reply
 from dask_autoscaler.model.clock import Clock
 from dask_autoscaler.model.load import Load
-from dask_autoscaler.model.snapshot import Outage, SchedulerView
+from dask_autoscaler.model.snapshot import LONG_TASK, Outage, SchedulerView, Snapshot
 from dask_autoscaler.runtime.alarm import Alarm
 from dask_autoscaler.runtime.metrics import SCHEDULER_ERRORS, Series
 from dask_autoscaler.scheduler.client import SchedulerClient
@@ -153,9 +153,11 @@ class Monitor:
         # Requests that arrive during the poll are for the next one.
         waiting, detailed, self._detail_wanted = self._take_waiting(), self._detail_wanted, False
         try:
-            snapshot = await client.snapshot(detailed)
+            draining = [address for interest in self._interests.values() for address in interest.draining]
+            snapshot = await client.snapshot(detailed or _may_have_long_task(self.view.snapshot), draining)
             before = self.view.snapshot
-            self.view = replace(self.view, snapshot=snapshot.following(before), outage=None)
+            snapshot = snapshot.following(before)
+            self.view = replace(self.view, snapshot=snapshot, outage=None)
             if before is None:
                 self._load_alarm.ring_within(0)
             if before is None or before.gist != snapshot.gist:
@@ -230,6 +232,11 @@ class Monitor:
 
     def _spread(self, interval: float) -> float:
         return min(interval * math.ceil(max(self._crowd(), 1) / SCHEDULERS_AT_FULL_RATE), LONGEST_INTERVAL)
+
+
+def _may_have_long_task(snapshot: Snapshot | None) -> bool:
+    """Only a detailed snapshot tells one long task from many short ones."""
+    return snapshot is not None and any(worker.busy_for >= LONG_TASK / 2 for worker in snapshot.workers)
 
 
 def _rest_after(began: float) -> float:

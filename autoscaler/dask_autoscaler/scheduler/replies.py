@@ -1,12 +1,14 @@
 """The shapes and limits that a scheduler's replies must keep to. Decoding skips every other field."""
 
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct, field
+from msgspec.structs import replace
 
 from dask_autoscaler.model.load import CapacityRequest, Load, Stage
 from dask_autoscaler.model.snapshot import Worker
+from dask_autoscaler.scheduler.probe.drains import MOST_EXITS
 from dask_autoscaler.scheduler.probe.tally import MOST_COHORTS, MOST_DEPENDENCIES
 
 MOST_BYTES = 32 * 2**20
@@ -33,6 +35,22 @@ class _Metrics(Struct):
     memory: Amount = 0
 
 
+class WorkerDetails(NamedTuple):
+    """From the probe. The counts are the scheduler's own, so they are never a heartbeat late."""
+
+    assigned: Count
+    results: Count
+    held_bytes: Count
+    longest_task: Annotated[float, Meta(le=1e30)]
+
+
+class ProbedWorkers(Struct):
+    """The reply of the probe's `workers` handler."""
+
+    workers: Annotated[dict[Text, WorkerDetails], PER_WORKER]
+    exits: Annotated[dict[Text, tuple[Count, Count]], Meta(max_length=MOST_EXITS)]
+
+
 class WorkerIdentity(Struct):
     """One worker in the reply to `identity`."""
 
@@ -44,9 +62,9 @@ class WorkerIdentity(Struct):
     last_seen: Amount = 0
     metrics: _Metrics = field(default_factory=_Metrics)
 
-    def as_worker(self, address: str, assigned: int | None) -> Worker:
+    def as_worker(self, address: str, details: WorkerDetails | None = None) -> Worker:
         counts = self.metrics.task_counts
-        return Worker(
+        worker = Worker(
             address=address,
             name=address if self.name is None else str(self.name),
             status=self.status,
@@ -57,9 +75,9 @@ class WorkerIdentity(Struct):
             held_bytes=int(self.metrics.managed_bytes),
             results=counts.memory,
             running=counts.executing + counts.long_running,
-            assigned=assigned,
             last_heartbeat=self.last_seen,
         )
+        return replace(worker, **details._asdict()) if details else worker
 
 
 class _Services(Struct):
@@ -125,6 +143,22 @@ class ProbedLoad(Struct):
             waiting_shuffle=self.waiting_shuffle,
             requests=requests,
             bad_request=bad_request,
+        )
+
+
+class _NamedWorker(Struct):
+    address: Text
+    name: Text | int | None = None
+
+
+class HttpWorkers(Struct):
+    """The reply to `/api/v1/get_workers`."""
+
+    workers: Annotated[list[_NamedWorker], PER_WORKER]
+
+    def as_workers(self) -> tuple[Worker, ...]:
+        return tuple(
+            Worker(each.address, str(each.name), running=1, results=1, described=False) for each in self.workers
         )
 
 

@@ -12,7 +12,6 @@ from dask_autoscaler.kube.access import require
 from dask_autoscaler.kube.api import Api, ApiError
 from dask_autoscaler.model.objects import Key, Object
 from dask_autoscaler.model.settings import AutoscalerSettings
-from dask_autoscaler.runtime.clock import wall_clock
 from dask_autoscaler.runtime.errors import SetupError
 from dask_autoscaler.runtime.service import Health
 from dask_autoscaler.scheduler.endpoint import Endpoint
@@ -44,7 +43,7 @@ async def run_sidecar(options: AdaptOptions, health: Health) -> None:
         key = Key(options.namespace or api.credentials.namespace, options.name)
         found = await _find_target(api, options, key, first=True)
         while True:
-            await Loop(api, options.kind, found, options.settings, wall_clock).run(options.scheduler, health)
+            await Loop(api, options.kind, found, options.settings, api.clock).run(options.scheduler, health)
             logger.warning("%s %s was deleted; waiting for it to come back", options.kind.resource.kind, key)
             found = await _find_target(api, options, key, first=False)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from dask_autoscaler.model.snapshot import Exit
 from dask_autoscaler.simulation.conditions import Conditions
 from dask_autoscaler.simulation.loop import Timeline, sleep
 from dask_autoscaler.simulation.tasks import SimGroup, SimPrefix, SimShuffle, SimTask, SimWorker
@@ -33,6 +34,7 @@ class SimDask:
         self.unfinished: dict[SimTask, None] = {}
         self.shuffles: dict[SimShuffle, None] = {}
         self.losses: list[Loss] = []
+        self.exits: dict[str, Exit] = {}
         self.task_seconds = 0.0
         self.on_worker_change: Callable[[], None] = lambda: None
         self.on_transition: Callable[[SimTask], None] = lambda _: None
@@ -79,6 +81,7 @@ class SimDask:
             return
         lost = [task for task in worker.results if len(task.holders) == 1]
         shuffling = self.takes_part_in_a_shuffle(worker)
+        self.exits[worker.address] = Exit(len(worker.running) + len(worker.pinned), len(lost))
         if lost or worker.running or shuffling:
             self.losses.append(Loss(self._timeline.now, worker.address, how, len(worker.running), len(lost), shuffling))
         for task in worker.results:

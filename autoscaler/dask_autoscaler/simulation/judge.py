@@ -86,7 +86,9 @@ class Judge:
     def _false_reports(self, losses: Sequence[tuple[Loss, SimPod]]) -> Iterator[str]:
         for at, departure in self._world.journal.departures:
             names = {each.name for each in departure.pod.objects}
-            lost = [loss for loss, pod in losses if pod.shown.name in names and loss.at <= at + 1]
+            named = departure.pod.addresses
+            in_pod = (loss for loss, pod in losses if pod.shown.name in names and loss.at <= at + 1)
+            lost = [loss for loss in in_pod if loss.address in named or not named]
             if lost and departure.outcome in (Outcome.RETIRED, Outcome.NEVER_JOINED):
                 yield f"{at - START:.2f}: {departure.pod.name} was reported as {departure.outcome}, despite {lost}"
 

@@ -115,7 +115,7 @@ class SimKubernetes(DrainedFleet):
                 name, drain = pod.deployment.name, Drain.of_terminating(pod.shown)
                 pods.append(WorkerPod(pod.shown.uid, name, pod.created, (pod.shown,), drain=drain, vacates=name))
         surge, unavailable = conditions.max_surge, conditions.max_unavailable
-        return FleetView(self.replicas, self.count_is_ours, self._spec, pods, (), True, surge, unavailable)
+        return FleetView(self.replicas, self.count_is_ours, self._spec, pods, {}, True, surge, unavailable)
 
     async def scale(self, replicas: int) -> bool:
         generation = self._observed_generation

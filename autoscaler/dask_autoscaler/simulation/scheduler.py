@@ -121,6 +121,7 @@ class SimScheduler:
             busy=bool(self._dask.unfinished),
             detailed=detailed,
             ranking=tuple(worker.address for worker in ranked) if detailed else None,
+            exits=dict(self._dask.exits) if detailed else {},
         )
         self.view = SchedulerView(snapshot.following(before), None, self.view.load)
         if before is None:

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from dask_autoscaler.model.drain import Cause
 from dask_autoscaler.model.load import Load
 from dask_autoscaler.model.objects import instant
 from dask_autoscaler.model.policy import SizingPolicy
 from dask_autoscaler.model.settings import MOST_REPLICAS
 from dask_autoscaler.model.snapshot import Worker
-from dask_autoscaler.model.text import count, format_bytes, format_duration
+from dask_autoscaler.model.text import count, format_bytes, format_duration, some_of
 from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.sizing.forecast import Forecast
 from dask_autoscaler.sizing.pools import Pool
@@ -65,6 +66,7 @@ def largest_claim(outlook: Outlook) -> Claim:
         _for_running_tasks(outlook),
         _for_memory(outlook),
         _for_requests(outlook),
+        _for_leaving_holders(outlook),
         _for_costly_holders(outlook),
         _to_learn_resources(outlook),
         Claim(
@@ -113,7 +115,7 @@ def _for_work_on_arrival(outlook: Outlook) -> Claim:
     else:
         why = f"{_work(outlook)} can use {count(pods, 'pod')} when new ones would arrive, in {format_duration(startup)}"
     if forecast.occupied:
-        why += f"; {count(forecast.occupied, 'more pod')} paused or taken up by pinned tasks"
+        why += f"; {count(forecast.occupied, 'more pod')} paused, silent or taken up by pinned tasks"
     paused = any(worker.status == "paused" for pod in outlook.pods for worker in pod.workers)
     return Claim(pods + forecast.occupied, "MemoryPressure" if paused else "Load", why)
 
@@ -188,6 +190,14 @@ def _for_requests(outlook: Outlook) -> Claim:
         if outlook.now < each.until
     )
     return max(claims, key=_pods, default=_NONE)
+
+
+def _for_leaving_holders(outlook: Outlook) -> Claim:
+    """Somebody must be there to receive from a pod that is made to leave."""
+    givers = [pod for pod in outlook.pods if pod.cause not in (None, Cause.IDLE) and (pod.holds_results or pod.busy)]
+    if not givers or any(each.accepting and each.address not in outlook.pool.addresses for each in outlook.workers):
+        return _NONE
+    return Claim(1, "HandOver", f"to take over the results of {some_of([pod.name for pod in givers], 1)}")
 
 
 def _for_costly_holders(outlook: Outlook) -> Claim:

@@ -29,7 +29,7 @@ class Forecast(Struct, frozen=True):
     present: int
     arriving: tuple[float, ...]
     outside: float
-    # Its pods that pinned tasks or a lack of memory keep from any other work.
+    # Its pods that pinned tasks, a lack of memory or silence keep from any other work.
     occupied: int
     # Whether some thread will be free to time new tasks before a pod could arrive.
     timing: bool
@@ -74,7 +74,9 @@ def make_forecast(
     pinned_threads = sum(worker.threads for worker in workers if worker.address in load.pinned_workers)
     pinned_work = sum(each.ready * seconds for each, seconds in zip(stages, durations, strict=True) if each.pinned)
     held_up = load.pinned_workers if pinned_work >= startup * pinned_threads else frozenset()
-    occupied = sum(any(not each.accepting or each.address in held_up for each in pod.workers) for pod in joined)
+    occupied = [pod for pod in joined if any(not each.accepting or each.address in held_up for each in pod.workers)]
+    # The tasks that a paused or silent pod already runs need no other.
+    outside += sum(pod.running_tasks / pool.shape.slots({}) for pod in occupied if held_up.isdisjoint(pod.addresses))
 
     every_thread = max(sum(worker.threads for worker in workers), 1)
     limits = [
@@ -86,7 +88,7 @@ def make_forecast(
         if weights[block.stage]:
             spans[block.running].append(Span(block.start, block.end, block.width * weights[block.stage]))
     running, unstarted = spans[True], spans[False]
-    present, arriving = len(joined) - occupied, _arrival_times(pods, startup, now)
+    present, arriving = len(joined) - len(occupied), _arrival_times(pods, startup, now)
     return Forecast(
         tasks=tasks,
         profile=Profile.of([*running, *unstarted]),
@@ -94,7 +96,7 @@ def make_forecast(
         present=present,
         arriving=arriving,
         outside=outside,
-        occupied=occupied,
+        occupied=len(occupied),
         timing=present + outside > sum(each.pods for each in running if each.end > startup) + 1e-6,
         ready_width=sum((stage.ready + stage.running) * weight for stage, _, weight in own),
         untimed_width=sum(stage.ready * weight for stage, _, weight in own if stage.seconds is None),

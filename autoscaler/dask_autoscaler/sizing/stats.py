@@ -56,7 +56,9 @@ def learn(
         declared = shape_from_spec(fleet.pod_spec)
         shape = replace(fleet.stored_shape, accelerators=declared.accelerators) if fleet.stored_shape else declared
         stats = replace(stats, spec=fleet.pod_spec, declared=declared, shape=shape, seen=fleet.stored_shape is not None)
-    if current := sorted((pod.workers for pod in pods if pod.joined and pod.staying and not pod.outdated), key=len):
+    if current := sorted(
+        (pod.workers for pod in pods if pod.joined and pod.described and pod.staying and not pod.outdated), key=len
+    ):
         # The median pod: one whose worker restarts can show the old process beside the new for a moment.
         stats = replace(stats, shape=stats.declared.as_seen(current[(len(current) - 1) // 2]), seen=True)
     if not stats.startups and fleet.stored_startup is not None:

@@ -4577,8 +4577,8 @@ spec:
                       number, or a percentage rounded down.', minimum: 0, pattern: '^[0-9]{1,3}%$'}
                   pendingTimeout: {x-kubernetes-int-or-string: true, description: 'A pod that is pending for this long is
                       replaced. 0 is never. Default: `10m`.', minimum: 0, pattern: '^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+)$'}
-                  handOverOnEviction: {type: boolean, description: 'Add the preStop hook that lets an evicted worker hand
-                      over its results. Default: `true`.'}
+                  handOverOnEviction: {type: boolean, description: 'Add the preStop hook, and the grace period, that let an
+                      evicted worker hand over. Default: `true`.'}
                 required: [spec]
                 description: The default worker group.
               idleTimeout: {x-kubernetes-int-or-string: true, description: Delete the cluster once no task has run or waited

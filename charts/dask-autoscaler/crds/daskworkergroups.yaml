@@ -2280,8 +2280,8 @@ spec:
                       number, or a percentage rounded down.', minimum: 0, pattern: '^[0-9]{1,3}%$'}
                   pendingTimeout: {x-kubernetes-int-or-string: true, description: 'A pod that is pending for this long is
                       replaced. 0 is never. Default: `10m`.', minimum: 0, pattern: '^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+)$'}
-                  handOverOnEviction: {type: boolean, description: 'Add the preStop hook that lets an evicted worker hand
-                      over its results. Default: `true`.'}
+                  handOverOnEviction: {type: boolean, description: 'Add the preStop hook, and the grace period, that let an
+                      evicted worker hand over. Default: `true`.'}
                 required: [spec]
                 description: The workers.
             required: [cluster, worker]
@@ -2303,7 +2303,7 @@ spec:
                   required: [type, status]
                 description: Standard Kubernetes conditions.
               replicas: {type: integer, description: Worker Deployments that exist.}
-              joinedReplicas: {type: integer, description: Pods whose workers have joined and are staying.}
+              joinedReplicas: {type: integer, description: 'Pods whose workers have joined, answer, and are staying.'}
               selector: {type: string, description: 'Selects the pods, for the scale subresource.'}
               startupSeconds: {type: integer, description: 'How long a pod takes to start and join, as last measured.'}
               shape:
@@ -2333,7 +2333,7 @@ spec:
                   type: object
                   properties:
                     name: {type: string, description: The pod.}
-                    state: {type: string, description: '`Starting`, `Held` or `Draining`.'}
+                    state: {type: string, description: '`Starting`, `Silent`, `Held` or `Draining`.'}
                     reason: {type: string, description: 'Why, in words.'}
                   required: [name, state]
                 description: Running pods that are not simply at work; the first 100.

@@ -12,15 +12,15 @@ groups:
       - alert: DaskWorkDropped
         expr: |
           sum by (namespace, cluster, group) (
-            increase(dask_autoscaler_retirements_total{outcome=~"timed_out|unconfirmed"}[10m]) > 0
+            increase(dask_autoscaler_retirements_total{outcome=~"timed_out|lost|unconfirmed"}[10m]) > 0
             or
-            dask_autoscaler_retirements_total{outcome=~"timed_out|unconfirmed"}
+            dask_autoscaler_retirements_total{outcome=~"timed_out|lost|unconfirmed"}
             unless dask_autoscaler_retirements_total offset 10m
           )
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.group }} lost a worker before its drain had finished"
-          description: The group's DrainTimedOut and LifoFallback Events say what was dropped.
+          description: The group's DrainTimedOut, WorkerLost and LifoFallback Events say what was dropped.
       - alert: DaskDrainStuck
         expr: dask_autoscaler_pods{state="leaving"} > 0
         for: 1h

@@ -11,6 +11,7 @@ from dask_operator.manifests.metadata import (
     identity,
     inherit,
 )
+from dask_operator.manifests.pins import pinned
 from dask_operator.manifests.pods import SCHEDULER_ADDRESS, prepare_pod
 from dask_operator.manifests.scheduler import scheduler_address
 from dask_operator.resources.cluster import CLUSTERS, Cluster
@@ -32,7 +33,7 @@ def main_container(job: Job) -> str:
 
 
 def runner_metadata(job: Job) -> ChildMetadata:
-    return inherit(NO_ISTIO, job.metadata, job.spec.job.metadata, own=identity(job.name, "job-runner"))
+    return pinned(inherit(NO_ISTIO, job.metadata, job.spec.job.metadata, own=identity(job.name, "job-runner")))
 
 
 def runner_pod(job: Job) -> Json:

@@ -1,19 +1,68 @@
-"""The preStop hook that holds SIGTERM back while the operator drains a terminating worker.
+"""What lets a worker hand over when its pod is stopped: a preStop hook that holds SIGTERM back, and time for it."""
 
-It needs only `sh` and `grep` in the image, and works with TLS, because it speaks no protocol: a worker is
-registered for as long as its pod has a connection to the scheduler's port.
-"""
+import ast
+import functools
+import json
+import math
+import re
+from collections.abc import Collection, Iterable
+from importlib.resources import files
 
+from dask_autoscaler.model.command import Command
+from dask_autoscaler.model.drain import time_for_tasks
 from dask_autoscaler.model.objects import Json
+from dask_operator.manifests.pods import container_named
+
+# Marks a pod whose grace period we lengthened, so that it can be shortened again once there is nothing to wait for.
+LONG_GRACE = "autoscaler.dask.org/long-grace"
+USUAL_GRACE_PERIOD = 30
 
 
-def hold_sigterm(container: Json, scheduler_port: int) -> None:
-    # In these tables the remote port, in hex, stands just before the state, and 01 is ESTABLISHED.
-    wait = f"while grep -qs ':{scheduler_port:04X} 01 ' /proc/net/tcp /proc/net/tcp6; do sleep 0.5 || sleep 1; done"
+def add_hand_over(pod: Json, command: Command, ports: Collection[int], drain_timeout: float) -> bool:
+    """`ports` are the scheduler's, at its Service and at its pod. Returns whether the grace period was lengthened."""
+    container = container_named(pod, command.container.name)
     lifecycle = container.setdefault("lifecycle", {})
-    own = lifecycle.get("preStop")
-    if not own:
-        lifecycle["preStop"] = {"exec": {"command": ["sh", "-c", wait]}}
-    elif command := own.get("exec", {}).get("command"):
-        # The user's goes first, because the container ends when the worker does. It is passed as arguments.
-        lifecycle["preStop"] = {"exec": {"command": ["sh", "-c", f'"$@"; {wait}', "sh", *command]}}
+    own = lifecycle.get("preStop") or {}
+    own_command = own.get("exec", {}).get("command", [])
+    if own and not own_command:
+        return False
+    lengthened = "terminationGracePeriodSeconds" not in pod
+    if lengthened:
+        pod["terminationGracePeriodSeconds"] = math.ceil(drain_timeout) + USUAL_GRACE_PERIOD
+        for probe in filter(None, (container.get("livenessProbe"), container.get("startupProbe"))):
+            probe.setdefault("terminationGracePeriodSeconds", USUAL_GRACE_PERIOD)
+    shares_address = pod.get("hostNetwork") or "--contact-address" in command.flags
+    settings = {
+        "seconds": time_for_tasks(pod["terminationGracePeriodSeconds"], 0),
+        "name": command.flags.get("--name", "?") if shares_address else "",
+        "tls": [command.flags.get(flag, "") for flag in ("--tls-ca-file", "--tls-cert", "--tls-key")],
+        "ports": sorted(set(ports)),
+    }
+    # Everything is passed as arguments, so that nothing of the user's is read as shell.
+    lifecycle["preStop"] = {
+        "exec": {"command": ["sh", "-c", _shell(ports), "sh", _script(), json.dumps(settings), *own_command]}
+    }
+    return lengthened
+
+
+def _shell(ports: Iterable[int]) -> str:
+    """The user's own hook goes first, because the container ends when the worker does.
+
+    Where the script cannot run, or cannot reach the scheduler, all that is left is to wait for the operator: a worker
+    is registered for as long as its pod has a connection to the scheduler's port. In these tables the remote port, in
+    hex, stands just before the state, and 01 is ESTABLISHED.
+    """
+    connected = " ".join(f"-e ':{port:04X} 01 '" for port in sorted(set(ports)))
+    wait = f"while grep -qs {connected} /proc/net/tcp /proc/net/tcp6; do sleep 0.5 || sleep 1; done"
+    run = '"$(command -v python || echo python3)" -c "$script" "$settings"'
+    return f'script=$1 settings=$2; shift 2; "$@"; {run} || {wait}'
+
+
+@functools.cache
+def _script() -> str:
+    """Without its comments and docstrings: there is a copy in every worker's Deployment, ReplicaSet and pod."""
+    tree = ast.parse(files(__package__).joinpath("hand_over.py").read_text())
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node):
+            del node.body[0]
+    return re.sub(r"(?m)^( {4})+", lambda indent: " " * (len(indent[0]) // 4), ast.unparse(tree))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from dask_autoscaler.kube.ownership import reference_to
 from dask_autoscaler.model.command import find_command
-from dask_autoscaler.model.objects import Json, Key
+from dask_autoscaler.model.objects import Json, Key, PodSpec
 from dask_operator.manifests.metadata import (
     NO_ISTIO,
     SPEC_HASH,
@@ -36,6 +36,8 @@ class SchedulerAddress:
     scheme: str
     host: str
     port: int
+    # Where the Service sends it, which is what a connection shows on some networks.
+    pod_port: int
 
     def __str__(self) -> str:
         return f"{self.scheme}://{self.host}:{self.port}"
@@ -45,12 +47,14 @@ def scheduler_key(cluster: Key) -> Key:
     return Key(cluster.namespace, f"{cluster.name}-scheduler")
 
 
-def scheduler_address(cluster: Key, scheduler: SchedulerSpec) -> SchedulerAddress:
-    pod = read_pod_spec("spec.scheduler.spec", scheduler.spec)
-    tls = scheduler.tls is not None or scheduler_ports(pod, scheduler.service).tls
+def scheduler_address(cluster: Key, scheduler: SchedulerSpec, pod: PodSpec | None = None) -> SchedulerAddress:
+    """With `pod`, of a scheduler that runs with that spec."""
+    pod = pod or read_pod_spec("spec.scheduler.spec", scheduler.spec)
+    listening = scheduler_ports(pod, scheduler.service)
+    tls = scheduler.tls is not None or listening.tls
     # The pod's DNS search list completes the name, whatever the cluster's domain.
     host = f"{scheduler_key(cluster).name}.{cluster.namespace}.svc"
-    return SchedulerAddress("tls" if tls else "tcp", host, comm_service_port(scheduler, pod))
+    return SchedulerAddress("tls" if tls else "tcp", host, comm_service_port(scheduler, pod), listening.comm)
 
 
 def scheduler_hash(cluster: Cluster) -> str:
@@ -64,16 +68,31 @@ def scheduler_metadata(cluster: Cluster) -> ChildMetadata:
 
 
 def scheduler_deployment(cluster: Cluster) -> Json:
-    scheduler, wanted = cluster.spec.scheduler, scheduler_metadata(cluster)
+    wanted = scheduler_metadata(cluster)
+    return single_pod_deployment(
+        _metadata(cluster, wanted, scheduler_hash(cluster)),
+        identity(cluster.name, "scheduler"),
+        {"metadata": template_metadata(wanted), "spec": _pod_spec(cluster.spec.scheduler)},
+    )
+
+
+def trial_key(cluster: Key) -> Key:
+    return Key(cluster.namespace, f"{cluster.name}-scheduler-trial")
+
+
+def trial_pod(cluster: Cluster) -> Json:
+    wanted = scheduler_metadata(cluster)
+    wanted = ChildMetadata(wanted.labels | identity(cluster.name, "scheduler-trial"), wanted.annotations)
+    metadata = _metadata(cluster, wanted, scheduler_hash(cluster)) | {"name": trial_key(cluster.key).name}
+    return {"metadata": metadata, "spec": _pod_spec(cluster.spec.scheduler) | {"terminationGracePeriodSeconds": 1}}
+
+
+def _pod_spec(scheduler: SchedulerSpec) -> Json:
     pod = prepare_pod(scheduler.spec, "Always", {})
     if scheduler.http_api:
         command = find_command(read_pod_spec("spec.scheduler.spec", scheduler.spec), "scheduler")
         _turn_on_http_api(container_named(pod, command.container.name))
-    return single_pod_deployment(
-        _metadata(cluster, wanted, scheduler_hash(cluster)),
-        identity(cluster.name, "scheduler"),
-        {"metadata": template_metadata(wanted), "spec": pod},
-    )
+    return pod
 
 
 def service_hash(cluster: Cluster) -> str:

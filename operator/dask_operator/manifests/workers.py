@@ -16,15 +16,9 @@ from dask_operator.manifests.metadata import (
     inherit,
     template_metadata,
 )
-from dask_operator.manifests.pods import (
-    SCHEDULER_ADDRESS,
-    WORKER_NAME,
-    container_named,
-    prepare_pod,
-    single_pod_deployment,
-)
-from dask_operator.manifests.prestop import hold_sigterm
-from dask_operator.manifests.scheduler import SchedulerAddress, scheduler_address
+from dask_operator.manifests.pods import SCHEDULER_ADDRESS, WORKER_NAME, prepare_pod, single_pod_deployment
+from dask_operator.manifests.prestop import LONG_GRACE, add_hand_over
+from dask_operator.manifests.scheduler import SchedulerAddress
 from dask_operator.resources.cluster import Cluster
 from dask_operator.resources.common import ChildMetadata, read_pod_spec
 from dask_operator.resources.workergroup import WORKER_GROUPS, WorkerGroup
@@ -36,11 +30,13 @@ class WorkerTemplate:
 
     cluster: Cluster
     group: WorkerGroup
+    address: SchedulerAddress
+    drain_timeout: float
 
     @cached_property
     def spec_hash(self) -> str:
         """Of what the user wrote, and not of what we make of it, so that a new operator restarts nothing."""
-        worker, address = self.group.spec.worker, self._address
+        worker, address = self.group.spec.worker, self.address
         return digest(worker.spec, worker.hand_over_on_eviction, address.scheme, address.port)
 
     @cached_property
@@ -50,26 +46,23 @@ class WorkerTemplate:
 
     def deployment(self, worker_id: str) -> Json:
         worker, name = self.group.spec.worker, f"{self.group.name}-worker-{worker_id}"
-        pod = prepare_pod(worker.spec, "Always", {WORKER_NAME: name, SCHEDULER_ADDRESS: str(self._address)})
+        pod = prepare_pod(worker.spec, "Always", {WORKER_NAME: name, SCHEDULER_ADDRESS: str(self.address)})
+        stamps = {}
         if worker.hand_over_on_eviction:
-            hold_sigterm(container_named(pod, self._worker_container), self._address.port)
+            command = find_command(read_pod_spec("spec.worker.spec", pod), "worker")
+            if add_hand_over(pod, command, (self.address.port, self.address.pod_port), self.drain_timeout):
+                stamps[LONG_GRACE] = str(pod["terminationGracePeriodSeconds"])
         own = {WORKER_LABEL: worker_id}
         wanted = ChildMetadata(self.metadata.labels | own, self.metadata.annotations)
         owner = reference_to(WORKER_GROUPS, self.group)
+        pod_metadata = template_metadata(wanted)
+        pod_metadata["annotations"] |= stamps
         return single_pod_deployment(
             child_metadata(name, self.group, owner, wanted, {SPEC_HASH: self.spec_hash}),
             self._identity | own,
-            {"metadata": template_metadata(wanted), "spec": pod},
+            {"metadata": pod_metadata, "spec": pod},
         )
 
     @property
     def _identity(self) -> dict[str, str]:
         return identity(self.cluster.name, "worker", self.group.name)
-
-    @cached_property
-    def _address(self) -> SchedulerAddress:
-        return scheduler_address(self.cluster.key, self.cluster.spec.scheduler)
-
-    @cached_property
-    def _worker_container(self) -> str:
-        return find_command(read_pod_spec("spec.worker.spec", self.group.spec.worker.spec), "worker").container.name

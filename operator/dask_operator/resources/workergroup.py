@@ -65,7 +65,7 @@ class WorkerSpec(DrainSettings, frozen=True, kw_only=True, omit_defaults=True):
         int | str, doc("A pod that is pending for this long is replaced. 0 is never.", **DURATION)
     ] = "10m"
     hand_over_on_eviction: Annotated[
-        bool, doc("Add the preStop hook that lets an evicted worker hand over its results.")
+        bool, doc("Add the preStop hook, and the grace period, that let an evicted worker hand over.")
     ] = True
 
     def policy(self) -> WorkerPolicy:
@@ -115,7 +115,7 @@ class PodReport(Part, frozen=True):
     """One pod that is not simply at work."""
 
     name: Annotated[str, doc("The pod.")]
-    state: Annotated[str, doc("`Starting`, `Held` or `Draining`.")]
+    state: Annotated[str, doc("`Starting`, `Silent`, `Held` or `Draining`.")]
     reason: Annotated[str, doc("Why, in words.")] = ""
 
 
@@ -133,7 +133,7 @@ class WorkerGroupStatus(Status, frozen=True, kw_only=True):
     """Written only by the group's controller."""
 
     replicas: Annotated[int | None, doc("Worker Deployments that exist.")] = None
-    joined_replicas: Annotated[int | None, doc("Pods whose workers have joined and are staying.")] = None
+    joined_replicas: Annotated[int | None, doc("Pods whose workers have joined, answer, and are staying.")] = None
     selector: Annotated[str, doc("Selects the pods, for the scale subresource.")] = ""
     startup_seconds: Annotated[int | None, doc("How long a pod takes to start and join, as last measured.")] = None
     shape: Annotated[SeenShape | None, doc("What a pod offers, as its workers last said.")] = None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from dask_autoscaler.scheduler.probe.drains import count_tasks
+from dask_autoscaler.scheduler.probe.drains import copy_results, describe_workers
 from dask_autoscaler.scheduler.probe.load import LoadWatch
 
 
@@ -16,5 +16,10 @@ def install(scheduler: Any, name: str) -> None:
         watch: LoadWatch = watches.get(name) or watches.setdefault(name, LoadWatch(scheduler, name))
         return await watch.load(**arguments)
 
+    async def copy(**arguments: Any) -> bool:
+        await copy_results(scheduler, **arguments)
+        return True
+
     scheduler.handlers[f"{name}_load"] = load
-    scheduler.handlers[f"{name}_assigned"] = lambda: count_tasks(scheduler)
+    scheduler.handlers[f"{name}_workers"] = lambda draining: describe_workers(scheduler, draining)
+    scheduler.handlers[f"{name}_copy"] = copy

@@ -7,8 +7,6 @@ from dask_autoscaler.model.snapshot import SchedulerView, Snapshot
 from dask_autoscaler.model.units import LONGEST_DURATION
 from dask_operator.resources.cluster import Cluster
 
-# Tell Karpenter and Cluster Autoscaler not to move the scheduler.
-PINS = {"karpenter.sh/do-not-disrupt": "true", "cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
 UNPIN_AFTER = 10.0
 LONGEST_IDLE_NOTICE = 60.0
 # Results are reported by heartbeat, so one look at an empty scheduler could miss a scatter just before it.

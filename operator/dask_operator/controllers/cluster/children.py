@@ -7,7 +7,7 @@ from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.model.objects import Deployment, Pod, Untyped
 from dask_operator.controllers.shared.children import create_child, keep_deployment, owned_child, sync_metadata
 from dask_operator.controllers.shared.conditions import writing_child
-from dask_operator.controllers.shared.scheduler_update import awaits_scheduler
+from dask_operator.controllers.shared.scheduler_update import address_in_force, awaits_scheduler
 from dask_operator.controllers.shared.workloads import Workloads
 from dask_operator.manifests import default_group, scheduler
 from dask_operator.manifests.adoption import adoption_stamp, has_ignored_edits
@@ -73,6 +73,7 @@ class ClusterChildren:
         stamp = annotations_with(deployment, {SPEC_HASH: scheduler.scheduler_hash(self._cluster)})
         with writing_child("spec.scheduler"):
             await self._workloads.deployments.replace(deployment, fields | stamp)
+        await self.ensure()
 
     async def _ensure_deployment(self) -> None:
         cluster, deployment = self._cluster, self.deployment
@@ -92,7 +93,7 @@ class ClusterChildren:
         spec_hash, stamped = scheduler.service_hash(cluster), service.metadata.annotations.get(SPEC_HASH)
         if stamped is None:
             await self._services.patch(service, adoption_stamp(spec_hash, cluster.spec.scheduler.service, service.spec))
-        elif stamped != spec_hash:
+        elif stamped != spec_hash and not address_in_force(cluster, self.deployment, service):
             spec = scheduler.keeping_allocations(scheduler.scheduler_service(cluster)["spec"], service.spec)
             await self._services.replace(service, {"/spec": spec} | annotations_with(service, {SPEC_HASH: spec_hash}))
         await sync_metadata(self._services, service, scheduler.service_metadata(cluster))

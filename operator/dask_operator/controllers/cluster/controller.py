@@ -14,9 +14,10 @@ from dask_autoscaler.model.text import format_duration
 from dask_autoscaler.runtime.queue import DONE, Result
 from dask_autoscaler.scheduler.monitor import Monitor
 from dask_operator.controllers.cluster import activity
-from dask_operator.controllers.cluster.activity import PINS, Activity
+from dask_operator.controllers.cluster.activity import Activity
 from dask_operator.controllers.cluster.children import ClusterChildren
 from dask_operator.controllers.cluster.status import describe
+from dask_operator.controllers.cluster.trial import Obstacle, SchedulerTrials
 from dask_operator.controllers.shared import scheduler_update
 from dask_operator.controllers.shared.base import PROBLEM_RECHECK, Context, Controller
 from dask_operator.controllers.shared.children import is_lingering, set_finalizer, sync_metadata
@@ -25,9 +26,9 @@ from dask_operator.controllers.shared.schedulers import Schedulers
 from dask_operator.controllers.shared.stuck_pods import StuckPods
 from dask_operator.controllers.shared.summaries import GroupSummary
 from dask_operator.controllers.shared.workloads import Workloads
+from dask_operator.manifests.pins import PINS, pinned
 from dask_operator.manifests.scheduler import scheduler_metadata
 from dask_operator.resources.cluster import Cluster
-from dask_operator.resources.common import ChildMetadata
 from dask_operator.resources.workergroup import WorkerGroup
 
 RECHECK = 2.0
@@ -51,6 +52,7 @@ class ClusterController(Controller[Cluster]):
         self._children_of = partial(ClusterChildren, context.api, workloads, services, groups)
         self._groups, self._pods, self._schedulers = groups, workloads.pods, schedulers
         self._stuck_pods, self._summary_of = stuck_pods, summary_of
+        self._trials = SchedulerTrials(context, workloads.pods, schedulers)
         self._activities: defaultdict[Key, Activity] = defaultdict(Activity)
 
     def forget(self, key: Key) -> None:
@@ -73,7 +75,7 @@ class ClusterController(Controller[Cluster]):
             result = min(
                 await self._tend_pod(cluster, children, monitor, now),
                 await self._expire(cluster, idle_due, monitor, now),
-                Result(now + RECHECK) if up_to_date and up_to_date.reason == "SchedulerUpdatePending" else DONE,
+                Result(now + RECHECK) if up_to_date and up_to_date.reason.startswith("SchedulerUpdate") else DONE,
             )
         except Blocked as error:
             blocked = error
@@ -92,18 +94,30 @@ class ClusterController(Controller[Cluster]):
         state = self._activities[cluster.key]
         outdated = deployment is not None and scheduler_update.is_outdated(cluster, deployment)
         monitor.want(self, Interest(load=outdated and policy == "WhenDisconnected"))
+        await self._trials.end(cluster, only_if_outdated=outdated)
         if deployment is None or not outdated:
             state.replaceable_since = None
             return ignored_edits(what) if (what := children.with_ignored_edits()) else None
-        urgent = policy == "Immediate" or scheduler_update.is_broken(children.pod, monitor.view.outage, now)
-        if not urgent and (delay := self._reason_to_keep_scheduler(cluster, monitor, now)):
-            fix = "spec.scheduler.updatePolicy: Immediate replaces it now"
-            return condition("UpToDate", False, "SchedulerUpdatePending", f"{delay}; {fix}")
+        broken = scheduler_update.is_broken(children.pod, monitor.view.outage, now)
+        if not broken and (obstacle := await self._obstacle_to_replacing(cluster, monitor, now)):
+            return condition("UpToDate", False, *obstacle)
+        await self._trials.end(cluster)
         await children.replace_scheduler(deployment)
         state.replaceable_since = None
         message = f"Replacing the scheduler for generation {cluster.metadata.generation}"
         self.notify(cluster, Event("SchedulerReplaced", message))
         return None
+
+    async def _obstacle_to_replacing(self, cluster: Cluster, monitor: Monitor, now: float) -> Obstacle | None:
+        """The trial starts only once the scheduler could go, since that may take hours, and a trial takes up room."""
+        immediate = cluster.spec.scheduler.update_policy == "Immediate"
+        delay = "" if immediate else self._reason_to_keep_scheduler(cluster, monitor, now)
+        if immediate or self._activities[cluster.key].replaceable_since or self._trials.pod_of(cluster):
+            obstacle = await self._trials.obstacle(cluster, insist=immediate)
+            if obstacle and not (delay and obstacle.reason == "SchedulerUpdatePending"):
+                return obstacle
+        fix = "spec.scheduler.updatePolicy: Immediate replaces it now"
+        return Obstacle("SchedulerUpdatePending", f"{delay}; {fix}") if delay else None
 
     def _reason_to_keep_scheduler(self, cluster: Cluster, monitor: Monitor, now: float) -> str:
         state, policy = self._activities[cluster.key], cluster.spec.scheduler.update_policy
@@ -127,7 +141,7 @@ class ClusterController(Controller[Cluster]):
         was_pinned = any(key in pod.metadata.annotations for key in PINS.keys() - wanted.annotations.keys())
         pinned_until = self._activities[cluster.key].pinned_until(monitor.view.snapshot, was_pinned, now)
         if now < pinned_until:
-            wanted = ChildMetadata(wanted.labels, PINS | wanted.annotations)
+            wanted = pinned(wanted)
         with writing_child("the scheduler's metadata"):
             pod = await sync_metadata(self._pods, pod, wanted, deployment.spec.selector.match_labels)
         return min(

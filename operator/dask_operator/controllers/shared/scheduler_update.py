@@ -2,13 +2,17 @@
 
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from dask_autoscaler.model.load import Load
-from dask_autoscaler.model.objects import Deployment, Pod, PodSpec
+from dask_autoscaler.model.objects import Deployment, Pod, PodSpec, Untyped
 from dask_autoscaler.model.snapshot import Outage, Snapshot
 from dask_autoscaler.retirement.situation import LIFO_AFTER
 from dask_operator.manifests.metadata import SPEC_HASH
-from dask_operator.manifests.scheduler import scheduler_hash
+from dask_operator.manifests.ports import scheduler_ports
+from dask_operator.manifests.scheduler import SchedulerAddress, scheduler_address, scheduler_hash
 from dask_operator.resources.cluster import Cluster
+from dask_operator.resources.common import read_pod_spec
 
 
 def is_outdated(cluster: Cluster, scheduler: Deployment) -> bool:
@@ -21,6 +25,22 @@ def awaits_scheduler(cluster: Cluster, scheduler: Deployment | None, wanted: Pod
         return False
     images = [container.get("image", "") for container in cluster.spec.scheduler.spec["containers"]]
     return images != _images(scheduler.spec.template.spec) and any(_images(pod) != _images(wanted) for pod in have)
+
+
+def address_in_force(
+    cluster: Cluster, scheduler: Deployment | None, service: Untyped | None
+) -> SchedulerAddress | None:
+    """Set while the scheduler that still serves listens elsewhere than its successor will.
+
+    Its Service, and the address that workers are given, then stay as they are, and change together with it.
+    """
+    if scheduler is None or service is None or not is_outdated(cluster, scheduler):
+        return None
+    wanted, running = cluster.spec.scheduler, scheduler.spec.template.spec
+    successor = read_pod_spec("spec.scheduler.spec", wanted.spec)
+    if scheduler_ports(running, service.spec) == scheduler_ports(successor, wanted.service):
+        return None
+    return scheduler_address(cluster.key, replace(wanted, service=service.spec, tls=None), running)
 
 
 def is_broken(pod: Pod | None, outage: Outage | None, now: float) -> bool:

@@ -18,6 +18,7 @@ from dask_autoscaler.scheduler.monitor import Monitor
 from dask_operator.controllers.shared.base import Context
 from dask_operator.controllers.shared.certificates import NoCertificate, read_client_certificate
 from dask_operator.manifests.ports import SchedulerPorts, scheduler_ports
+from dask_operator.manifests.scheduler import trial_key
 from dask_operator.resources.cluster import Cluster
 
 logger = logging.getLogger(__name__)
@@ -56,6 +57,7 @@ class Schedulers:
         self._api, self._clock, self._access, self._tasks = context.api, context.clock, access, tasks
         self._on_change, self._on_load = on_change, on_load
         self._links: dict[Key, _Link] = {}
+        self._trials: dict[Key, _Link] = {}
         self._connected = 0
 
     def get(self, cluster: Key) -> Monitor | None:
@@ -63,11 +65,15 @@ class Schedulers:
         link = self._links.get(cluster)
         return link.monitor if link else None
 
-    def point(self, cluster: Cluster, pod: Pod | None) -> Monitor:
-        key = cluster.key
-        if (link := self._links.get(key)) is None:
-            metrics, callbacks = Series(*key), (partial(self._on_change, key), partial(self._on_load, key))
-            link = self._links[key] = _Link(Monitor(metrics, self._clock, *callbacks, lambda: self._connected), metrics)
+    def point(self, cluster: Cluster, pod: Pod | None, *, trial: bool = False) -> Monitor:
+        """A trial's monitor is apart from the cluster's own, and its errors are counted under the trial pod's name."""
+        key, links = cluster.key, self._trials if trial else self._links
+        if (link := links.get(key)) is None:
+            metrics, callbacks = (
+                Series(*trial_key(key) if trial else key),
+                (partial(self._on_change, key), partial(self._on_load, key)),
+            )
+            link = links[key] = _Link(Monitor(metrics, self._clock, *callbacks, lambda: self._connected), metrics)
             self._on_change(key)
         route = _route_to(cluster, pod)
         if route != link.route:
@@ -81,10 +87,11 @@ class Schedulers:
             link.monitor.lose("its pod is not running" if pod else "it has no pod", down=True)
         return link.monitor
 
-    def forget(self, cluster: Key) -> None:
-        if link := self._links.pop(cluster, None):
+    def forget(self, cluster: Key, *, only_trial: bool = False) -> None:
+        links = (self._trials.pop(cluster, None), None if only_trial else self._links.pop(cluster, None))
+        for link in filter(None, links):
             link.connection.cancel()
-            link.monitor.lose("its cluster was deleted", down=True)
+            link.monitor.lose("it is followed no longer", down=True)
             link.metrics.forget()
 
     async def _connect(self, monitor: Monitor, route: _Route, scope: anyio.CancelScope) -> None:

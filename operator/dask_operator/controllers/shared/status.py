@@ -97,4 +97,5 @@ def _without_words(status: Status) -> object:
 
 def _is_new_alarm(condition: Condition, last: Condition | None) -> bool:
     alarming = condition.type in _ALARMING and condition.status == "False" and condition.reason != "Unschedulable"
+    alarming |= condition.reason == "SchedulerUpdateFailed"
     return alarming and (last is None or last.reason != condition.reason)

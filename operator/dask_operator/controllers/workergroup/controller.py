@@ -12,7 +12,7 @@ from dask_autoscaler.engine.engine import Engine
 from dask_autoscaler.engine.values import Assignment, Autoscaling, Report
 from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.model.declared_shape import shape_from_spec
-from dask_autoscaler.model.objects import Key
+from dask_autoscaler.model.objects import Key, Untyped
 from dask_autoscaler.model.policy import SizingPolicy
 from dask_autoscaler.model.settings import InvalidSetting
 from dask_autoscaler.runtime.metrics import Series
@@ -23,9 +23,9 @@ from dask_autoscaler.scheduler.port import SchedulerPort
 from dask_autoscaler.sizing.pools import Pool
 from dask_operator.controllers.shared.autoscalers import active_autoscalers
 from dask_operator.controllers.shared.base import DEBOUNCE, PROBLEM_RECHECK, Context, Controller
-from dask_operator.controllers.shared.children import find_cluster, join_cluster, set_finalizer
+from dask_operator.controllers.shared.children import find_cluster, join_cluster, owned_child, set_finalizer
 from dask_operator.controllers.shared.conditions import Blocked, checking_spec
-from dask_operator.controllers.shared.scheduler_update import awaits_scheduler
+from dask_operator.controllers.shared.scheduler_update import address_in_force, awaits_scheduler
 from dask_operator.controllers.shared.stuck_pods import StuckPods
 from dask_operator.controllers.shared.summaries import GroupSummary, SizingSummary
 from dask_operator.controllers.shared.workloads import Workloads
@@ -35,6 +35,7 @@ from dask_operator.controllers.workergroup.published_target import PublishedTarg
 from dask_operator.controllers.workergroup.status import describe_group, describe_refusal, stored_request
 from dask_operator.controllers.workergroup.workers import GroupWorkers
 from dask_operator.manifests.metadata import identity
+from dask_operator.manifests.scheduler import SchedulerAddress, scheduler_address, scheduler_key
 from dask_operator.manifests.workers import WorkerTemplate
 from dask_operator.options import Options
 from dask_operator.resources.autoscaler import AUTOSCALERS, Autoscaler
@@ -62,6 +63,7 @@ class WorkerGroupController(Controller[WorkerGroup]):
         groups: Cache[WorkerGroup],
         clusters: Cache[Cluster],
         autoscalers: Cache[Autoscaler],
+        services: Cache[Untyped],
         workloads: Workloads,
         monitor_of: Callable[[Key], Monitor | None],
         stuck_pods: StuckPods,
@@ -76,6 +78,7 @@ class WorkerGroupController(Controller[WorkerGroup]):
             options,
             on_summary,
         )
+        self._services = services
         self._parts: dict[Key, _Parts] = {}
         self._summaries: dict[Key, GroupSummary] = {}
 
@@ -99,8 +102,7 @@ class WorkerGroupController(Controller[WorkerGroup]):
             cluster = self._cluster_of(group)
             with checking_spec():
                 policy = group.policy()
-                template = WorkerTemplate(cluster, group)
-                spec_hash = template.spec_hash
+                address = self._scheduler_address(cluster)
         except Blocked as blocked:
             await set_finalizer(self.cache, group, False)
             self._publish(
@@ -118,6 +120,8 @@ class WorkerGroupController(Controller[WorkerGroup]):
 
         parts = self._parts_of(group, monitor)
         assignment, autoscaler = self._assign(cluster, group, policy)
+        assert assignment.drain
+        template = WorkerTemplate(cluster, group, address, assignment.drain.timeout)
         held = self._awaits_scheduler(cluster, group, policy)
         for_job = cluster.controller is not None and cluster.controller.kind == JOBS.kind
         fleet = GroupFleet(
@@ -128,7 +132,7 @@ class WorkerGroupController(Controller[WorkerGroup]):
             template=template,
             group=group,
             policy=policy,
-            spec_hash=None if held else spec_hash,
+            spec_hash=None if held else template.spec_hash,
             autoscaler=None if autoscaler and autoscaler.spec.recommends_only else autoscaler,
             may_add=has_scheduler or not for_job,  # workers must not use up the quota that a job's scheduler needs
         )
@@ -153,6 +157,11 @@ class WorkerGroupController(Controller[WorkerGroup]):
                 fix = f"set spec.cluster back to {owner.name}, and create another group for {group.spec.cluster}"
                 raise Blocked("ClusterChanged", f"workers cannot move between clusters: {fix}")
         return find_cluster(self._clusters, group, group.spec.cluster)
+
+    def _scheduler_address(self, cluster: Cluster) -> SchedulerAddress:
+        service = owned_child(self._services, scheduler_key(cluster.key), cluster)
+        in_force = address_in_force(cluster, self._workloads.scheduler_deployment(cluster), service)
+        return in_force or scheduler_address(cluster.key, cluster.spec.scheduler)
 
     def _awaits_scheduler(self, cluster: Cluster, group: WorkerGroup, policy: WorkerPolicy) -> bool:
         running = (each.spec.template.spec for each in self._workloads.deployments.under(group.uid))
@@ -210,9 +219,9 @@ class WorkerGroupController(Controller[WorkerGroup]):
     async def _keep_up(self, fleet: GroupFleet, report: Report, has_scheduler: bool) -> Result:
         """What a group needs besides its size: its children's metadata, stuck pods replaced, and its finalizer."""
         group, deployments = fleet.group, deployments_of(fleet.group, self._workloads)
-        children = [(deployments[pod.uid], pod.objects) for pod in report.pods if pod.uid in deployments]
+        children = [(deployments[pod.uid], pod) for pod in report.pods if pod.uid in deployments]
         next_batch = await fleet.workers.finish_pass(fleet.template, children)
-        pods = ((deployment, pod) for deployment, objects in children for pod in objects)
+        pods = ((deployment, each) for deployment, pod in children for each in pod.objects)
         next_stuck = await self._stuck_pods.replace(pods, fleet.policy.pending_timeout, partial(self.notify, group))
         # The finalizer is held only while there is something to drain, so that it is seldom in anyone's way.
         # The default group never has it: that comes straight back, and its old pods hand over to the new ones.

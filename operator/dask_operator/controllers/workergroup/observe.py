@@ -39,12 +39,12 @@ def observe_group(
                 problem=find_problem(deployment, live[0] if live else None, now),
             )
         )
-    foreign_ips: set[str] = set()
+    foreign: dict[str, Pod] = {}
     for other in workloads.pods.under(group.cluster_key):
         if other.uid in owned or other.finished:
             continue
         if other.metadata.labels.get(GROUP_LABEL) != group.name:
-            foreign_ips.update(() if other.spec.host_network else other.ips)
+            foreign.update((ip, other) for ip in other.own_ips if ip not in foreign or foreign[ip].deleting)
         elif _outlives_its_deployment(other, workloads):
             pods.append(_terminating(other, None))
     return FleetView(
@@ -52,7 +52,7 @@ def observe_group(
         count_is_ours=group.metadata.count_is_ours,
         pod_spec=policy.pod,
         pods=pods,
-        foreign_ips=foreign_ips,
+        foreign=foreign,
         is_default=group.is_default,
         max_surge=policy.max_surge,
         max_unavailable=policy.max_unavailable,

@@ -144,6 +144,8 @@ def _pod_reports(report: Report) -> list[PodReport]:
             return PodReport(pod.name, "Draining", f"{why or 'retiring'} ({pod.drain.cause})")
         if why and pod.running:
             return PodReport(pod.name, "Held", why)
+        if pod.silent:
+            return PodReport(pod.name, "Silent", "it has stopped sending heartbeats")
         if pod.running and not pod.joined and report.scheduler.snapshot:
             return PodReport(pod.name, "Starting", "no worker of its has joined")
         return None

@@ -4,7 +4,8 @@ import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from dask_autoscaler.model.objects import Deployment, Pod
+from dask_autoscaler.model.objects import Deployment
+from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.retirement.counts import most_per_pass
 from dask_autoscaler.runtime.concurrency import for_each
 from dask_autoscaler.runtime.queue import DONE, Result
@@ -12,6 +13,7 @@ from dask_operator.controllers.shared.base import Context
 from dask_operator.controllers.shared.children import keep_deployment, sync_metadata
 from dask_operator.controllers.shared.conditions import Blocked, writing_child
 from dask_operator.controllers.shared.workloads import Workloads
+from dask_operator.manifests.pins import pinned
 from dask_operator.manifests.workers import WorkerTemplate
 from dask_operator.options import Options
 
@@ -39,17 +41,18 @@ class GroupWorkers:
             with self._noting_refusal("spec.worker"):
                 await for_each([template.deployment(secrets.token_hex(5)) for _ in range(batch)], deployments.create)
 
-    async def finish_pass(self, template: WorkerTemplate, pods: Sequence[tuple[Deployment, Sequence[Pod]]]) -> Result:
+    async def finish_pass(self, template: WorkerTemplate, pods: Sequence[tuple[Deployment, WorkerPod]]) -> Result:
         """Adopt, and hand down labels and annotations. Returns when the next batch is due, if one is wanted."""
 
-        async def bring_in_step(entry: tuple[Deployment, Sequence[Pod]]) -> None:
-            deployment, objects = entry
+        async def bring_in_step(entry: tuple[Deployment, WorkerPod]) -> None:
+            deployment, pod = entry
             spec = template.group.spec.worker.spec
             await keep_deployment(
                 self._context.api, workloads.deployments, deployment, template.spec_hash, spec, wanted
             )
-            for pod in objects:
-                await sync_metadata(workloads.pods, pod, wanted, deployment.spec.selector.match_labels)
+            of_pod = pinned(wanted) if any(worker.runs_long_task for worker in pod.workers) else wanted
+            for each in pod.objects:
+                await sync_metadata(workloads.pods, each, of_pod, deployment.spec.selector.match_labels)
 
         workloads, wanted = self._workloads, template.metadata
         with self._noting_refusal("the workers' metadata"):

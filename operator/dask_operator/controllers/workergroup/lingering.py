@@ -1,0 +1,67 @@
+"""Takes a long grace period back from terminating pods that have no worker left to drain."""
+
+from collections.abc import Callable
+from typing import NoReturn
+
+from dask_autoscaler.kube.resources import PODS
+from dask_autoscaler.model.objects import Key, Pod
+from dask_autoscaler.model.placement import place_workers
+from dask_autoscaler.runtime.queue import DONE, Result, WorkQueue
+from dask_autoscaler.scheduler.monitor import Monitor
+from dask_operator.controllers.shared.base import Context
+from dask_operator.controllers.shared.workloads import Workloads
+from dask_operator.manifests.metadata import COMPONENT_LABEL, cluster_of
+from dask_operator.manifests.prestop import LONG_GRACE, USUAL_GRACE_PERIOD
+
+# A pod whose worker has gone is usually gone itself within this long, at no cost of a request.
+USUAL_EXIT = 5
+
+
+class LingeringPods:
+    """It goes by pods alone, since their group and their cluster may have been deleted."""
+
+    def __init__(self, context: Context, workloads: Workloads, monitor_of: Callable[[Key], Monitor | None]) -> None:
+        self._context, self._pods, self._monitor_of = context, workloads.pods, monitor_of
+        self._queue = WorkQueue("terminating pod", context.clock, at_once=2)
+        self._empty_since: dict[Key, float] = {}
+        self._pods.listen(self._on_pod)
+
+    async def run(self) -> NoReturn:
+        await self._queue.run(self._reconcile)
+
+    def _on_pod(self, pod: Pod) -> None:
+        if _has_long_grace(pod):
+            self._queue.add(pod.key, 1)
+
+    async def _reconcile(self, key: Key) -> Result:
+        pod, now = self._pods.get(key), self._context.clock()
+        since = self._empty_since.pop(key, now)
+        if pod is None or not _has_long_grace(pod):
+            return DONE
+        if self._may_have_a_worker(pod):
+            return Result(now + 1)
+        if now < since + USUAL_EXIT:
+            self._empty_since[key] = since
+            return Result(since + USUAL_EXIT)
+        body = {"preconditions": {"uid": pod.uid}, "gracePeriodSeconds": USUAL_GRACE_PERIOD - USUAL_EXIT}
+        await self._context.api.request("DELETE", PODS.path(*key), body)
+        return DONE
+
+    def _may_have_a_worker(self, pod: Pod) -> bool:
+        monitor = self._monitor_of(cluster_of(pod))
+        if monitor is None or monitor.view.snapshot is None:
+            schedulers = (
+                each
+                for each in self._pods.under(cluster_of(pod))
+                if each.metadata.labels.get(COMPONENT_LABEL) == "scheduler"
+            )
+            return any(each.running and not each.deleting for each in schedulers)
+        others = {ip: each for each in self._pods.under(cluster_of(pod)) if each.uid != pod.uid for ip in each.own_ips}
+        placement = place_workers(monitor.view.snapshot.workers, [pod], others)
+        return bool(placement.workers_in(pod)) or placement.might_hide_in(pod)
+
+
+def _has_long_grace(pod: Pod) -> bool:
+    """Only the pod's own: a longer one that somebody gave in deleting it is theirs."""
+    grace_period = pod.metadata.deletion_grace_period_seconds
+    return grace_period > USUAL_GRACE_PERIOD and pod.metadata.annotations.get(LONG_GRACE) == str(grace_period)
