@@ -1,6 +1,7 @@
 """The probe, in a real scheduler in this process. `test_contract.py` runs it in older ones."""
 
 import asyncio
+import math
 from contextlib import aclosing
 
 import anyio
@@ -16,6 +17,7 @@ from dask_autoscaler.scheduler.client import SchedulerClient
 from dask_autoscaler.scheduler.endpoint import Endpoint
 from dask_autoscaler.scheduler.probe.tally import MOST_COHORTS
 from dask_autoscaler.scheduler.probing import NAME
+from dask_autoscaler.sizing.graph import lay_out
 from harness.waiting import PATIENCE
 from tests.support.in_process import LOOPBACK, eventually
 
@@ -159,4 +161,4 @@ async def test_calls_of_one_function_are_told_apart_by_their_depth(scheduler, re
     last = client.compute(step([step(head, number) for number in range(20)]))
     await eventually(lambda: last.key in scheduler.tasks)
     stages = (await read()).stages
-    assert [(stage.tasks, stage.after) for stage in stages] == [(1, ()), (1, (0,)), (20, (1,)), (1, (2,))]
+    assert [block.width for block in lay_out(stages, [1] * len(stages), [math.inf] * len(stages))] == [1, 1, 20, 1]

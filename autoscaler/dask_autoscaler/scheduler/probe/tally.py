@@ -17,7 +17,7 @@ _MOST_RUNNING = 2000
 _SHARDS = 64
 _DURATIONS_AVERAGED = 20
 # Calls of one function are one group, however they depend on each other, so such a group is counted by depth. The last
-# level has all that lie deeper, or whose depth is not known.
+# level has all that lie deeper.
 _LAST_LEVEL = 32
 _PARENTS_SAMPLED = 10
 
@@ -50,6 +50,7 @@ class Tally:
 
     def clear(self) -> None:
         self.cohorts: dict[tuple[Any, ...], Cohort] = {}
+        self._levels: dict[Any, int] = {}
         self._shards: list[dict[Any, tuple[Cohort, str]]] = [{} for _ in range(_SHARDS)]
 
     def note(self, task: Any, seconds: float | None = None, now: float = 0) -> None:
@@ -75,6 +76,8 @@ class Tally:
                 self.task_seconds += seconds
             if not cohort.counts[before[1]] and not any(cohort.counts.values()):
                 del self.cohorts[cohort.key]
+            if not self.cohorts:
+                self._levels.clear()
 
     def cohort_of(self, key: Any) -> Cohort | None:
         mark = self._shards[hash(key) % _SHARDS].get(key)
@@ -92,14 +95,25 @@ class Tally:
         return [_describe(cohort, elapsed.get(cohort, []), places, shuffling, now) for cohort in cohorts]
 
     def _level_of(self, task: Any) -> int:
-        group = task.group
-        if group not in group.dependencies or not task.waiting_on:
+        """Along one line of parents. The scheduler may come to those later, so their levels are kept until then."""
+        group, key = task.group, task.key
+        if group not in group.dependencies:
             return 0
-        if len(self.cohorts) >= MOST_COHORTS / 2:
-            return _LAST_LEVEL
-        sample = itertools.islice(task.waiting_on, _PARENTS_SAMPLED)
-        parents = [self.cohort_of(each.key) for each in sample if each.group is group]
-        return min(max((each.level + 1 if each else _LAST_LEVEL for each in parents), default=0), _LAST_LEVEL)
+        path: list[Any] = []
+        while task and (level := self._known_level(task.key)) is None and len(path) < 2 * _LAST_LEVEL:
+            path.append(task.key)
+            parents = itertools.islice(task.dependencies, _PARENTS_SAMPLED)
+            task = next((each for each in parents if each.group is group and each.state != "memory"), None)
+        if level is None:
+            level, path = (_LAST_LEVEL, path[:_LAST_LEVEL]) if task else (-1, path)
+        for each in reversed(path):
+            level = self._levels[each] = min(level + 1, _LAST_LEVEL)
+        self._levels.pop(key, None)
+        return level if len(self.cohorts) < MOST_COHORTS / 2 else _LAST_LEVEL
+
+    def _known_level(self, key: Any) -> int | None:
+        cohort = self.cohort_of(key)
+        return cohort.level if cohort else self._levels.get(key)
 
     def _cohort_for(self, task: Any, level: int) -> Cohort:
         strict = not task.loose_restrictions
