@@ -3,6 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
+from dask_autoscaler.model.objects import instant
 from dask_autoscaler.model.placement import place_workers
 from dask_autoscaler.model.snapshot import Worker
 from tests.support.values import pod, pod_spec
@@ -45,3 +46,10 @@ def test_another_groups_worker_casts_no_doubt():
 def test_a_finished_pod_does_not_claim_its_reused_address():
     pods = [pod("old", "10.0.0.1", phase="Failed"), pod("new", "10.0.0.1")]
     assert list(place_workers([Worker("tcp://10.0.0.1:1")], pods).by_pod) == ["new"]
+
+
+def test_a_terminating_pod_does_not_claim_another_pods_worker_at_its_old_address():
+    stuck = pod("stuck", "10.0.0.1", pod_spec("dask", "worker", "--name", "stuck"))
+    stuck = replace(stuck, metadata=replace(stuck.metadata, deletion_timestamp=instant(0)))
+    assert place_workers([Worker("tcp://10.0.0.1:1", "other")], [stuck]).by_pod == {}
+    assert list(place_workers([Worker("tcp://10.0.0.1:1", "stuck")], [stuck]).by_pod) == ["stuck"]
