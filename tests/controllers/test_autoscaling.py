@@ -178,7 +178,7 @@ def test_what_was_learnt_of_pods_survives_a_restart_and_a_costly_holder_hands_ov
     operator.kill()
     space.patch("daskworkergroups", "gpu/status", {"status": {"startupSeconds": 77}})
     space.patch("daskautoscalers", "gpu", {"spec": {"mode": "Recommend", "optimizeFor": "Speed"}})
-    tasks = client.map(abs, range(3), resources={"GPU": 1})
+    tasks = client.map(hex, range(3), resources={"GPU": 1})  # never timed
     operator.start()
     assert space.wait_for_reason("would arrive, in 1m17s", "gpu")["desiredReplicas"] == len(tasks)
 

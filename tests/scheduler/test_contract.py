@@ -38,7 +38,9 @@ addresses = sorted(client.nthreads())
 results = [client.scatter(os.urandom(1000), workers=[address]) for address in addresses]
 task = client.submit(wait, sys.argv[2], workers=addresses[:1], allow_other_workers=True)
 hopeless = client.submit(abs, -1, resources={"GPU": 2})
-if sys.argv[3:]:
+while "stream" in sys.argv:
+    client.gather(client.map(time.sleep, [0.01] * 50, pure=False))
+if "shuffle" in sys.argv:
     import dask.array
     wait(sys.argv[2])
     with dask.config.set({"array.chunk-size": "64B"}):
@@ -150,3 +152,18 @@ async def test_a_drain_by_http_alone(start):
         idle.remove(chosen)
         assert await ask(client, Action.RETIRE, idle) == (set(idle), Transport.HTTP)
         await snapshot_when(client, lambda each: [(w.address, w.results) for w in each.workers] == [(busy, 3)])
+
+
+@pytest.mark.parametrize("transport", [Transport.RPC, Transport.HTTP])
+async def test_a_drain_while_tasks_keep_completing(start, tmp_path, transport):
+    (tmp_path / "opened").touch()
+    endpoint = start(WITH_API if transport is Transport.HTTP else {}, then=["stream"])
+    async with aclosing(SchedulerClient(endpoint)) as watcher:
+        await snapshot_when(watcher, lambda each: sum(worker.results for worker in each.workers) > 6)
+    reachable = replace(endpoint, rpc_port=free_port()) if transport is Transport.HTTP else endpoint
+    async with aclosing(SchedulerClient(reachable)) as client:
+        snapshots = [await client.snapshot(detailed=True) for _ in range(30)]
+        assert {(len(each.workers), each.transport) for each in snapshots} == {(3, transport)}
+        leaving = snapshots[0].workers[0].address
+        assert await ask(client, Action.RETIRE, [leaving]) == ({leaving}, transport)
+        await snapshot_when(client, lambda each: len(each.workers) == 2)

@@ -49,4 +49,4 @@ async def test_an_endless_reply_is_cut_off(respx_mock):
 
     respx_mock.get(f"{BASE}/json/identity.json").mock(side_effect=[httpx.Response(200, content=endless())])
     with pytest.raises(BadReply, match="over the limit"):
-        await API.identity()
+        await API.workers()

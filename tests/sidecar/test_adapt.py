@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+from random import Random
 
 import psutil
 import pytest
@@ -11,7 +12,7 @@ import yaml
 from harness import specs
 from harness.program import Service, complaint
 from harness.waiting import until
-from tests.support.work import finish, lost, scatter
+from tests.support.work import Churn, finish, lost, scatter
 
 EXAMPLE = specs.ROOT / "examples/sidecar.yaml"
 QUICK = ("--scale-down-delay=1", "--data-scale-down-delay=1")
@@ -190,3 +191,27 @@ def test_with_the_documented_hook_a_deleted_pod_hands_over(space, adapt):
     space.delete("pods", deleted)
     until("the pod to go", lambda: not space.find("pods", deleted))
     assert lost(client, results) == 0
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.soak) for seed in range(1, 6))])
+def test_churn_loses_nothing(space, adapt, tmp_path, seed):
+    chance = Random(seed)
+    wait = "while grep -qs ':2252 01 ' /proc/net/tcp /proc/net/tcp6; do sleep 1; done"
+    churn = Churn(start_dask(space, 2, lifecycle={"preStop": {"exec": {"command": ["sh", "-c", wait]}}}), tmp_path)
+    service = adapt("--minimum=1", "--maximum=2", *QUICK)
+    service.wait_until_ready()
+
+    def evict(most):
+        for pod in [each for each in worker_pods(space) if "deletionTimestamp" not in each["metadata"]][:most]:
+            space.evict(pod["metadata"]["name"])
+
+    steps = [
+        lambda: space.patch("deployments", "worker", {"spec": {"replicas": chance.randint(1, 2)}}),
+        lambda: space.kubectl("set", "env", "deployment/worker", f"REVISION={seed}"),
+        lambda: evict(1),
+        lambda: evict(9),
+        service.restart,
+    ]
+    churn.play(chance.sample(steps, len(steps)))
+    wait_for_size(space, 1)
+    assert churn.losses() == {"results": 0, "tasks run twice": 0}

@@ -66,3 +66,28 @@ def lost(client, futures):
 def finish(gate, tasks):
     gate.open()
     until("the tasks to end", lambda: all(task.done() for task in tasks))
+
+
+class Churn:
+    """Scattered results, and a round of short tasks during each thing that is done to the cluster."""
+
+    def __init__(self, client, directory):
+        self._client, self._gate = client, Gate(directory)
+        self._results, self._tasks = scatter(client), []
+        self._gate.open()
+
+    def play(self, steps):
+        start = self._gate.task()
+
+        def work(value):
+            start(value)
+            time.sleep(0.4)
+
+        for step in steps:
+            self._tasks += self._client.map(work, range(4), pure=False)
+            step()
+            until("the round to end", lambda: all(task.done() for task in self._tasks))
+
+    def losses(self):
+        results = lost(self._client, self._results + self._tasks)
+        return {"results": results, "tasks run twice": self._gate.starts - len(self._tasks)}

@@ -16,7 +16,7 @@ def departure_event(departure: Departure) -> Event:
         case Outcome.RETIRED:
             return Event("WorkerRetired", f"Retired {what}")
         case Outcome.NEVER_JOINED:
-            return Event("WorkerRemoved", f"Removed {what}: it had not joined")
+            return Event("WorkerRemoved", f"Removed {what}: no worker of its was connected")
         case Outcome.ALREADY_GONE:
             return Event("WorkerRemoved", f"Removed {what}: its workers had already gone")
         case Outcome.REFUSED:

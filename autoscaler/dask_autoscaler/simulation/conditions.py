@@ -18,6 +18,11 @@ class Conditions(Struct, frozen=True):
     # Whether pods have the preStop hook. Without it a worker stops as soon as its pod is deleted.
     hands_over: bool = True
     grace_period: float = 630.0
+    # Whether workers are given their Deployment's name with `--name`, and whether RPC is open.
+    named: bool = False
+    rpc: bool = True
+    # By how much the operator's own clock is ahead of the cluster's.
+    clock_skew: float = 0.0
     max_surge: int = 1
     max_unavailable: int = 0
     # The most by which a pod's status, a pass and a write can each be late.

@@ -2,17 +2,22 @@
 
 import heapq
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from dask_autoscaler.model.calls import Call
 from dask_autoscaler.model.snapshot import Exit
 from dask_autoscaler.simulation.conditions import Conditions
 from dask_autoscaler.simulation.loop import Timeline, sleep
 from dask_autoscaler.simulation.tasks import SimGroup, SimPrefix, SimShuffle, SimTask, SimWorker
 
 UNFINISHED = ("waiting", "queued", "processing")
+WORKER_TTL = 300.0
+# Long enough for any observer to have noticed a worker's arrival or its silence, and to have acted.
+_NOTICEABLE = 40.0
 
 
 class Loss(NamedTuple):
@@ -24,6 +29,10 @@ class Loss(NamedTuple):
     tasks: int
     results: int
     shuffle: bool
+    # Results whose other copies are all on workers that have long been hung.
+    stranded: int
+    # Whether a healthy worker had been there for long enough to take its results.
+    had_recipient: bool
 
 
 class SimDask:
@@ -34,7 +43,11 @@ class SimDask:
         self.unfinished: dict[SimTask, None] = {}
         self.shuffles: dict[SimShuffle, None] = {}
         self.losses: list[Loss] = []
+        # Each worker that hung, with the start and the end.
+        self.hangs: list[tuple[str, float, float]] = []
         self.exits: dict[str, Exit] = {}
+        # The name of each worker that was retired or expelled.
+        self.dismissed: set[str] = set()
         self.task_seconds = 0.0
         self.on_worker_change: Callable[[], None] = lambda: None
         self.on_transition: Callable[[SimTask], None] = lambda _: None
@@ -76,14 +89,36 @@ class SimDask:
         self._fill_threads()
         return worker
 
+    def hang(self, worker: SimWorker, seconds: float) -> None:
+        """It sends no heartbeat, ends no task, and neither sends nor takes a result."""
+
+        def wake() -> None:
+            worker.hung_since = math.inf
+            self._note(worker)
+
+        if not worker.hung:
+            now = worker.hung_since = self._timeline.now
+            self.hangs.append((worker.address, now, now + min(seconds, WORKER_TTL)))
+            ending = wake if seconds < WORKER_TTL else partial(self.remove, worker, "crashed")
+            self._timeline.after(min(seconds, WORKER_TTL), ending)
+            self.on_worker_change()
+
     def remove(self, worker: SimWorker, how: str) -> None:
         if self.workers.pop(worker.address, None) is None:
             return
+        if how in ("retired", "expelled"):
+            self.dismissed.add(worker.name)
         lost = [task for task in worker.results if len(task.holders) == 1]
         shuffling = self.takes_part_in_a_shuffle(worker)
         self.exits[worker.address] = Exit(len(worker.running) + len(worker.pinned), len(lost))
-        if lost or worker.running or shuffling:
-            self.losses.append(Loss(self._timeline.now, worker.address, how, len(worker.running), len(lost), shuffling))
+        now, long_ago = self._timeline.now, self._timeline.now - _NOTICEABLE
+        copied = (task.holders.keys() - {worker} for task in worker.results if len(task.holders) > 1)
+        stranded = sum(all(each.hung_since < long_ago for each in others) for others in copied)
+        if lost or stranded or worker.running or shuffling:
+            able = any(not (each.cordoned or each.hung) and each.joined_at < long_ago for each in self.workers.values())
+            self.losses.append(
+                Loss(now, worker.address, how, len(worker.running), len(lost), shuffling, stranded, able)
+            )
         for task in worker.results:
             del task.holders[worker]
         for task in (*lost, *worker.running, *worker.pinned):
@@ -95,34 +130,41 @@ class SimDask:
         self.on_exit(worker)
         self._fill_threads()
 
-    async def retire(self, worker: SimWorker, close: bool) -> bool:
-        """As `retire_workers` does: it copies results, ignores running tasks, and refuses if there is no recipient."""
+    async def retire(self, worker: SimWorker, close: bool, call: Call | None = None) -> bool:
+        """As `retire_workers` does: it copies results, ignores running tasks, and refuses if there is no recipient.
+
+        It picks the emptiest worker, hung or not, unless the probe does the copying for `call`.
+        """
         worker.cordoned = True
         self.on_worker_change()
-        while only_copies := [task for task in worker.results if self._is_only_copy(task)]:
-            if worker.address not in self.workers:
-                return False
-            if not (recipients := [each for each in self.workers.values() if not each.cordoned]):
+        preferred, silent = (call.recipients, call.silent) if call and call.recipients else ((), ())
+        while worker.address in self.workers:
+            able = [each for each in self.workers.values() if not each.cordoned]
+            steered = [each for each in able if each.address in preferred]
+            if not (only_copies := [task for task in worker.results if _is_only_copy(task, silent if steered else ())]):
+                if close:
+                    self.remove(worker, "retired")
+                return True
+            if not able:
                 worker.cordoned = False
                 self.on_worker_change()
                 self._fill_threads()
                 return False
-            await sleep(0.05 + sum(task.nbytes for task in only_copies) / self._conditions.bytes_per_second)
-            for task in only_copies:
-                recipient = min(recipients, key=lambda each: each.held_bytes)
-                if worker in task.holders and recipient.address in self.workers:
-                    self._store(task, recipient)
-        if worker.address not in self.workers:
-            return False
-        if close:
-            self.remove(worker, "retired")
-        return True
+            await self._copy(only_copies, worker, steered or able)
+        return False
+
+    async def _copy(self, tasks: Sequence[SimTask], source: SimWorker, recipients: Sequence[SimWorker]) -> None:
+        await sleep(0.05 + sum(task.nbytes for task in tasks) / self._conditions.bytes_per_second)
+        for task in tasks:
+            recipient = min(recipients, key=lambda each: each.held_bytes)
+            if source.hung or recipient.hung:
+                await sleep(3)
+                return
+            if source in task.holders and recipient.address in self.workers:
+                self._store(task, recipient)
 
     def takes_part_in_a_shuffle(self, worker: SimWorker) -> bool:
         return any(worker in shuffle.participants for shuffle in self.shuffles)
-
-    def _is_only_copy(self, task: SimTask) -> bool:
-        return all(holder.cordoned for holder in task.holders)
 
     def _schedule(self, task: SimTask) -> None:
         """Also whatever it needs that has been lost or released."""
@@ -178,6 +220,9 @@ class SimDask:
     def _finish(self, task: SimTask, worker: SimWorker) -> None:
         if task not in worker.running:
             return
+        if worker.hung:
+            self._timeline.after(5, partial(self._finish, task, worker))
+            return
         del worker.running[task]
         seconds, average = task.seconds or 0, task.prefix.duration_average
         task.prefix.duration_average = seconds if average < 0 else (seconds + average) / 2
@@ -222,6 +267,10 @@ class SimDask:
     def _note(self, worker: SimWorker) -> None:
         past, now = worker.past, self._timeline.now
         past.append((now, len(worker.running), len(worker.results), worker.held_bytes))
-        while past[1][0] < now - self._conditions.heartbeat_interval:
+        while past[1][0] < min(now, worker.hung_since) - self._conditions.heartbeat_interval:
             past.popleft()
         self.on_worker_change()
+
+
+def _is_only_copy(task: SimTask, silent: Sequence[str]) -> bool:
+    return all(holder.cordoned or holder.address in silent for holder in task.holders)

@@ -4,6 +4,7 @@ from random import Random
 
 from dask_autoscaler.model.policy import DrainPolicy, SizingPolicy
 from dask_autoscaler.simulation.conditions import Conditions
+from dask_autoscaler.simulation.dask import WORKER_TTL
 from dask_autoscaler.simulation.judge import Judge
 from dask_autoscaler.simulation.tasks import SimTask
 from dask_autoscaler.simulation.world import START, World
@@ -26,6 +27,9 @@ class SeededHistory:
             heartbeat_interval=chance.choice([0.5, 2]),
             hands_over=chance.random() < 0.7,
             grace_period=timeout + 30,
+            named=chance.random() < 0.5,
+            rpc=chance.random() < 0.9,
+            clock_skew=chance.choice([0, 0, 25, -25]),
             max_surge=surge,
             max_unavailable=unavailable,
             watch_lag=chance.choice([0, 1]),
@@ -52,6 +56,8 @@ class SeededHistory:
             self._edit: 1,
             self._evict: 2,
             self._crash_worker: 0.5,
+            self._hang_worker: 0.7,
+            self._stop_container: 0.5,
             self._kill_operator: 1,
             self._cut_off_scheduler: 0.5,
         }
@@ -62,7 +68,7 @@ class SeededHistory:
             self.judge.review_requests()
             world.timeline.run(chance.choice([0.1, 1, 4, 12, 35]) * chance.random())
             self.judge.review_requests()
-        world.timeline.run(chance.choice([0, 30]))
+        world.timeline.run(chance.choice([0, 30, 100]))
         self._release()
         self.active_seconds = world.timeline.now - START
         world.timeline.run(_SETTLING_TIME)
@@ -77,8 +83,9 @@ class SeededHistory:
         return f"submit {number} tasks of {seconds}s and {nbytes} bytes, {'kept' if kept else 'not kept'}"
 
     def _scatter(self) -> str:
-        dask, nbytes = self.world.dask, self._chance.choice([1000, 30_000_000, 400_000_000])
-        workers = [worker for worker in dask.workers.values() if not worker.cordoned and self._chance.random() < 0.7]
+        dask, nbytes = self.world.dask, self._chance.choice([1000, 30_000_000, 400_000_000, 800_000_000])
+        workers = [worker for worker in dask.workers.values() if not (worker.cordoned or worker.hung)]
+        workers = [worker for worker in workers if self._chance.random() < 0.7]
         self._held += [dask.scatter(worker, nbytes // 2) for worker in workers for _ in range(2)]
         return f"scatter {nbytes} bytes to {[worker.address for worker in workers]}"
 
@@ -111,7 +118,7 @@ class SeededHistory:
         pods = self.world.kubernetes.pods
         chosen = self._chance.sample(pods, min(len(pods), self._chance.choice([1, 1, 2, 9])))
         for pod in chosen:
-            self.world.kubernetes.evict(pod)
+            self.world.kubernetes.evict(pod, stuck=self.world.conditions.named and self._chance.random() < 0.3)
         return f"evict {[pod.ip for pod in chosen]}"
 
     def _crash_worker(self) -> str:
@@ -120,6 +127,20 @@ class SeededHistory:
         for worker in chosen:
             self.world.dask.remove(worker, "crashed")
         return f"crash {[worker.address for worker in chosen]}"
+
+    def _hang_worker(self) -> str:
+        workers, seconds = list(self.world.dask.workers.values()), self._chance.choice([25, 90, WORKER_TTL])
+        chosen = self._chance.sample(workers, min(len(workers), 1))
+        for worker in chosen:
+            self.world.dask.hang(worker, seconds)
+        return f"hang {[worker.address for worker in chosen]} for {seconds}s"
+
+    def _stop_container(self) -> str:
+        pods = self.world.kubernetes.pods
+        chosen = self._chance.sample(pods, min(len(pods), 1))
+        for pod in chosen:
+            self.world.kubernetes.stop_container(pod)
+        return f"the kubelet stops {[pod.ip for pod in chosen]}"
 
     def _kill_operator(self) -> str:
         self.world.kill_operator(down_for := self._chance.choice([1, 15]))

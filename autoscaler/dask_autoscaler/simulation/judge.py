@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from dask_autoscaler.model.departure import Outcome
 from dask_autoscaler.simulation.dask import Loss
-from dask_autoscaler.simulation.kubernetes import SimPod
+from dask_autoscaler.simulation.kubernetes import PROBE_GRACE_PERIOD, STRANGER, SimPod
 from dask_autoscaler.simulation.world import START, World
 
 _LIFO_AFTER = 30.0
@@ -61,8 +61,10 @@ class Judge:
     def verdict(self) -> list[str]:
         """Call once the cluster has had time to settle."""
         pods = {address: pod for pod in self._world.kubernetes.every_pod for address in pod.addresses}
-        losses = [(loss, pods[loss.address]) for loss in self._world.dask.losses if loss.how != "crashed"]
+        ours = (loss for loss in self._world.dask.losses if loss.address in pods)
+        losses = [(loss, pods[loss.address]) for loss in ours if loss.how != "crashed"]
         return [
+            *(["another group's worker was retired"] if STRANGER in self._world.dask.dismissed else []),
             *(f"{loss.at - START:.2f}: nothing excuses {loss}" for loss, pod in losses if not self._excuses(loss, pod)),
             *self._false_reports(losses),
             *self._unmet_goals(),
@@ -71,26 +73,54 @@ class Judge:
     def _excuses(self, loss: Loss, pod: SimPod) -> bool:
         world = self._world
         assert world.assignment.drain
-        if pod.terminating_since is not None and (pod.evicted or loss.at > pod.terminating_since + 1):
-            # Kubernetes set the time, and two thirds of it at least are for tasks.
-            in_time = loss.at < pod.terminating_since - 1 + world.conditions.grace_period * 2 / 3
-            if not (world.conditions.hands_over and in_time):
-                return True
+        if not (loss.tasks or loss.results or loss.shuffle or loss.had_recipient):
+            return True
+        if any(at <= loss.at <= at + PROBE_GRACE_PERIOD + 1 for at in pod.stopped_at):
+            return True  # the hook's own work, with 30 s for it
+        since = pod.terminating_since
+        if since is not None and (pod.evicted or loss.at > since + 1) and self._excuses_eviction(loss, since):
+            return True
         decided_at = loss.at if pod.terminating_since is None else pod.terminating_since
         slack = world.conditions.write_delay * 2 + 0.1  # a removal may be on its way when its request ends
         standing = [each for each in self._requests if each.since <= decided_at <= each.until + slack]
         overdue = any(decided_at >= request.since + world.assignment.drain.timeout for request in standing)
         blind = any(start + _LIFO_AFTER <= decided_at <= end + slack + 2 for start, end in world.scheduler.outages)
-        return overdue or (blind and bool(standing))
+        # Without RPC there is no cordon, so a task may start just as its worker is retired.
+        uncordoned = not world.conditions.rpc and not loss.results and loss.how == "retired"
+        return overdue or uncordoned or (blind and bool(standing))
+
+    def _excuses_eviction(self, loss: Loss, since: float) -> bool:
+        """Kubernetes set the time. Two thirds of it at least are for tasks, and the rest is enough for results."""
+        world, conditions = self._world, self._world.conditions
+        # A worker that was known to be hung is no excuse for another's loss.
+        hangs = [(start, end) for each, start, end in world.dask.hangs if each == loss.address or start > since - 20]
+        troubles = [*world.downtimes, *world.scheduler.outages, *hangs]
+        troubled = any(start <= loss.at and since <= end for start, end in troubles) and loss.at > since + 1
+        if troubled or not conditions.hands_over or not conditions.rpc:
+            return True
+        if loss.at < since - 2 + conditions.grace_period * 2 / 3:
+            return False
+        return not (loss.results or loss.stranded) or not loss.had_recipient or conditions.write_failures > 0
 
     def _false_reports(self, losses: Sequence[tuple[Loss, SimPod]]) -> Iterator[str]:
         for at, departure in self._world.journal.departures:
             names = {each.name for each in departure.pod.objects}
             named = departure.pod.addresses
-            in_pod = (loss for loss, pod in losses if pod.shown.name in names and loss.at <= at + 1)
-            lost = [loss for loss in in_pod if loss.address in named or not named]
+            ours = ((loss, pod) for loss, pod in losses if named or not pod.stopped_at)
+            in_pod = (loss for loss, pod in ours if pod.shown.name in names and loss.at <= at + 1)
+            lost = [loss for loss in in_pod if (loss.address in named or not named) and (loss.tasks or loss.results)]
             if lost and departure.outcome in (Outcome.RETIRED, Outcome.NEVER_JOINED):
                 yield f"{at - START:.2f}: {departure.pod.name} was reported as {departure.outcome}, despite {lost}"
+            if (
+                self._world.conditions.rpc
+                and departure.outcome is Outcome.LOST
+                and not lost
+                and not self._lost_anything(named)
+            ):
+                yield f"{at - START:.2f}: {departure.pod.name} was reported as lost, and lost nothing"
+
+    def _lost_anything(self, addresses: Sequence[str]) -> bool:
+        return any(loss.address in addresses for loss in self._world.dask.losses)
 
     def _unmet_goals(self) -> Iterator[str]:
         world, kubernetes = self._world, self._world.kubernetes

@@ -26,11 +26,15 @@ from dask_autoscaler.model.objects import (
 from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.simulation.conditions import Conditions
 from dask_autoscaler.simulation.dask import SimDask
+from dask_autoscaler.simulation.hook import hand_over
 from dask_autoscaler.simulation.loop import Timeline, sleep
 from dask_autoscaler.simulation.tasks import SimWorker
 
 # A container runs for this share of the start-up time before its worker joins.
 _JOINING_SHARE = 0.15
+_STUCK_FOR = 60.0
+PROBE_GRACE_PERIOD = 30.0
+STRANGER = "another-groups-worker"
 
 
 class WriteFailed(Exception):
@@ -49,6 +53,10 @@ class SimPod:
     addresses: list[str] = field(default_factory=list)
     terminating_since: float | None = None
     evicted: bool = False
+    # Whether it stays in Terminating for a while after its container has ended, and its address is given away.
+    stuck: bool = False
+    # When the kubelet stopped its container by itself.
+    stopped_at: list[float] = field(default_factory=list)
 
     @property
     def ip(self) -> str:
@@ -75,6 +83,7 @@ class SimKubernetes(DrainedFleet):
         self.every_pod: list[SimPod] = []
         self.on_change: Callable[[], None] = lambda: None
         self._timeline, self._conditions, self._dask, self._chance = timeline, conditions, dask, chance
+        self.is_claimed: Callable[[str], bool] = lambda _: False
         flags = f"--nthreads={conditions.threads}", f"--memory-limit={conditions.memory}"
         self._spec = PodSpec((Container(name="worker", args=("dask", "worker", *flags)),))
         self._numbers = itertools.count()
@@ -95,9 +104,15 @@ class SimKubernetes(DrainedFleet):
         self.revision, self.generation = revision, self.generation + 1
         self.on_change()
 
-    def evict(self, pod: SimPod) -> None:
+    def stop_container(self, pod: SimPod) -> None:
+        """As after a failed probe: the pod shows no sign of it."""
+        if pod.worker and pod.terminating_since is None:
+            pod.stopped_at.append(self._timeline.now)
+            self._stop_worker(pod.worker, PROBE_GRACE_PERIOD)
+
+    def evict(self, pod: SimPod, stuck: bool = False) -> None:
         if pod.terminating_since is None:
-            pod.evicted = True
+            pod.evicted, pod.stuck = True, stuck
             self._terminate(pod)
             self._start_pod(pod.deployment)
 
@@ -184,7 +199,10 @@ class SimKubernetes(DrainedFleet):
     def _start_pod(self, deployment: SimDeployment) -> None:
         number, now, conditions = next(self._numbers), self._timeline.now, self._conditions
         metadata = Metadata(f"pod-{number}", uid=f"pod-{number}", creation_timestamp=instant(now))
-        pod = SimPod(deployment, number, now // 1, Pod(metadata=metadata, spec=self._spec))
+        (container,) = self._spec.containers
+        name = ("--name", deployment.name) if conditions.named else ()
+        spec = PodSpec((replace(container, args=(*container.args, *name)),))
+        pod = SimPod(deployment, number, now // 1, Pod(metadata=metadata, spec=spec))
         self.pods.append(pod)
         self.every_pod.append(pod)
         startup = conditions.startup * (1 + conditions.startup_spread * self._chance.uniform(-1, 1))
@@ -214,23 +232,35 @@ class SimKubernetes(DrainedFleet):
         pod.terminating_since, deadline = now, instant(now + grace_period)
         metadata = replace(pod.shown.metadata, deletion_timestamp=deadline, deletion_grace_period_seconds=grace_period)
         pod.shown = replace(pod.shown, metadata=metadata)
-        if pod.worker and self._conditions.hands_over:
-            self._timeline.after(grace_period, partial(self._stop, pod, "killed"))
+        if pod.worker:
+            self._stop_worker(pod.worker, grace_period)
         else:
-            self._stop(pod, "stopped")
+            self._forget(pod)
         self.on_change()
 
-    def _stop(self, pod: SimPod, how: str) -> None:
-        if pod.worker:
-            self._dask.remove(pod.worker, how)
-        elif pod in self.pods:
-            self.pods.remove(pod)
-            self.on_change()
+    def _stop_worker(self, worker: SimWorker, grace_period: float) -> None:
+        if self._conditions.hands_over:
+            self._timeline.spawn(hand_over(self._timeline, self._dask, worker, grace_period, self.is_claimed))
+            self._timeline.after(grace_period, partial(self._dask.remove, worker, "killed"))
+        else:
+            self._dask.remove(worker, "stopped")
+
+    def _forget(self, pod: SimPod) -> None:
+        self.pods.remove(pod)
+        self.on_change()
 
     def _on_worker_exit(self, worker: SimWorker) -> None:
+        if worker.name == STRANGER:
+            return
         pod = next(pod for pod in self.pods if pod.worker is worker)
         pod.worker = None
         if pod.terminating_since is None:
             self._timeline.after(self._conditions.restart_delay, partial(self._join, pod))
         else:
-            self._timeline.after(1, partial(self._stop, pod, "stopped"))
+            self._timeline.after(_STUCK_FOR if pod.stuck else 1, partial(self._forget, pod))
+            if pod.stuck:
+                self._timeline.after(5, partial(self._give_address_away, pod))
+
+    def _give_address_away(self, pod: SimPod) -> None:
+        stranger = self._dask.join(f"tcp://{pod.ip}:50000", STRANGER)
+        self._timeline.after(_STUCK_FOR, partial(self._dask.remove, stranger, "crashed"))

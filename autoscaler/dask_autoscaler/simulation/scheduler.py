@@ -7,8 +7,9 @@ from functools import partial
 from msgspec.structs import replace
 
 from dask_autoscaler.model.calls import Action, Call, Interest, Reply
+from dask_autoscaler.model.clock import Clock
 from dask_autoscaler.model.load import Load
-from dask_autoscaler.model.snapshot import Outage, SchedulerView, Snapshot, Worker
+from dask_autoscaler.model.snapshot import Outage, SchedulerView, Snapshot, Transport, Worker
 from dask_autoscaler.simulation.conditions import Conditions
 from dask_autoscaler.simulation.dask import SimDask
 from dask_autoscaler.simulation.load import SimProbe
@@ -24,7 +25,8 @@ _IDLE_PROCESS_BYTES = 80_000_000
 class SimScheduler:
     """It polls only after something has changed, which shows the engine the same as polling all the time."""
 
-    def __init__(self, timeline: Timeline, conditions: Conditions, dask: SimDask) -> None:
+    def __init__(self, timeline: Timeline, conditions: Conditions, dask: SimDask, clock: Clock) -> None:
+        self._clock = clock
         self.view = SchedulerView()
         self.wake: Callable[[], None] = lambda: None
         # Each stretch of time in which the scheduler could not be reached.
@@ -38,6 +40,9 @@ class SimScheduler:
     @property
     def reachable(self) -> bool:
         return not self.outages or self.outages[-1][1] <= self._timeline.now
+
+    def claims(self, address: str) -> bool:
+        return self._conditions.rpc and self.reachable and address in self._probe.interest.draining
 
     def cut_off(self, seconds: float) -> None:
         """Workers and clients go on as before."""
@@ -65,7 +70,9 @@ class SimScheduler:
     def start(self, call: Call, on_end: Callable[[Reply], None]) -> None:
         wake, accepted = self.wake, set[str]()
         workers = [self._dask.workers[each] for each in call.addresses if each in self._dask.workers]
-        unfinished = len(workers)
+        if call.action is Action.CHOOSE:
+            workers = sorted(self._dask.workers.values(), key=_closing_order)[: call.count]
+        unfinished, transport = len(workers), Transport.RPC if self._conditions.rpc else Transport.HTTP
 
         def end(reply: Reply) -> None:
             on_end(reply)
@@ -75,10 +82,12 @@ class SimScheduler:
             nonlocal unfinished
             if call.action is Action.EXPEL:
                 self._dask.remove(worker, "expelled")
-            elif await self._dask.retire(worker, close=call.action is Action.RETIRE):
+            elif await self._dask.retire(
+                worker, call.action is not Action.CORDON, call if self._conditions.rpc else None
+            ):
                 accepted.add(worker.address)
             if not (unfinished := unfinished - 1):
-                self._timeline.after(_LATENCY, partial(end, Reply(call, frozenset(accepted))))
+                self._timeline.after(_LATENCY, partial(end, Reply(call, frozenset(accepted), transport)))
 
         if not self.reachable or not workers:
             end(Reply(call, frozenset()) if self.reachable else Reply(call, error="unreachable"))
@@ -104,31 +113,36 @@ class SimScheduler:
         self._take_snapshot(detailed=False)
         if _gist(before) != _gist(self.view):
             self.wake()
-        if self.view.outage or self._timeline.now < self._changed_at + self._conditions.heartbeat_interval:
+        stale = self._timeline.now < self._changed_at + self._conditions.heartbeat_interval
+        if self.view.outage or stale or any(worker.hung for worker in self._dask.workers.values()):
             self._poll_within(POLL_INTERVAL)
 
     def _take_snapshot(self, detailed: bool) -> None:
-        now, before = self._timeline.now, self.view.snapshot
+        now, before, rpc = self._clock(), self.view.snapshot, self._conditions.rpc
         if not self.reachable:
             self.view = SchedulerView(outage=self.view.outage or Outage(now, "unreachable"))
             return
         workers = self._dask.workers.values()
         unprotected = (each for each in workers if detailed and not self._dask.takes_part_in_a_shuffle(each))
-        ranked = sorted(unprotected, key=lambda each: (bool(each.running), each.held_bytes))
+        ranked = sorted(unprotected, key=_closing_order)
         snapshot = Snapshot(
             taken_at=now,
-            workers=tuple(self._as_reported(worker, detailed) for worker in workers),
+            workers=tuple(self._as_reported(worker, detailed and rpc) for worker in workers),
             busy=bool(self._dask.unfinished),
             detailed=detailed,
-            ranking=tuple(worker.address for worker in ranked) if detailed else None,
-            exits=dict(self._dask.exits) if detailed else {},
+            ranking=tuple(worker.address for worker in ranked) if detailed and rpc else None,
+            transport=Transport.RPC if rpc else Transport.HTTP,
+            can_cordon=rpc,
+            exits=dict(self._dask.exits) if detailed and rpc else {},
         )
         self.view = SchedulerView(snapshot.following(before), None, self.view.load)
         if before is None:
             self._probe.report_within()
 
     def _as_reported(self, worker: SimWorker, detailed: bool) -> Worker:
-        conditions, now = self._conditions, self._timeline.now
+        conditions, now = self._conditions, min(self._timeline.now, worker.hung_since)
+        if not conditions.rpc and any(each.running for each in self._dask.workers.values()):
+            return Worker(worker.address, worker.name, running=1, results=1, described=False)
         heartbeat = now - (now - worker.joined_at) % conditions.heartbeat_interval
         _, running, results, held = next(
             (each for each in reversed(worker.past) if each[0] <= heartbeat), worker.past[0]
@@ -151,6 +165,10 @@ class SimScheduler:
         if self._probe.interest.load and self.view.snapshot and load != self.view.load:
             self.view = replace(self.view, load=load)
             self.wake()
+
+
+def _closing_order(worker: SimWorker) -> tuple[bool, int]:
+    return bool(worker.running), worker.held_bytes
 
 
 def _gist(view: SchedulerView) -> object:

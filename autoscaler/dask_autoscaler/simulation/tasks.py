@@ -71,6 +71,7 @@ class SimWorker:
     name: str
     joined_at: float
     cordoned: bool = False
+    hung_since: float = math.inf
     running: dict[SimTask, None] = field(default_factory=dict)
     # Ready tasks that only this worker may run.
     pinned: deque[SimTask] = field(default_factory=deque)
@@ -78,3 +79,7 @@ class SimWorker:
     held_bytes: int = 0
     # The time of each change, with the running tasks, results and bytes from then on. Heartbeats are read from it.
     past: deque[tuple[float, int, int, int]] = field(default_factory=lambda: deque([(-math.inf, 0, 0, 0)]))
+
+    @property
+    def hung(self) -> bool:
+        return self.hung_since < math.inf

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from dask_autoscaler.engine.engine import Engine
 from dask_autoscaler.engine.values import Assignment, Autoscaling, Report
-from dask_autoscaler.model.clock import Clock
+from dask_autoscaler.model.clock import Clock, ServerClock
 from dask_autoscaler.model.departure import Departure
 from dask_autoscaler.model.event import Event
 from dask_autoscaler.model.policy import DrainPolicy, SizingPolicy
@@ -58,7 +58,10 @@ class World:
         self.timeline = Timeline(START)
         self.dask = SimDask(self.timeline, conditions)
         self.kubernetes = SimKubernetes(self.timeline, conditions, self.dask, self.chance)
-        self.scheduler = SimScheduler(self.timeline, conditions, self.dask)
+        self._clock = ServerClock(lambda: self.timeline.now + conditions.clock_skew)
+        self._clock.note_reply(START, self._clock.own())
+        self.scheduler = SimScheduler(self.timeline, conditions, self.dask, self._clock)
+        self.kubernetes.is_claimed = lambda address: self._engine is not None and self.scheduler.claims(address)
         self.journal = Journal(self.timeline.clock)
         self.assignment = Assignment("workers", drain or DrainPolicy())
         self.report: Report | None = None
@@ -85,9 +88,7 @@ class World:
 
     def _start_operator(self) -> None:
         current = self._reported_generation == self.kubernetes.generation
-        self._engine = Engine(
-            self.scheduler, self.timeline.clock, self.report.request if self.report and current else None
-        )
+        self._engine = Engine(self.scheduler, self._clock, self.report.request if self.report and current else None)
         self._due, self._failures = math.inf, 0
         self.scheduler.reconnect(self._wake)
         self._wake()
@@ -108,7 +109,7 @@ class World:
         try:
             self.report = await engine.run_pass(self.kubernetes, self.assignment, self.journal)
             self._reported_generation, self._failures = generation, 0
-            after = self.report.requeue_at - self.timeline.now
+            after = self.report.requeue_at - self._clock()
         except WriteFailed:
             after = min(_FIRST_BACKOFF * 2**self._failures, _LONGEST_BACKOFF)
             self._failures += 1

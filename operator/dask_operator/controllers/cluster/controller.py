@@ -112,7 +112,7 @@ class ClusterController(Controller[Cluster]):
         """The trial starts only once the scheduler could go, since that may take hours, and a trial takes up room."""
         immediate = cluster.spec.scheduler.update_policy == "Immediate"
         delay = "" if immediate else self._reason_to_keep_scheduler(cluster, monitor, now)
-        if immediate or self._activities[cluster.key].replaceable_since or self._trials.pod_of(cluster):
+        if not delay or self._trials.pod_of(cluster):
             obstacle = await self._trials.obstacle(cluster, insist=immediate)
             if obstacle and not (delay and obstacle.reason == "SchedulerUpdatePending"):
                 return obstacle
