@@ -17,7 +17,7 @@ def pod_of(space, client, address):
 
 def freeze(space, client, address):
     client.run(lambda: threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGSTOP)).start(), workers=[address])
-    space.wait_for("daskworkergroups", "c-default", "Degraded", True, saying="stopped sending heartbeats")
+    space.wait_for("daskworkergroups", "c-default", "PodsHealthy", False, "WorkerSilent")
 
 
 def test_an_evicted_last_holder_gets_a_recipient_though_the_autoscaler_wants_no_pod(space):
@@ -125,7 +125,7 @@ def test_the_service_keeps_its_port_until_the_scheduler_is_replaced(space):
     waiting, before = client.submit(abs, -1), ports()
     until("the task to wait", lambda: client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)))
     space.edit(scheduler=specs.scheduler("--port=9000"))
-    space.wait_for("daskclusters", "c", "Progressing", True, saying="scheduler")
+    space.wait_for("daskclusters", "c", "UpToDate", False, "SchedulerUpdatePending")
     stays("the ports", lambda: ports() == before, seconds=2)
     client.cancel(waiting)
     until("the new port", lambda: 9000 in ports())

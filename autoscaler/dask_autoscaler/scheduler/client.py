@@ -149,8 +149,16 @@ class SchedulerClient:
         return Reply(call, frozenset(call.addresses))
 
     async def _retire_by_http(self, call: Call, choice: Sequence[str] | int) -> Reply:
-        await self._http().require_api()
-        return Reply(call, await self._http().retire(choice, CALL_TIMEOUT), Transport.HTTP)
+        http = self._http()
+        await http.require_api()
+        try:
+            retired = await http.retire(choice, CALL_TIMEOUT)
+        except Unsupported:
+            # A scheduler of early 2024 retires a worker that has just completed a task, and then fails to say so.
+            retired = frozenset(call.addresses).difference(worker.address for worker in await http.workers())
+            if not retired:
+                raise
+        return Reply(call, retired, Transport.HTTP)
 
     async def _retire_by_rpc(self, call: Call, **options: bool) -> Reply:
         async with aclosing(Rpc(self._endpoint, CALL_TIMEOUT)) as rpc:
