@@ -17,7 +17,7 @@ from dask_autoscaler.simulation.tasks import SimGroup, SimPrefix, SimShuffle, Si
 UNFINISHED = ("waiting", "queued", "processing")
 WORKER_TTL = 300.0
 # Long enough for any observer to have noticed a worker's arrival or its silence, and to have acted.
-_NOTICEABLE = 40.0
+NOTICEABLE = 40.0
 
 
 class Loss(NamedTuple):
@@ -45,6 +45,7 @@ class SimDask:
         self.losses: list[Loss] = []
         # Each worker that hung, with the start and the end.
         self.hangs: list[tuple[str, float, float]] = []
+        self.crashes: list[float] = []
         self.exits: dict[str, Exit] = {}
         # The name of each worker that was retired or expelled.
         self.dismissed: set[str] = set()
@@ -108,17 +109,18 @@ class SimDask:
             return
         if how in ("retired", "expelled"):
             self.dismissed.add(worker.name)
+        elif how == "crashed":
+            self.crashes.append(self._timeline.now)
         lost = [task for task in worker.results if len(task.holders) == 1]
         shuffling = self.takes_part_in_a_shuffle(worker)
         self.exits[worker.address] = Exit(len(worker.running) + len(worker.pinned), len(lost))
-        now, long_ago = self._timeline.now, self._timeline.now - _NOTICEABLE
+        now, long_ago = self._timeline.now, self._timeline.now - NOTICEABLE
         copied = (task.holders.keys() - {worker} for task in worker.results if len(task.holders) > 1)
         stranded = sum(all(each.hung_since < long_ago for each in others) for others in copied)
-        if lost or stranded or worker.running or shuffling:
+        begun = sum(task.started_at < worker.hung_since for task in worker.running)  # a hung worker begins none
+        if lost or stranded or begun or shuffling:
             able = any(not (each.cordoned or each.hung) and each.joined_at < long_ago for each in self.workers.values())
-            self.losses.append(
-                Loss(now, worker.address, how, len(worker.running), len(lost), shuffling, stranded, able)
-            )
+            self.losses.append(Loss(now, worker.address, how, begun, len(lost), shuffling, stranded, able))
         for task in worker.results:
             del task.holders[worker]
         for task in (*lost, *worker.running, *worker.pinned):

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from dask_autoscaler.model.departure import Outcome
-from dask_autoscaler.simulation.dask import Loss
+from dask_autoscaler.model.departure import Departure, Dropped, Outcome
+from dask_autoscaler.simulation.dask import NOTICEABLE, Loss
 from dask_autoscaler.simulation.kubernetes import PROBE_GRACE_PERIOD, STRANGER, SimPod
 from dask_autoscaler.simulation.world import START, World
 
@@ -29,9 +29,12 @@ class Judge:
     def __init__(self, world: World) -> None:
         self._world = world
         self._requests: list[_Request] = []
+        # Each count that the user set, and when.
+        self._counts: list[tuple[float, int]] = []
 
     def note_count(self, replicas: int) -> None:
         now, pods = self._world.timeline.now, len(self._world.kubernetes.deployments)
+        self._counts.append((now, replicas))
         autoscaling = self._world.assignment.autoscaling
         allowed = min(replicas, autoscaling.policy.maximum) if autoscaling else replicas
         for request in self._requests:
@@ -100,7 +103,19 @@ class Judge:
             return True
         if loss.at < since - 2 + conditions.grace_period * 2 / 3:
             return False
-        return not (loss.results or loss.stranded) or not loss.had_recipient or conditions.write_failures > 0
+        savable = loss.had_recipient or self._could_have_had_recipient(loss, since)
+        return not (loss.results or loss.stranded) or not savable or conditions.write_failures > 0
+
+    def _could_have_had_recipient(self, loss: Loss, since: float) -> bool:
+        """Whether there was time for a new pod, the user allowed one, and nothing befell it."""
+        world, conditions = self._world, self._world.conditions
+        needed = conditions.startup * (1 + conditions.startup_spread) + NOTICEABLE + 3 * conditions.write_delay
+        in_force = [count for at, count in self._counts if at <= since][-1:]
+        later = [count for at, count in self._counts if since < at <= loss.at]
+        pods = world.kubernetes.every_pod
+        evictions = (pod.terminating_since for pod in pods if pod.evicted and pod.terminating_since)
+        mishaps = (*evictions, *(at for pod in pods for at in pod.stopped_at), *world.dask.crashes)
+        return loss.at > since + needed and 0 not in in_force + later and not any(since < at for at in mishaps)
 
     def _false_reports(self, losses: Sequence[tuple[Loss, SimPod]]) -> Iterator[str]:
         for at, departure in self._world.journal.departures:
@@ -111,16 +126,17 @@ class Judge:
             lost = [loss for loss in in_pod if (loss.address in named or not named) and (loss.tasks or loss.results)]
             if lost and departure.outcome in (Outcome.RETIRED, Outcome.NEVER_JOINED):
                 yield f"{at - START:.2f}: {departure.pod.name} was reported as {departure.outcome}, despite {lost}"
-            if (
-                self._world.conditions.rpc
-                and departure.outcome is Outcome.LOST
-                and not lost
-                and not self._lost_anything(named)
-            ):
-                yield f"{at - START:.2f}: {departure.pod.name} was reported as lost, and lost nothing"
+            if (truth := self._dropped_by(departure)) and departure.dropped not in (None, truth):
+                yield f"{at - START:.2f}: {departure.pod.name} was said to drop {departure.dropped}, not {truth}"
 
-    def _lost_anything(self, addresses: Sequence[str]) -> bool:
-        return any(loss.address in addresses for loss in self._world.dask.losses)
+    def _dropped_by(self, departure: Departure) -> Dropped | None:
+        """None where nobody could have known: without RPC, with no word from the scheduler, or of a hung worker."""
+        dask, addresses = self._world.dask, departure.pod.addresses
+        hung = any(address in addresses for address, _, _ in dask.hangs)
+        if hung or not self._world.conditions.rpc or departure.outcome is Outcome.UNCONFIRMED:
+            return None
+        losses = [loss for loss in dask.losses if loss.address in addresses]
+        return Dropped(sum(loss.tasks for loss in losses), sum(loss.results for loss in losses))
 
     def _unmet_goals(self) -> Iterator[str]:
         world, kubernetes = self._world, self._world.kubernetes
