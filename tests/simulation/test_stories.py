@@ -105,3 +105,16 @@ def test_a_users_count_is_theirs_even_if_the_autoscaler_once_wrote_the_same():
     world.kubernetes.set_replicas(2)
     world.timeline.run(3)
     assert (world.kubernetes.replicas, reasons(world)[-1]) == (2, "ResizedByOrder")
+
+
+def test_in_a_rollout_results_go_to_new_pods_and_not_to_the_next_that_will_leave():
+    world = start(3, timeout=600, max_surge=1)
+    old = list(world.dask.workers.values())
+    for worker, size in zip(old, (100, 200, 300), strict=True):
+        world.dask.scatter(worker, size * 10**6 // 3)
+    held = {worker: worker.held_bytes for worker in old}
+    world.kubernetes.set_revision(1)
+    world.timeline.run(300)
+    assert world.dask.losses == []
+    assert {worker: worker.held_bytes for worker in old} == held
+    assert not set(old) & set(world.dask.workers.values())

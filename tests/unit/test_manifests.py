@@ -8,12 +8,14 @@ import msgspec
 import pytest
 
 from dask_operator.manifests.default_group import default_group
+from dask_operator.manifests.job import runner_pod
 from dask_operator.manifests.ports import scheduler_ports
 from dask_operator.manifests.scheduler import scheduler_address, scheduler_deployment, scheduler_service
 from dask_operator.manifests.workers import WorkerTemplate
 from dask_operator.resources.cluster import Cluster
+from dask_operator.resources.job import Job
 from dask_operator.resources.workergroup import WorkerGroup
-from harness.specs import ROUTES, env_of, scheduler, workers
+from harness.specs import ROUTES, env_of, scheduler, sleeper, workers
 from tests.support.values import pod_spec
 
 
@@ -88,3 +90,23 @@ def test_a_service_always_has_a_port_for_dasks_protocol():
         ("http-dashboard", 80),
         ("tcp-comm", 8786),
     ]
+
+
+def test_a_worker_gets_time_for_its_drain_unless_the_user_set_a_grace_period_and_a_failed_probe_gets_no_more():
+    def periods(**pod_fields):
+        worker = workers(1, pod_fields=pod_fields)
+        worker["spec"]["containers"][0]["livenessProbe"] = {"tcpSocket": {"port": 1}}
+        made = worker_deployment(cluster(worker))["spec"]["template"]["spec"]
+        probe = made["containers"][0]["livenessProbe"]
+        return made["terminationGracePeriodSeconds"], probe.get("terminationGracePeriodSeconds")
+
+    assert periods() == (630, 30)
+    assert periods(terminationGracePeriodSeconds=5) == (5, None)
+
+
+def test_a_runner_keeps_node_autoscalers_away_unless_the_user_says_otherwise():
+    runner = {"metadata": {"annotations": {"karpenter.sh/do-not-disrupt": "false"}}, "spec": sleeper("job")}
+    spec = {"job": runner, "cluster": {"spec": {"worker": workers(1), "scheduler": scheduler()}}}
+    annotations = runner_pod(msgspec.convert({"metadata": {"name": "j"}, "spec": spec}, Job))["metadata"]["annotations"]
+    assert annotations["karpenter.sh/do-not-disrupt"] == "false"
+    assert annotations["cluster-autoscaler.kubernetes.io/safe-to-evict"] == "false"

@@ -23,6 +23,8 @@ class Stage(Struct, frozen=True):
     pinned: bool = False
     # The places, among the load's stages, of those that it depends on. A chain depends on itself.
     after: tuple[int, ...] = ()
+    # It lies behind a chain of calls of one function, whose first call is running and will show how long they take.
+    speculative: bool = False
 
     @property
     def tasks(self) -> int:

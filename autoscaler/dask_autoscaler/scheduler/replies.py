@@ -110,6 +110,7 @@ class _ProbedStage(Struct):
     resources: Resources
     pinned: bool
     after: Annotated[tuple[Count, ...], Meta(max_length=MOST_DEPENDENCIES)]
+    speculative: bool = False
 
 
 class ProbedLoad(Struct):

@@ -16,6 +16,8 @@ from dask_autoscaler.sizing.profile import Profile, Span
 
 # Dask's own guess for a task that was never timed, which a `targetDuration` is reckoned with.
 DASKS_GUESS = 0.5
+# For this share of the start-up time, waiting for a chain's first call to end beats trusting the function's average.
+_TIMING_SHARE = 0.25
 
 
 class Forecast(Struct, frozen=True):
@@ -83,6 +85,8 @@ def make_forecast(
         math.inf if weight else (pinned_threads or every_thread) if stage.pinned else share.outside_slots
         for stage, share, weight in zip(stages, shares, weights, strict=True)
     ]
+    if max((stage.elapsed for stage in stages), default=0) < _TIMING_SHARE * startup:
+        limits = [0 if stage.speculative else limit for stage, limit in zip(stages, limits, strict=True)]
     spans: dict[bool, list[Span]] = {True: [], False: []}
     for block in lay_out(stages, durations, limits):
         if weights[block.stage]:

@@ -51,6 +51,7 @@ class Tally:
     def clear(self) -> None:
         self.cohorts: dict[tuple[Any, ...], Cohort] = {}
         self._levels: dict[Any, int] = {}
+        self._timed_chains: set[Any] = set()
         self._shards: list[dict[Any, tuple[Cohort, str]]] = [{} for _ in range(_SHARDS)]
 
     def note(self, task: Any, seconds: float | None = None, now: float = 0) -> None:
@@ -74,10 +75,13 @@ class Tally:
             if seconds is not None and now - seconds > cohort.held_until:
                 cohort.add_duration(seconds)
                 self.task_seconds += seconds
+                if cohort.group in cohort.group.dependencies:
+                    self._timed_chains.add(cohort.key[0])
             if not cohort.counts[before[1]] and not any(cohort.counts.values()):
                 del self.cohorts[cohort.key]
             if not self.cohorts:
                 self._levels.clear()
+                self._timed_chains.clear()
 
     def cohort_of(self, key: Any) -> Cohort | None:
         mark = self._shards[hash(key) % _SHARDS].get(key)
@@ -92,7 +96,12 @@ class Tally:
         places: dict[Any, dict[int, int]] = {}
         for place, cohort in enumerate(cohorts):
             places.setdefault(cohort.key[0], {})[place] = cohort.level
-        return [_describe(cohort, elapsed.get(cohort, []), places, shuffling, now) for cohort in cohorts]
+        being_timed = {cohort.key[0] for cohort in elapsed if cohort} - self._timed_chains - {None}
+        return [
+            _describe(cohort, elapsed.get(cohort, []), places, shuffling, now)
+            | {"speculative": cohort.level > 1 and cohort.key[0] in being_timed}
+            for cohort in cohorts
+        ]
 
     def _level_of(self, task: Any) -> int:
         """Along one line of parents. The scheduler may come to those later, so their levels are kept until then."""
