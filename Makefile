@@ -31,10 +31,11 @@ generate: $(VENV)/has-dev
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON")'
-	$(PYTHON) -m venv $(VENV)
+	@$(PYTHON) -m venv $(VENV)
 
 $(VENV)/has-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --editable '.[$*]'
+	@echo "Installing into $(VENV)"
+	@$(BIN)/pip install --editable '.[$*]' >$@.log 2>&1 || { cat $@.log; exit 1; }
 	@touch $@
 
 # Old schedulers borrow the installed release's dependencies.

@@ -47,15 +47,18 @@ def _measure(benchmark: Callable[[Stage], Figures], operator: str = OURS) -> Fig
         return benchmark(stage)
 
 
+def _number(value: float) -> str:
+    return f"{value:.{0 if value >= 100 or value % 1 == 0 else 2}f}"
+
+
 def _print_table(name: str, columns: Mapping[str, Figures]) -> None:
     first, *others = columns.values()
     rows = [[name, *columns, *["ratio"] * len(others)]]
     rows.append(["---"] * len(rows[0]))
-    for figure, base in first.items():
-        values = (
-            f"{each[figure]:.{0 if each[figure] >= 100 or each[figure] % 1 == 0 else 2}f}" for each in columns.values()
-        )
-        rows.append([figure, *values, *(f"{each[figure] / base:.2f}" if base else "" for each in others)])
+    for figure in dict.fromkeys(name for figures in columns.values() for name in figures):
+        values = (_number(each[figure]) if figure in each else "" for each in columns.values())
+        ratios = (f"{each[figure] / first[figure]:.2f}" if first.get(figure) else "" for each in others)
+        rows.append([figure, *values, *ratios])
     print(*(f"| {' | '.join(row)} |" for row in rows), sep="\n", end="\n\n", flush=True)
 
 

@@ -5,8 +5,9 @@ import time
 from functools import partial
 
 from benchmarks.stage import Figures, Meter, Stage
-from benchmarks.work import PodBill, adaptive_cluster, naps, wait_for_all
+from benchmarks.work import adaptive_cluster, naps, wait_for_all
 from harness import incumbent
+from harness.bill import PodBill
 from harness.specs import unplaced_scheduler, unplaced_workers, workers
 from harness.waiting import until
 

@@ -1,6 +1,5 @@
-"""Clusters, tasks and a bill, for the benchmarks that run work."""
+"""Clusters and tasks, for the benchmarks that run work."""
 
-import threading
 import time
 from typing import Any
 
@@ -29,26 +28,3 @@ def naps(client: Client, seconds: float, count: int, **options: Any) -> "list[Fu
 
 def wait_for_all(tasks: "list[Future[None]]") -> None:
     until("a round to end", lambda: all(task.done() for task in tasks), seconds=400, every=0.05)
-
-
-class PodBill(threading.Thread):
-    """Counts the time for which worker Deployments exist, beyond `free` of them."""
-
-    def __init__(self, space: Space, free: int = 0) -> None:
-        super().__init__(daemon=True)
-        self.worker_seconds = 0.0
-        self._space, self._free, self._closed = space, free, threading.Event()
-
-    def __enter__(self) -> "PodBill":
-        self.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._closed.set()
-        self.join()
-
-    def run(self) -> None:
-        last = time.monotonic()
-        while not self._closed.wait(0.25):
-            before, last = last, time.monotonic()
-            self.worker_seconds += max(len(self._space.deployments()) - self._free, 0) * (last - before)

@@ -4,6 +4,7 @@
 until the group is back at its minimum or its last holder of results, or for 150 s more at the most.
 """
 
+import json
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -11,12 +12,15 @@ from functools import partial
 from typing import Any
 
 import dask.datasets
+import psutil
 from dask.delayed import delayed
 from distributed import Client
 
 from benchmarks.stage import Figures, Stage
-from benchmarks.work import PodBill, naps, wait_for_all
+from benchmarks.work import naps, wait_for_all
 from harness import incumbent
+from harness.bill import PodBill
+from harness.program import run
 from harness.space import Space
 from harness.specs import scheduler, workers
 from harness.waiting import until
@@ -123,8 +127,21 @@ def cold(stage: Stage, **settings: Any) -> Figures:
     return _billed(stage.space, 0, lambda: wait_for_all(naps(client, 20, 12)))
 
 
+def _with_replay(workload: Callable[[Stage], Figures], stage: Stage) -> Figures:
+    """Adds how `report` replays the whole life of the group, where there is a record of it."""
+    figures = workload(stage)
+    stage.operator.terminate()  # it writes its records as it stops
+    until("the operator to stop", lambda: stage.operator.status() == psutil.STATUS_ZOMBIE)
+    if not stage.space.list("daskusagerecords"):
+        return figures
+    where = (f"--kubeconfig={stage.space.sandbox.kubeconfig}", f"--namespace={stage.space.name}")
+    replays = json.loads(run("report", "c", "--output=json", *where).stdout)["clusters"][0]["groups"][0]["replays"]
+    return figures | {
+        "pod seconds replayed / recorded": replays["unchanged"]["podSeconds"] / replays["recorded"]["podSeconds"]
+    }
+
+
 WORKLOADS: dict[str, Callable[[Stage], Figures]] = {
-    **{each.__name__: each for each in (dataframe, shuffle, stages, brief, straggler)},
-    "cold": cold,
-    "cold_speed": partial(cold, optimizeFor="Speed"),
+    **{each.__name__: partial(_with_replay, each) for each in (dataframe, shuffle, stages, brief, straggler, cold)},
+    "cold_speed": partial(_with_replay, partial(cold, optimizeFor="Speed")),
 }

@@ -19,6 +19,7 @@ _GROUPS = {
     "replicasets": "apis/apps/v1",
     "leases": "apis/coordination.k8s.io/v1",
     "horizontalpodautoscalers": "apis/autoscaling/v2",
+    "daskusagerecords": "apis/kubernetes.dask.org/v1",
 }
 _CUSTOM = ("daskjobs", "daskclusters", "daskautoscalers", "daskworkergroups")
 
@@ -191,13 +192,14 @@ class Space(ExitStack):
             self.sandbox.start_api_server()
             self.sandbox.restart_controllers()
 
-    def requests(self) -> Objects:
-        """What the programs under test have asked of the API server here, from its audit log."""
+    def requests(self, for_records: bool = False) -> Objects:
+        """What the programs under test have asked of the API server here: for usage records, or for all else."""
         with self.sandbox.audit_log.open() as log:
             log.seek(self._audit_offset)
             entries = [json.loads(line) for line in log if self.name in line and line.endswith("\n")]
         ours = (each for each in entries if each.get("userAgent") == "dask-autoscaler" and each["verb"] != "watch")
-        return [each for each in ours if each.get("objectRef", {}).get("namespace") == self.name]
+        here = (each for each in ours if each.get("objectRef", {}).get("namespace") == self.name)
+        return [each for each in here if (each["objectRef"]["resource"] == "daskusagerecords") == for_records]
 
     def wait_until_quiet(self, seconds: int = 4) -> None:
         """Until no request has come for longer than a status write can be put off."""

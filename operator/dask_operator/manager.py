@@ -9,29 +9,32 @@ from typing import Any
 import anyio
 from anyio.abc import TaskGroup
 
-from dask_autoscaler.kube.access import Permission, is_allowed
 from dask_autoscaler.kube.api import Api
 from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.events import Recorder
+from dask_autoscaler.kube.hpa import HPAS, Hpa
 from dask_autoscaler.kube.lease import Election
 from dask_autoscaler.kube.resources import SERVICES
 from dask_autoscaler.model.clock import Clock
 from dask_autoscaler.model.objects import Key, Object
+from dask_autoscaler.runtime.metrics import LEADING
 from dask_autoscaler.runtime.service import Health
 from dask_operator.controllers.autoscaler.controller import AutoscalerController
 from dask_operator.controllers.cluster.controller import ClusterController
 from dask_operator.controllers.job.controller import JobController
 from dask_operator.controllers.shared.base import DEBOUNCE, Context
+from dask_operator.controllers.shared.hpas import hpa_on_group
 from dask_operator.controllers.shared.schedulers import Schedulers
 from dask_operator.controllers.shared.stuck_pods import StuckPods
 from dask_operator.controllers.shared.summaries import GroupSummary
 from dask_operator.controllers.shared.unreadable import report_unreadable
+from dask_operator.controllers.shared.usage_records import UsageRecords
 from dask_operator.controllers.shared.workloads import Workloads
 from dask_operator.controllers.workergroup.controller import WorkerGroupController
 from dask_operator.controllers.workergroup.lingering import LingeringPods
 from dask_operator.manifests.metadata import CLUSTER_LABEL, COMPONENT_LABEL, GROUP_LABEL, cluster_of
 from dask_operator.options import Options
-from dask_operator.preflight import check_cluster
+from dask_operator.preflight import OptionalRights, check_cluster, optional_rights
 from dask_operator.resources.autoscaler import AUTOSCALERS, Autoscaler
 from dask_operator.resources.cluster import CLUSTERS
 from dask_operator.resources.job import JOBS
@@ -45,11 +48,11 @@ async def run_operator(options: Options, health: Health) -> None:
     gc.set_threshold(10_000)
     async with Api.connect(options.kubeconfig) as api:
         await check_cluster(api, options)
-        reads_nodes = await is_allowed(api, Permission("", "nodes", ("get",)))
+        rights = await optional_rights(api, options)
 
         async def lead() -> None:
             async with anyio.create_task_group() as tasks:
-                await Manager(api, options, reads_nodes, api.clock, tasks).run(health)
+                await Manager(api, options, rights, api.clock, tasks).run(health)
 
         if options.lease:
             health.ready = True  # a standby is ready too, or a rolling update could never finish
@@ -63,7 +66,7 @@ async def run_operator(options: Options, health: Health) -> None:
 class Manager:
     """One term as the leader, with caches of its own. No controller knows of another, or of this."""
 
-    def __init__(self, api: Api, options: Options, reads_nodes: bool, clock: Clock, tasks: TaskGroup) -> None:
+    def __init__(self, api: Api, options: Options, rights: OptionalRights, clock: Clock, tasks: TaskGroup) -> None:
         namespaces = self._namespaces = options.namespaces
         clusters = Cache(api, CLUSTERS, namespaces)
         groups = Cache(api, WORKER_GROUPS, namespaces, index=lambda group: group.cluster_key)
@@ -72,13 +75,19 @@ class Manager:
         services = Cache(api, SERVICES, namespaces, labels=CLUSTER_LABEL)
         workloads = Workloads.watched_in(api, namespaces)
         self._caches: tuple[Cache[Any], ...] = (clusters, groups, autoscalers, jobs, services, *workloads.caches)
+        hpas = Cache(api, HPAS, namespaces, index=lambda hpa: hpa.namespace)
+        self._caches += (hpas,) if rights.reads_hpas else ()
+
+        def hpa_of(group: WorkerGroup) -> str:
+            return hpa_on_group(hpas.under(group.namespace), group)
 
         self._tasks = tasks
         context = self._context = Context(api, Recorder(api, clock), clock, self._refresh)
         schedulers = Schedulers(
             context, options.scheduler_access, tasks, self._wake_cluster, self._wake_adaptive_groups
         )
-        stuck_pods = StuckPods(context, workloads.pods, reads_nodes)
+        stuck_pods = StuckPods(context, workloads.pods, rights.reads_nodes)
+        self._records = UsageRecords(context, clusters, jobs, schedulers.get)
         self._groups = WorkerGroupController(
             context,
             groups,
@@ -87,7 +96,9 @@ class Manager:
             services,
             workloads,
             schedulers.get,
+            hpa_of,
             stuck_pods,
+            self._records,
             options,
             self._on_summary,
         )
@@ -95,15 +106,16 @@ class Manager:
         self._clusters = ClusterController(
             context, clusters, groups, services, workloads, schedulers, stuck_pods, summary_of
         )
-        self._autoscalers = AutoscalerController(context, autoscalers, clusters, groups, summary_of)
+        self._autoscalers = AutoscalerController(context, autoscalers, clusters, groups, summary_of, hpa_of)
         self._lingering = LingeringPods(context, workloads, schedulers.get)
-        self._jobs = JobController(context, jobs, clusters, autoscalers, workloads.pods)
+        self._jobs = JobController(context, jobs, clusters, autoscalers, workloads.pods, self._records)
 
         # We write these statuses ourselves, so only a job has anything to learn from them.
         clusters.listen(lambda cluster: self._wake_cluster(cluster.key), to_status=False)
         clusters.listen(lambda cluster: self._wake_job(cluster.key))
         groups.listen(self._on_group, to_status=False)
         autoscalers.listen(self._on_autoscaler, to_status=False)
+        hpas.listen(self._on_hpa)
         jobs.listen(lambda job: self._jobs.queue.add(job.key))
         for children in (services, *workloads.caches):
             children.listen(self._on_child)
@@ -122,14 +134,17 @@ class Manager:
                 self._autoscalers,
                 self._jobs,
                 self._lingering,
+                self._records,
             ):
                 self._tasks.start_soon(part.run)
             self._tasks.start_soon(report_unreadable, self._caches, self._context.recorder, self._context.clock)
             health.ready = True
+            LEADING.set(1)
             logger.info("watching %s", ", ".join(self._namespaces) or "all namespaces")
             await anyio.sleep_forever()
         finally:
             health.watches = ()
+            LEADING.set(0)
 
     async def _refresh(self, namespace: str) -> None:
         for cache in self._caches:
@@ -176,6 +191,12 @@ class Manager:
         for group in self._groups.cache.under(autoscaler.cluster_key):  # it may have left one group for another
             self._groups.wake(group.key)
         self._wake_job(autoscaler.cluster_key)
+
+    def _on_hpa(self, hpa: Hpa) -> None:
+        """It may have left one target for another."""
+        for autoscaler in self._autoscalers.cache:
+            if autoscaler.namespace == hpa.namespace:
+                self._on_autoscaler(autoscaler)
 
     def _on_child(self, child: Object) -> None:
         labels, owner = child.metadata.labels, child.controller

@@ -1,11 +1,13 @@
 """What must be so before the operator starts. Each failure is one line that names the fix."""
 
+import logging
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import anyio
 import msgspec
 
-from dask_autoscaler.kube.access import READ, Permission, require
+from dask_autoscaler.kube.access import READ, Permission, is_allowed, require
 from dask_autoscaler.kube.api import Api, ApiError
 from dask_autoscaler.model.objects import Json
 from dask_autoscaler.model.text import some_of
@@ -13,6 +15,8 @@ from dask_autoscaler.runtime.errors import SetupError
 from dask_operator.options import Options
 from dask_operator.resources.common import API_GROUP, API_VERSION
 from dask_operator.resources.crds import DEFINITIONS
+
+logger = logging.getLogger(__name__)
 
 APPLY_CRDS = "dask-autoscaler crds | kubectl apply --server-side --force-conflicts -f -"
 # The API server publishes a CRD's schema a moment after it is applied.
@@ -24,7 +28,7 @@ _MANAGE = (*READ, "create", "patch", "delete")
 PERMISSIONS = (
     *(Permission(API_GROUP, kind, _MANAGE) for kind in ("daskclusters", "daskworkergroups", "daskautoscalers")),
     Permission(API_GROUP, "daskjobs", (*READ, "patch", "delete")),
-    *(Permission(API_GROUP, f"{each.resource.plural}/status", ("patch",)) for each in DEFINITIONS),
+    *(Permission(API_GROUP, f"{each.resource.plural}/status", ("patch",)) for each in DEFINITIONS if each.has_status),
     # With OwnerReferencesPermissionEnforcement on, `blockOwnerDeletion` needs these.
     *(
         Permission(API_GROUP, f"{kind}/finalizers", ("update",))
@@ -60,6 +64,21 @@ async def check_cluster(api: Api, options: Options) -> None:
             if delay is None:
                 raise SetupError(f"{error}: check that the cluster is up, and that KUBECONFIG is current") from error
             await anyio.sleep(delay)
+
+
+class OptionalRights(NamedTuple):
+    """The operator does without these, so that a Role which was written for an earlier release still serves."""
+
+    reads_nodes: bool
+    reads_hpas: bool
+
+
+async def optional_rights(api: Api, options: Options) -> OptionalRights:
+    hpas = Permission("autoscaling", "horizontalpodautoscalers", ("list", "watch"))
+    reads_hpas = all([await is_allowed(api, hpas, namespace) for namespace in options.namespaces])
+    if not reads_hpas:
+        logger.warning("without permission to watch horizontalpodautoscalers, one on a worker group goes unnoticed")
+    return OptionalRights(await is_allowed(api, Permission("", "nodes", ("get",))), reads_hpas)
 
 
 async def _check_permissions(api: Api, options: Options) -> None:

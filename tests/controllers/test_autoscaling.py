@@ -1,6 +1,7 @@
 """The autoscaler follows load, says why, and costs no work."""
 
 import json
+import re
 import subprocess
 
 from harness.program import COMMAND, Service, run
@@ -17,15 +18,15 @@ def test_it_follows_load_from_zero_and_back_and_keeps_the_last_copy(space, opera
     client = space.connect(0)
     tasks = gate.submit(client, 40)
     until("two at work", lambda: gate.starts == 2)
-    assert space.wait_for_reason("at the maximum")["desiredReplicas"] == 2
+    assert space.wait_for_reason("the maximum is 2")["desiredReplicas"] == 2
     finish(gate, tasks)
 
     space.wait_for_size(1)
-    space.wait_for_reason("holding 1: it has the only copy of")
+    space.wait_for_reason("cannot go yet: it has the only copy of")
     assert (gate.starts, lost(client, tasks), space.replicas()) == (40, 0, 1)
     header, row = space.kubectl("get", "daskautoscalers").splitlines()
     assert header.split() == ["NAME", "CLUSTER", "MINIMUM", "MAXIMUM", "AGE", "CURRENT", "DESIRED", "REASON"]
-    assert "holding 1" in row
+    assert "cannot go yet" in row
 
     client.cancel(tasks)
     space.wait_for_size(0)
@@ -52,7 +53,7 @@ def test_held_results_wait_for_their_own_delay_and_status_says_so(space, tmp_pat
     asking = ("status", "c", "-n", space.name, "--kubeconfig", space.sandbox.kubeconfig)
     space.wait_until_quiet(1)
     text = run(*asking).stdout
-    assert "c-default  size 2, joined 2, desired 0  holding 2: it holds 2.0 kB of results" in text
+    assert re.search(r"c-default  size 2, joined 2, desired 0  pod \S+ cannot go yet: it holds 2.0 kB of results", text)
     (group,) = json.loads(run(*asking, "-o", "json").stdout)["clusters"][0]["groups"]
     assert [pod["state"] for pod in group["pods"]] == ["Held", "Held"]
 
@@ -101,7 +102,7 @@ def test_recommend_changes_nothing_and_a_missing_maximum_is_announced(space):
 def test_orders_win_over_the_autoscaler_and_deleting_it_keeps_the_size(space):
     space.cluster(unplaced_workers(4))
     space.autoscale(0, 4, scaleDownDelay="1h")
-    space.wait_for_reason("waiting 1h before shrinking")
+    space.wait_for_reason("spare pods are kept for 1h")
     space.scale(3)
     assert "set the count to 3" in space.wait_for_events("ResizedByOrder")[0]
     space.wait_for_size(3)
@@ -190,7 +191,7 @@ def test_a_client_gets_pods_ahead_of_its_work_for_as_long_as_it_asked(space):
     client.set_metadata("dask-autoscaler", {"pods": "many"})
     assert "Expected `int`" in space.wait_for_events("InvalidRequest")[0]
     client.set_metadata("dask-autoscaler", {"pods": 5, "for": "3s"})
-    assert "From 0 to 3: at the maximum of 3; a client asked for 5 pods" in space.wait_for_events("ScaledUp")[0]
+    assert "Scaled up from 0 to 3 pods: a client asked for 5 pods" in space.wait_for_events("ScaledUp")[0]
     until("the request to lapse", lambda: space.replicas() == 0)
 
 

@@ -16,7 +16,8 @@ def test_the_schema_refuses_what_it_can_tell_is_wrong(space):
         "minimum must not be above maximum": lambda: space.autoscale(3, 2),
         "spec.worker.replicas.*greater than or equal to 0": lambda: space.cluster(workers(-1)),
         "spec.worker.replicas.*less than or equal to 10000": lambda: space.cluster(workers(10_001)),
-        "spec.scaleDownDelay": lambda: space.autoscale(0, 2, scaleDownDelay="soon"),
+        "spec.scaleDownDelay.*like 90, 90s, 5m": lambda: space.autoscale(0, 2, scaleDownDelay="5 minutes"),
+        "spec.worker.maxSurge.*a percentage like": lambda: space.cluster(workers(0, maxSurge="half")),
         "spec.worker.fallback": lambda: space.cluster(workers(0, fallback="FIFO")),
         "imagePulPolicy": lambda: space.cluster(misspelt),
     }

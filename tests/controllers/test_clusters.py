@@ -9,7 +9,7 @@ def test_a_cluster_becomes_ready_and_then_costs_no_request_even_across_a_restart
     space.autoscale(1, 2)
     assert space.connect(1).submit(abs, -1).result() == 1
     space.wait_for("daskclusters", "c", "WorkersReady", True)
-    space.wait_for_reason("at the minimum")
+    space.wait_for_reason("the minimum is")
     assert space.status()["phase"] == "Running"
     assert space.status()["observedGeneration"] == 1
     space.wait_until_quiet()

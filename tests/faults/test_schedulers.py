@@ -42,13 +42,13 @@ def test_it_harms_no_other_cluster_and_loses_nothing_of_its_own(space, operator,
         space.patch("daskautoscalers", "other", {"spec": {"minimumWhileConnected": size}})
         space.wait_for_size(size, "other-default")
         until(kind, lambda: operator.metric("scheduler_errors_total", cluster="c", kind=kind) > before)  # noqa: B023
-        space.wait_for_reason("holding 2: the scheduler does not answer")
+        space.wait_for_reason("the size is kept while the scheduler does not answer")
         assert space.replicas() == len(space.deployments()) == 2
         mode.write_text("")
 
     mode.write_text("absurd-target")
     space.patch("daskautoscalers", "c", {"spec": {"maximum": 3}})
-    assert space.wait_for_reason("at the maximum")["desiredReplicas"] == 3
+    assert space.wait_for_reason("the maximum is 3")["desiredReplicas"] == 3
     assert lost(client, results) == 0
     assert operator.metric("scheduler_errors_total", cluster="other", kind="slow") == 0
 

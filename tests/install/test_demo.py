@@ -39,7 +39,8 @@ def test_it_grows_shrinks_and_checks_its_result(demo):
     assert demo.wait() == 0
     assert "\x1b" not in output
     assert "via http (idle)" in output
-    assert "Worker pods over time\n  4 |" in output
+    assert "DaskCluster default/demo" in output
+    assert "replayed, settings unchanged" in output
     assert "Result checked" in output
 
 

@@ -29,4 +29,4 @@ def test_no_permissions(space, tmp_path):
 def test_status_of_nothing(space):
     asking = ("status", f"--kubeconfig={space.sandbox.kubeconfig}", f"--namespace={space.name}")
     assert "there is no DaskCluster 'absent'" in complaint(*asking, "absent")
-    assert json.loads(run(*asking, "--output=json").stdout) == {"clusters": []}
+    assert json.loads(run(*asking, "--output=json").stdout) == {"clusters": [], "jobs": []}

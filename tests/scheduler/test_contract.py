@@ -5,7 +5,7 @@ Clients of one release cannot speak to schedulers of another, so the work is put
 
 import os
 import sys
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import replace
 
 import anyio
@@ -167,3 +167,22 @@ async def test_a_drain_while_tasks_keep_completing(start, tmp_path, transport):
         leaving = snapshots[0].workers[0].address
         assert await ask(client, Action.RETIRE, [leaving]) == ({leaving}, transport)
         await snapshot_when(client, lambda each: len(each.workers) == 2)
+
+
+async def test_the_meter_counts_task_time_and_takes_no_retirement_for_a_death(start, tmp_path):
+    async def snapshot_where(check):
+        while True:
+            with suppress(SchedulerError):
+                if (snapshot := await client.snapshot()).meter and check(snapshot):
+                    return snapshot
+            await anyio.sleep(0.1)
+
+    async with aclosing(SchedulerClient(start({}))) as client:
+        with anyio.fail_after(PATIENCE):
+            await snapshot_where(lambda snapshot: any(worker.running for worker in snapshot.workers))
+            (tmp_path / "opened").touch()
+            snapshot = await snapshot_where(lambda snapshot: snapshot.meter.batches)
+            ((batch, (address,)),) = snapshot.meter.batches
+            assert (batch.tasks, batch.seconds) == (1, snapshot.meter.task_seconds[address])
+            await client.make(Call(Action.RETIRE, (WorkerPod("", "", 0, workers=snapshot.workers[:1]),)))
+            assert not (await snapshot_where(lambda snapshot: len(snapshot.workers) == 2)).meter.died

@@ -75,14 +75,16 @@ async def test_slightly_different_amounts_count_as_one(scheduler, read, client):
     assert [(stage.ready, stage.resources) for stage in (await read()).stages] == [(100, {"MEMORY": 1e9 + 99})]
 
 
-async def test_a_chain_depends_on_itself_and_a_wide_stage_on_the_chain(scheduler, read, client):
+async def test_a_chain_is_told_link_by_link_and_a_wide_stage_depends_on_it(scheduler, read, client):
     await read()
     head = client.submit(abs, -1)
     for _ in range(3):
         head = client.submit(abs, head)
     wide = client.map(max, range(5), [head] * 5)
     await submitted(scheduler, 4 + len(wide))
-    assert [(each.ready, each.waiting, each.after) for each in (await read()).stages] == [(1, 3, (0,)), (0, 5, (0,))]
+    stages = (await read()).stages
+    blocks = lay_out(stages, [1] * len(stages), [math.inf] * len(stages))
+    assert sorted((each.start, each.width) for each in blocks) == [(0, 1), (1, 1), (2, 1), (3, 1), (4, 5)]
 
 
 async def test_countless_task_groups_make_a_bounded_reply(scheduler, read, client):

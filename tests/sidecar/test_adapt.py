@@ -100,7 +100,7 @@ def test_it_waits_while_kubernetes_would_take_an_unready_pod_that_is_at_work(spa
         "one unready",
         lambda: sorted(each["status"]["conditions"][0]["status"] for each in worker_pods(space)) == ["False", "True"],
     )
-    adapt(*QUICK).wait_for_log("holding 2: it is running 1 task")
+    adapt(*QUICK).wait_for_log("cannot go yet: it is running 1 task")
     os.unlink(f"{home}/unready")
     wait_for_size(space, 1)
     assert (list(client.nthreads()), gate.starts, tasks[0].done()) == ([busy], 1, False)
@@ -187,7 +187,7 @@ def test_with_the_documented_hook_a_deleted_pod_hands_over(space, adapt):
     (hook,) = re.findall(r"```yaml\n(.*?)```", (specs.ROOT / "docs/sidecar.md").read_text(), re.DOTALL)
     client = start_dask(space, 1, **yaml.safe_load(hook))
     results, deleted = scatter(client), worker_pods(space)[0]["metadata"]["name"]
-    adapt("--minimum=1").wait_for_log("at the minimum")
+    adapt("--minimum=1").wait_for_log("the minimum is 1")
     space.delete("pods", deleted)
     until("the pod to go", lambda: not space.find("pods", deleted))
     assert lost(client, results) == 0

@@ -1,10 +1,15 @@
 """What releases have stored on users' objects. Add to these examples; never change one."""
 
+import json
+
 import msgspec
 
 from dask_autoscaler.model.drain import Cause, Drain
 from dask_autoscaler.model.goal import ScaleDownTarget
 from dask_autoscaler.model.objects import Metadata, Object
+from dask_autoscaler.model.resize import Resize
+from dask_autoscaler.model.work import Batch
+from dask_autoscaler.usage.record import Period, Record, Setup, Use
 from dask_operator.controllers.workergroup.published_target import PublishedTarget
 from dask_operator.manifests.default_group import default_group, default_group_change
 from dask_operator.manifests.metadata import metadata_change
@@ -12,6 +17,7 @@ from dask_operator.manifests.scheduler import scheduler_address, scheduler_hash,
 from dask_operator.manifests.workers import WorkerTemplate
 from dask_operator.resources.cluster import Cluster
 from dask_operator.resources.common import ChildMetadata
+from dask_operator.resources.usage import UsageRecord
 from dask_operator.resources.workergroup import WorkerGroup
 
 POD = {"containers": [{"name": "dask", "image": "dask:1"}]}
@@ -59,3 +65,50 @@ def test_what_was_copied_to_the_default_group():
         "autoscaler.dask.org/copied": '{"replicas":2,"spec":"feb9a67edf82dcba","settings":"e10808d43975dc40"}'
     }
     assert default_group_change(CLUSTER, msgspec.convert(group, WorkerGroup), withhold_pod_spec=False) is None
+
+
+def test_a_usage_record():
+    record = """{"format":1,"until":70,"totals":[1,2,3,4,5,6,7,8,9,10,11],"periods":[[60,70,[1,2]]],
+    "resizes":[[61,0,2,"Load","why"],[62,2,1,"Several","",3]],
+    "setups":[{"since":60,"settings":{"maximum":2},"requests":{"cpu":0.5}},{"since":65,"replicas":1}],
+    "batches":[[2,61,69,10,5.5,1,4,-1,17,18,[1],true,1]],"startupSeconds":20,"threads":2,"memory":1000,"pods":1,"metered":7}"""
+    spec = {"cluster": "c", "record": json.loads(record)}
+    assert msgspec.convert({"metadata": {}, "spec": spec}, UsageRecord).read() == Record(
+        until=70,
+        totals=Use(
+            starting=1,
+            busy=2,
+            idle=3,
+            held=4,
+            draining=5,
+            unknown=6,
+            tasks=7,
+            load=8,
+            queuing=9,
+            waiting=10,
+            results=11,
+        ),
+        periods=(Period(since=60, until=70, use=Use(starting=1, busy=2)),),
+        resizes=(Resize(61, before=0, after=2, reason="Load", why="why"), Resize(62, 2, 1, "Several", changes=3)),
+        setups=(Setup(60, {"maximum": 2}, requests={"cpu": 0.5}), Setup(65, replicas=1)),
+        batches=(
+            Batch(
+                2,
+                61,
+                69,
+                tasks=10,
+                seconds=5.5,
+                longest=1,
+                width=4,
+                function=17,
+                group=18,
+                after=(1,),
+                is_shuffle_barrier=True,
+            ),
+        ),
+        startup_seconds=20,
+        threads=2,
+        memory=1000,
+        pods=1,
+        metered=7,
+    )

@@ -17,7 +17,9 @@ from dask_autoscaler.model.event import Event
 from dask_autoscaler.model.fleet import FleetView, with_workers
 from dask_autoscaler.model.goal import Goal, Request
 from dask_autoscaler.model.policy import SizingPolicy
+from dask_autoscaler.model.resize import REQUESTED, Resize
 from dask_autoscaler.model.snapshot import SchedulerView
+from dask_autoscaler.model.text import count
 from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.retirement.events import departure_event, unlimited_memory
 from dask_autoscaler.retirement.step import Actions, RetirementInputs, RetirementState, after_removal, retire
@@ -45,6 +47,7 @@ class Engine:
         self._desired: int | None = None
         self._retirement = RetirementState(request)
         self._replies: list[Reply] = []
+        self._replicas: int | None = None
 
     async def run_pass(self, fleet: Fleet, assignment: Assignment, reporter: Reporter) -> Report:
         # Only the replies that came before the look: its snapshot must show what they did.
@@ -58,6 +61,11 @@ class Engine:
         self._stats, startups = learn(self._stats, pods, view, scheduler.snapshot, now)
         for seconds in startups:
             reporter.joined(seconds)
+        if self._replicas not in (None, view.replicas) and not view.count_is_ours:
+            reporter.resized(Resize(now, self._replicas or 0, view.replicas, REQUESTED, "someone set replicas"))
+        elif assignment.autoscaling is None and self._replicas is not None and view.replicas > self._replicas:
+            reporter.resized(Resize(now, self._replicas, view.replicas, REQUESTED, "adapt set replicas"))
+        self._replicas = view.replicas
         policy = assignment.autoscaling.policy if assignment.autoscaling else None
 
         goal = Goal(
@@ -76,7 +84,7 @@ class Engine:
             inputs = RetirementInputs(pods, goal, assignment.drain, scheduler, looked, replies)
             self._retirement, actions = retire(self._retirement, inputs, now)
             del self._replies[: len(replies)]
-            await self._carry_out(actions, vacated, fleet, inputs, reporter)
+            await self._carry_out(actions, vacated, fleet, inputs, reporter, decision)
             requeue_at = min(requeue_at, self._retirement.look_at)
         elif isinstance(fleet, DelegatingFleet) and goal.target:
             await fleet.ask_for(goal.target, now)
@@ -129,7 +137,10 @@ class Engine:
             reporter.decided(decision.reason)
             if policy.recommends_only and decision.desired != replicas:
                 events.append(
-                    Event("Recommendation", f"Would go from {replicas} to {decision.desired}: {decision.why}")
+                    Event(
+                        "Recommendation",
+                        f"Would go from {replicas} to {count(decision.desired, 'pod')}: {decision.claim.why}",
+                    )
                 )
         self._desired = decision.desired
         for event in events:
@@ -141,8 +152,8 @@ class Engine:
             return replace(goal, target=decision.target)
         if not await fleet.scale(decision.replicas):
             return goal
-        reason = "ScaledUp" if decision.replicas > goal.replicas else "ScaledDown"
-        reporter.sizing_event(Event(reason, f"From {goal.replicas} to {decision.replicas}: {decision.why}"))
+        self._replicas = decision.replicas
+        self._announce(decision.resize_from(goal.replicas, self._clock()), reporter)
         return replace(goal, replicas=decision.replicas, count_is_ours=True, target=decision.target)
 
     async def _carry_out(
@@ -152,6 +163,7 @@ class Engine:
         fleet: DrainedFleet,
         inputs: RetirementInputs,
         reporter: Reporter,
+        decision: Decision | None,
     ) -> None:
         # First what cannot fail, since the state already counts on it.
         for call in actions.calls:
@@ -162,9 +174,11 @@ class Engine:
         if actions.replicas > inputs.goal.replicas:
             await fleet.scale(actions.replicas)
         departures = {pod.uid: departure for pod, departure in actions.removals}
+        idle: list[WorkerPod] = []
 
         def done(pod: WorkerPod) -> None:
             if departure := departures.get(pod.uid):
+                idle.extend([pod] if departure.cause is Cause.IDLE else [])
                 self._retirement = after_removal(self._retirement, pod, departure.cause)
                 self._report(departure, reporter)
 
@@ -172,7 +186,16 @@ class Engine:
         if going := [*(pod for pod, _ in actions.removals), *vacated]:
             observe = partial(fleet.observe, self._clock())
             removal = CheckedRemoval(going, inputs.scheduler.snapshot, observe, self._scheduler, done)
-            await fleet.remove(removal, actions.replicas)
+            try:
+                await fleet.remove(removal, actions.replicas)
+            finally:
+                # The count may have been lowered for them in an earlier pass, so it is the pods that are counted.
+                before = sum(pod.cause in (None, Cause.IDLE) for pod in inputs.pods)
+                if idle and (after := before - len(idle)) <= actions.replicas:
+                    why = f"{count(len(idle), 'pod')} had nothing to do" + (
+                        f"; {decision.claim.why}" if decision else ""
+                    )
+                    self._announce(Resize(self._clock(), before, after, "Idle", why), reporter)
         for step in actions.records:
             await fleet.record(step.pod, step.drain if isinstance(step, Record) else None)
             # Also for a pod that seems empty: word of its results may be a heartbeat late.
@@ -180,6 +203,10 @@ class Engine:
                 reporter.pod_event(warning)
         if actions.to_add:
             await fleet.add(actions.to_add)
+
+    def _announce(self, resize: Resize, reporter: Reporter) -> None:
+        reporter.resized(resize)
+        reporter.sizing_event(resize.event)
 
     def _report(self, departure: Departure, reporter: Reporter) -> None:
         reporter.pod_event(departure_event(departure))

@@ -10,6 +10,7 @@ from dask_autoscaler.model.drain import Drain
 from dask_autoscaler.model.event import Event
 from dask_autoscaler.model.fleet import FleetView
 from dask_autoscaler.model.goal import ScaleDownTarget
+from dask_autoscaler.model.resize import Resize
 from dask_autoscaler.model.snapshot import SchedulerView
 from dask_autoscaler.model.worker_pod import WorkerPod
 
@@ -89,6 +90,9 @@ class Reporter(Protocol):
 
     def decided(self, reason: str) -> None:
         """The desired size has changed."""
+
+    def resized(self, resize: Resize) -> None:
+        """Whoever did it. The autoscaler's own changes come as Events too."""
 
     def joined(self, startup_seconds: float) -> None: ...
 

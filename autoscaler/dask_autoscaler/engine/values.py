@@ -76,5 +76,5 @@ class Report(Struct, frozen=True):
             return ""
         kept = [wait for wait in self.waits if wait.pod.staying]
         if kept and self.decision.desired < self.replicas:
-            return f"holding {min(self.decision.desired + len(kept), self.replicas)}: {kept[0].why}"
+            return f"pod {kept[0].pod.name} cannot go yet: {kept[0].why}"
         return self.decision.why

@@ -26,4 +26,9 @@ HPAS = Resource("autoscaling/v2", "HorizontalPodAutoscaler", "horizontalpodautos
 
 def hpa_on(hpas: Iterable[Hpa], kind: str, name: str) -> str:
     found = (hpa for hpa in hpas if hpa.spec.scale_target_ref == _ScaleTarget(kind=kind, name=name))
-    return next((f"{HPAS.kind} {hpa.name}" for hpa in found), "")
+    return next(map(_describe, found), "")
+
+
+def _describe(hpa: Hpa) -> str:
+    scaled_object = hpa.metadata.labels.get("scaledobject.keda.sh/name")
+    return f"{HPAS.kind} {hpa.name}" + (f" (of KEDA's ScaledObject {scaled_object})" if scaled_object else "")

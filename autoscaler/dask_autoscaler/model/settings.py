@@ -8,7 +8,7 @@ from msgspec import Meta
 from dask_autoscaler.model.objects import Model
 from dask_autoscaler.model.policy import OPTIMIZE_FOR, DrainPolicy, SizingPolicy
 from dask_autoscaler.model.shape import ShapeOverride
-from dask_autoscaler.model.units import DURATION_PATTERN, parse_bytes, parse_duration
+from dask_autoscaler.model.units import parse_bytes, parse_duration
 
 MOST_REPLICAS = 10_000
 DEFAULT_MAXIMUM = 100
@@ -17,8 +17,18 @@ DEFAULT_MAXIMUM = 100
 # stored under a looser schema can still be read, told what is wrong, and deleted.
 COUNT: dict[str, Any] = {"minimum": 0, "maximum": MOST_REPLICAS}
 POSITIVE: dict[str, Any] = COUNT | {"minimum": 1}
-DURATION: dict[str, Any] = {"minimum": 0, "pattern": f"^{DURATION_PATTERN}$"}
-AUTO_DURATION: dict[str, Any] = DURATION | {"pattern": f"^(auto|{DURATION_PATTERN})$"}
+
+
+def text_like(pattern: str, advice: str) -> dict[str, Any]:
+    """For a number or a text. A rule, since what a `pattern` refuses is explained by that pattern alone."""
+    rule = {"rule": f"type(self) == int || self.matches('^({pattern})$')", "message": advice}
+    return {"minimum": 0, "x-kubernetes-validations": [rule]}
+
+
+# Shorter than the whole grammar, since the API server charges for a rule by its length.
+_DURATION = "[0-9.]+|([0-9.]+(ms|[smhd]))+"
+DURATION = text_like(_DURATION, "write a duration like 90, 90s, 5m or 1h30m")
+AUTO_DURATION = text_like(f"auto|{_DURATION}", "write auto, or a duration like 90, 90s, 5m or 1h30m")
 FALLBACKS = ["LIFO", "Never"]
 MODES = ["Auto", "Recommend"]
 

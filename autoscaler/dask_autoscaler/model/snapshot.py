@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dask_autoscaler.model.load import Load
+from dask_autoscaler.model.work import Meter
 
 # A worker that has sent no heartbeat for this long is hung, or in a task that holds the GIL.
 SILENT_AFTER = 15.0
@@ -104,6 +105,7 @@ class Snapshot(Struct, frozen=True, dict=True):
     can_cordon: bool = True
     # By address, for the last few hundred, where the probe can say.
     exits: Mapping[str, Exit] = {}
+    meter: Meter | None = None
 
     @property
     def holds_results(self) -> bool:
@@ -124,7 +126,8 @@ class Snapshot(Struct, frozen=True, dict=True):
             (each.address, each.status, each.held_bytes, each.running > 0, each.silent, each.runs_long_task)
             for each in self.workers
         ]
-        return self.transport, self.busy, self.idle_since, workers
+        meter = self.meter and (self.meter.runnable, self.meter.last_batch, self.meter.died)
+        return self.transport, self.busy, self.idle_since, workers, meter
 
     def following(self, before: "Snapshot | None") -> "Snapshot":
         """This snapshot with what only a series of them can tell."""

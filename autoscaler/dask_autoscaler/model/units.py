@@ -15,6 +15,11 @@ _BYTES_IN = {"": 1} | {
 }
 
 
+_QUANTITY_SUFFIXES = {
+    suffix: 1000.0**power for power, suffix in enumerate(("n", "u", "m", "", *"kMGTPE"), start=-3)
+} | {f"{prefix}i": 1024.0**power for power, prefix in enumerate("KMGTPE", start=1)}
+
+
 def parse_duration(value: str | float) -> float:
     """Seconds in `90`, `"90s"` or `"1m30s"`."""
     seconds = math.nan
@@ -37,7 +42,21 @@ def parse_bytes(value: str | float) -> int:
 
 
 def parse_cores(value: str | float) -> float:
-    text = str(value)
-    if not re.fullmatch(r"[0-9]{0,9}\.?[0-9]{1,9}m?", text):
-        raise ValueError(f"{value!r} is not a CPU quantity: write it like 2 or 500m")
-    return float(text[:-1]) / 1000 if text.endswith("m") else float(text)
+    try:
+        return parse_quantity(value)
+    except ValueError:
+        raise ValueError(f"{value!r} is not a CPU quantity: write it like 2 or 500m") from None
+
+
+def parse_quantity(value: str | float) -> float:
+    """A Kubernetes quantity. Unlike in Dask's spelling, `m` is a thousandth and only `M` a million."""
+    match = re.fullmatch(
+        r"\+?((?:[0-9]{1,20}\.?[0-9]{0,20}|\.[0-9]{1,20})(?:[eE][-+]?[0-9]{1,2})?)([A-Za-z]*)", str(value)
+    )
+    if (
+        match is None
+        or match[2] not in _QUANTITY_SUFFIXES
+        or (amount := float(match[1]) * _QUANTITY_SUFFIXES[match[2]]) > 2**63
+    ):
+        raise ValueError(f"{value!r} is not a quantity: write it like 2, 500m or 4Gi")
+    return round(amount, 9)

@@ -16,16 +16,19 @@ def departure_event(departure: Departure) -> Event:
         case Outcome.RETIRED:
             return Event("WorkerRetired", f"Retired {what}")
         case Outcome.NEVER_JOINED:
-            return Event("WorkerRemoved", f"Removed {what}: no worker of its was connected")
+            return Event("WorkerRemoved", f"Removed {_chain(pod)} ({cause}): no worker of its was connected")
         case Outcome.ALREADY_GONE:
-            return Event("WorkerRemoved", f"Removed {what}: its workers had already gone")
+            return Event("WorkerRemoved", f"Removed {_chain(pod)} ({cause}): its workers had already gone")
         case Outcome.REFUSED:
             return Event("RetirementRefused", f"Kept {_chain(pod)}: {REFUSED}", warning=True)
         case Outcome.LOST:
             message = f"Lost {_chain(pod)} ({cause}): it stopped before it was drained; dropped {_dropped(departure)}"
             return Event("WorkerLost", message, warning=True)
+        case Outcome.UNCONFIRMED if not pod.running:
+            message = f"Removed {_chain(pod)} ({cause}) without asking the scheduler, which could not be used"
+            return Event("LifoFallback", f"{message}: the pod was not running", warning=True)
         case Outcome.UNCONFIRMED:
-            risk = "its tasks and results may be lost" if pod.running else "it was not running"
+            risk = "its tasks and results may be lost"
             return Event("LifoFallback", f"Removed {what}: the scheduler could not be used; {risk}", warning=True)
         case Outcome.TIMED_OUT:
             limit = "its termination grace period" if rules_for(cause).limit is Limit.GRACE_PERIOD else "drainTimeout"

@@ -56,4 +56,6 @@ class Situation(Struct, frozen=True):
 
     @property
     def silence(self) -> str:
-        return f"the scheduler does not answer ({self.outage.cause})" if self.outage else "asking the scheduler"
+        return (
+            f"the scheduler does not answer ({self.outage.cause})" if self.outage else "the scheduler has yet to answer"
+        )

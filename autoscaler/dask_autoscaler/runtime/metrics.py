@@ -32,9 +32,40 @@ SCHEDULER_ERRORS = Counter(
     "Failed requests to a scheduler: not_listening, unreachable, slow, bad_reply or unsupported.",
     (*_CLUSTER, "kind"),
 )
+POD_SECONDS = Counter(
+    "dask_autoscaler_pod_seconds",
+    "The time of worker pods: starting, busy, idle, held (for their results), draining or unknown.",
+    (*_GROUP, "state"),
+)
+TASK_SECONDS = Counter("dask_autoscaler_task_seconds", "The time that the group's workers spent in tasks.", _GROUP)
+THREADS = Gauge("dask_autoscaler_threads_per_pod", "How many tasks one of the group's pods can run at once.", _GROUP)
+QUEUING_SECONDS = Counter("dask_autoscaler_queuing_seconds", "The time in which tasks waited for a worker.", _GROUP)
+WORKER_DEATHS = Counter("dask_autoscaler_worker_deaths", "Worker processes that died.", _GROUP)
+SCHEDULERS_LOST = Counter("dask_autoscaler_schedulers_lost", "Schedulers that went unasked.", _CLUSTER)
+JOB_FAILED = Gauge(
+    "dask_autoscaler_job_failure_time_seconds", "When a failed DaskJob ended. `cluster` is its name.", _CLUSTER
+)
+LEADING = Gauge("dask_autoscaler_operator_leading", "1 in the operator that runs the controllers, and 0 elsewhere.")
 WATCH_FAILURE = Gauge("dask_autoscaler_watch_failing_seconds", "How long the worst watch has been failing.")
 
-ALL = (DESIRED_PODS, PODS_BY_STATE, DECISIONS, STARTUP, DRAIN, RETIREMENTS, SCHEDULER_ERRORS, WATCH_FAILURE)
+ALL = (
+    DESIRED_PODS,
+    PODS_BY_STATE,
+    DECISIONS,
+    STARTUP,
+    DRAIN,
+    RETIREMENTS,
+    POD_SECONDS,
+    TASK_SECONDS,
+    THREADS,
+    QUEUING_SECONDS,
+    WORKER_DEATHS,
+    SCHEDULER_ERRORS,
+    SCHEDULERS_LOST,
+    JOB_FAILED,
+    LEADING,
+    WATCH_FAILURE,
+)
 
 
 class Series:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from dask_autoscaler.model.departure import Departure, Outcome
 from dask_autoscaler.model.event import Event
+from dask_autoscaler.model.resize import Resize
 from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.runtime.metrics import DECISIONS, DESIRED_PODS, DRAIN, PODS_BY_STATE, RETIREMENTS, STARTUP, Series
 
@@ -16,6 +17,7 @@ class GroupReporter:
     metrics: Series
     sizing_event: Callable[[Event], None]
     pod_event: Callable[[Event], None]
+    resized: Callable[[Resize], None] = lambda _: None
 
     def decided(self, reason: str) -> None:
         self.metrics.of(DECISIONS, reason).inc()

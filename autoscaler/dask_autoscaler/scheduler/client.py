@@ -19,6 +19,7 @@ from dask_autoscaler.scheduler.endpoint import Endpoint
 from dask_autoscaler.scheduler.errors import BadReply, NotListening, SchedulerError, Slow, Unsupported
 from dask_autoscaler.scheduler.frames import array_length
 from dask_autoscaler.scheduler.http import HttpApi
+from dask_autoscaler.scheduler.metering import MeterReader
 from dask_autoscaler.scheduler.probing import Probe
 from dask_autoscaler.scheduler.replies import (
     PER_WORKER,
@@ -57,6 +58,7 @@ class SchedulerClient:
         self._rpc, self._load_rpc = Rpc(endpoint, timeout), Rpc(endpoint, timeout)
         self._rpc_rests_until = 0.0
         self._probe, self._load_probe = Probe(self._rpc), Probe(self._load_rpc)
+        self._meter = MeterReader(Probe(self._rpc))
         self._load_version: object = None
         # Rises whenever the load shows that a worker has joined or left.
         self.worker_changes = 0
@@ -199,7 +201,9 @@ class SchedulerClient:
             busy = idle_since is None
         except Unsupported:
             idle_since, busy = None, any(worker.busy for worker in workers)
-        return Snapshot(taken_at, workers, Transport.RPC, busy, idle_since, detailed, ranking, self._can_cordon, exits)
+        return await self._meter.add_to(
+            Snapshot(taken_at, workers, Transport.RPC, busy, idle_since, detailed, ranking, self._can_cordon, exits)
+        )
 
     async def _add_details(
         self, identity: Identity, draining: Sequence[str]

@@ -8,7 +8,9 @@ from msgspec.structs import replace
 
 from dask_autoscaler.model.load import CapacityRequest, Load, Stage
 from dask_autoscaler.model.snapshot import Worker
+from dask_autoscaler.model.work import Batch, Meter, MeteredBatch
 from dask_autoscaler.scheduler.probe.drains import MOST_EXITS
+from dask_autoscaler.scheduler.probe.meter import MOST_BATCHES, WORKERS_SAMPLED
 from dask_autoscaler.scheduler.probe.tally import MOST_COHORTS, MOST_DEPENDENCIES
 
 MOST_BYTES = 32 * 2**20
@@ -145,6 +147,30 @@ class ProbedLoad(Struct):
             requests=requests,
             bad_request=bad_request,
         )
+
+
+class ProbedMeter(Struct):
+    """The reply of the probe's `meter` handler."""
+
+    started: Amount
+    time: Amount
+    task_seconds: Annotated[dict[Text, Annotated[float, Meta(ge=0, le=1e12)]], PER_WORKER]
+    died: Addresses
+    runnable: Count
+    batches: Annotated[
+        list[tuple[Batch, Annotated[tuple[Text, ...], Meta(max_length=WORKERS_SAMPLED)]]], Meta(max_length=MOST_BATCHES)
+    ]
+
+    def as_meter(self, before: Meter | None, now: float) -> Meter:
+        """With the batches of the reading before, and with times by our clock."""
+
+        def ours(moment: float) -> float:
+            return min(max(moment + now - self.time, 0), now)
+
+        earlier = before.batches if before and before.started == self.started else ()
+        new = (MeteredBatch(replace(b, since=ours(b.since), until=ours(b.until)), by) for b, by in self.batches)
+        batches = (*earlier, *new)[-MOST_BATCHES:]
+        return Meter(self.started, self.task_seconds, frozenset(self.died), self.runnable, batches)
 
 
 class _NamedWorker(Struct):

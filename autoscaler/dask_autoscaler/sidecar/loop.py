@@ -16,6 +16,7 @@ from dask_autoscaler.model.event import Event
 from dask_autoscaler.model.load import describe_fallback
 from dask_autoscaler.model.objects import Key
 from dask_autoscaler.model.settings import AutoscalerSettings
+from dask_autoscaler.runtime.accountant import ACCOUNTING_INTERVAL, Accountant
 from dask_autoscaler.runtime.metrics import Series
 from dask_autoscaler.runtime.queue import DONE, Result, WorkQueue
 from dask_autoscaler.runtime.reporter import GroupReporter
@@ -42,6 +43,7 @@ class Loop:
         self._target = kind.open(Context(api, settings, self._notify), found)
         self._metrics = Series(found.namespace, found.name), Series(found.namespace, found.name, found.name)
         self._reporter = GroupReporter(self._metrics[1], self._notify, self._notify)
+        self._accountant, self._clock = Accountant(self._metrics[1], self._notify), clock
         self._monitor = Monitor(self._metrics[0], clock, self._wake, self._wake)
         self._new_engine = partial(Engine, SchedulerPort(self._monitor, self._wake), clock)
         self._engine = self._new_engine()
@@ -90,7 +92,9 @@ class Loop:
         report = await self._engine.run_pass(self._target, assignment, self._reporter)
         if report.decision:
             self._tell(report, report.decision)
-        return Result(report.requeue_at)
+        self._accountant.observe(report, {}, self._clock())
+        self._accountant.ledger.take_entry()  # there is nowhere to keep a record
+        return Result(min(report.requeue_at, self._clock() + ACCOUNTING_INTERVAL))
 
     def _tell(self, report: Report, decision: Decision) -> None:
         """What an operator would put in a status. It is logged when the kind of reason changes, not each figure."""

@@ -74,6 +74,11 @@ class SimDask:
         self.on_submit()
         self._fill_threads()
 
+    def remember(self, name: str, average: float) -> None:
+        """As if tasks of this name had been timed, unless they have."""
+        if self._prefixes[name].duration_average < 0:
+            self._prefixes[name].duration_average = average
+
     def scatter(self, worker: SimWorker, nbytes: int) -> SimTask:
         task = SimTask("scattered", None, nbytes, wanted=True, state="memory")
         self._store(task, worker)

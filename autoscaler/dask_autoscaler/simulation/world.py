@@ -12,6 +12,7 @@ from dask_autoscaler.model.clock import Clock, ServerClock
 from dask_autoscaler.model.departure import Departure
 from dask_autoscaler.model.event import Event
 from dask_autoscaler.model.policy import DrainPolicy, SizingPolicy
+from dask_autoscaler.model.resize import Resize
 from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.simulation.conditions import Conditions
 from dask_autoscaler.simulation.dask import SimDask
@@ -30,7 +31,11 @@ class Journal:
     def __init__(self, clock: Clock) -> None:
         self.events: list[tuple[float, Event]] = []
         self.departures: list[tuple[float, Departure]] = []
+        self.resizes: list[Resize] = []
         self._clock = clock
+
+    def resized(self, resize: Resize) -> None:
+        self.resizes.append(resize)
 
     def sizing_event(self, event: Event) -> None:
         self.events.append((self._clock(), event))

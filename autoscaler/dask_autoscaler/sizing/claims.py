@@ -35,6 +35,8 @@ class Claim(Struct, frozen=True):
     why: str
     # When it lapses of itself.
     until: float = math.inf
+    # How many pods it was for, where the maximum has cut it down.
+    uncapped: int = 0
 
 
 class Outlook(Struct, frozen=True):
@@ -74,13 +76,15 @@ def largest_claim(outlook: Outlook) -> Claim:
             "ClientConnected",
             "a client is connected",
         ),
-        Claim(policy.minimum, "Minimum", "at the minimum"),
+        Claim(policy.minimum, "Minimum", f"the minimum is {policy.minimum}"),
     )
     claim = max(claims, key=_pods)
     if pinned:
         claim = replace(claim, why=f"{claim.why}; {count(pinned, 'task')} pinned to particular workers")
     if claim.pods > policy.maximum:
-        return Claim(policy.maximum, "Maximum", f"at the maximum of {policy.maximum}; {claim.why}", claim.until)
+        return Claim(
+            policy.maximum, "Maximum", f"{claim.why}; the maximum is {policy.maximum}", claim.until, claim.pods
+        )
     return claim
 
 

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from dask_autoscaler.model.goal import ScaleDownTarget
 from dask_autoscaler.model.policy import LONGEST_AUTO_DELAY, SizingPolicy
+from dask_autoscaler.model.resize import Resize
 from dask_autoscaler.model.text import format_duration
 from dask_autoscaler.sizing.claims import Claim
 from dask_autoscaler.sizing.peaks import Peaks
@@ -36,6 +38,13 @@ class History(Struct, frozen=True):
         )
 
 
+class Limit(NamedTuple):
+    """What keeps a group from the size that it wants, as a condition's reason and message."""
+
+    reason: str
+    message: str
+
+
 class Decision(Struct, frozen=True):
     """A size, and the reason for it."""
 
@@ -44,6 +53,7 @@ class Decision(Struct, frozen=True):
     target: ScaleDownTarget
     reason: str
     why: str
+    claim: Claim
     # When the decision will change of itself.
     review_at: float = math.inf
     # Whether the scheduler has said what its load is, and what of that no group can run.
@@ -51,10 +61,22 @@ class Decision(Struct, frozen=True):
     unservable: str = ""
     # Why the load is only Dask's own rough figure, if it is.
     without_probe: str = ""
+    # How many pods the tasks that could run now would fill.
+    load: float | None = None
+    # Set while more pods are wanted than can be had.
+    limit: Limit | None = None
 
     @property
     def desired(self) -> int:
         return self.target.size
+
+    def resize_from(self, replicas: int, now: float) -> Resize:
+        """The change that storing `self.replicas` makes."""
+        if self.replicas < replicas:
+            return Resize(now, replicas, self.replicas, "Maximum", f"the maximum is {self.replicas}")
+        if self.reason in ("NoAnswer", "Blocked"):
+            return Resize(now, replicas, self.replicas, "Minimum", f"the minimum is {self.replicas}")
+        return Resize(now, replicas, self.replicas, self.reason, self.why)
 
 
 def decide(
@@ -88,8 +110,12 @@ def decide(
     )
     if target.size > claim.pods:
         capped = step_floor > history.targets.highest(now, delay)
-        wait = "maxStepDown allows no more for now" if capped else f"waiting {format_duration(delay)} before shrinking"
-        reason, why = "Delay", f"{wait}; {why}"
+        wait = (
+            "maxStepDown lets no more pods go for now"
+            if capped
+            else f"spare pods are kept for {format_duration(delay)}"
+        )
+        reason, why = (reason, why) if size > replicas else ("Delay", f"{why}; {wait}")
     review_at = min(
         claim.until,
         history.targets.next_fall(now, delay),
@@ -97,7 +123,7 @@ def decide(
         history.sizes.next_fall(now, STEP_SECONDS),
         history.negated_sizes.next_fall(now, STEP_SECONDS),
     )
-    return Decision(size, target, reason, why, review_at), history
+    return Decision(size, target, reason, why, claim, review_at), history
 
 
 def _grow(

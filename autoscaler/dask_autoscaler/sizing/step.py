@@ -1,5 +1,6 @@
 """The sizing step: (state, inputs, now) -> (state, decision, Events)."""
 
+import math
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -13,11 +14,14 @@ from dask_autoscaler.model.snapshot import SchedulerView
 from dask_autoscaler.model.text import count, format_duration, some_of
 from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.sizing.claims import Claim, Outlook, largest_claim
-from dask_autoscaler.sizing.decision import Decision, History, decide
+from dask_autoscaler.sizing.decision import Decision, History, Limit, decide
 from dask_autoscaler.sizing.forecast import make_forecast
 from dask_autoscaler.sizing.pools import Pool
 from dask_autoscaler.sizing.rounds import Rounds
 from dask_autoscaler.sizing.shuffles import judge_shuffle
+
+# A group can reach its maximum with every submit.
+LIMIT_RETOLD_AFTER = 600.0
 
 
 class SizingInputs(Struct, frozen=True):
@@ -47,6 +51,7 @@ class SizingState(Struct, frozen=True):
     # Someone else has lowered the count, and pods are still leaving for that.
     following_request: bool = False
     bad_request: str = ""
+    limit_told_at: float = -math.inf
 
 
 def size(state: SizingState, inputs: SizingInputs, now: float) -> tuple[SizingState, Decision, list[Event]]:
@@ -62,6 +67,10 @@ def size(state: SizingState, inputs: SizingInputs, now: float) -> tuple[SizingSt
         cannot_grow="a requested scale-down is carried out" if state.following_request else _cannot_grow(inputs),
         data_delays=_data_delays(inputs),
     )
+    decision = replace(decision, limit=_limit(decision.claim, inputs))
+    if decision.limit and now >= state.limit_told_at + LIMIT_RETOLD_AFTER:
+        state = replace(state, limit_told_at=now)
+        events.append(Event("ScalingLimited", decision.limit.message, warning=True))
     if outlook is None:
         target = replace(decision.target, needed=policy.minimum)  # drains that have begun go on
         decision = replace(decision, answered=False, target=target)
@@ -73,7 +82,10 @@ def size(state: SizingState, inputs: SizingInputs, now: float) -> tuple[SizingSt
         events.append(Event("ShuffleHeld", f"{message}; shuffleWait: 0 turns that off"))
     if load.bad_request and load.bad_request != state.bad_request:
         events.append(Event("InvalidRequest", load.bad_request, warning=True))
-    decision = replace(decision, unservable=_describe_unservable(outlook), without_probe=load.without_probe)
+    own_load = max(outlook.forecast.ready_width - outlook.forecast.outside, 0)
+    decision = replace(
+        decision, unservable=_describe_unservable(outlook), without_probe=load.without_probe, load=own_load
+    )
     state = replace(state, history=history, rounds=outlook.rounds, verdict=verdict, bad_request=load.bad_request)
     return state, decision, events
 
@@ -107,6 +119,19 @@ def _cannot_grow(inputs: SizingInputs) -> str:
     return f"pods are refused ({inputs.refusal})" if inputs.refusal else ""
 
 
+def _limit(claim: Claim, inputs: SizingInputs) -> Limit | None:
+    wanted = f"{count(claim.uncapped or claim.pods, 'pod')} wanted"
+    refused = [pod.problem for pod in inputs.pods if pod.problem and pod.problem.reason == "QuotaExceeded"]
+    allowed = sum(pod.staying for pod in inputs.pods) - len(refused)
+    if (refused or inputs.refusal == "QuotaExceeded") and claim.pods > allowed:
+        return Limit(
+            "QuotaExceeded", f"{wanted}, but a ResourceQuota leaves room for {allowed}: raise it, or free some"
+        )
+    if claim.uncapped:
+        return Limit("TooManyReplicas", f"{wanted}, but the maximum is {claim.pods}")
+    return None
+
+
 def _data_delays(inputs: SizingInputs) -> list[float]:
     """One for each pod that is staying, in the order in which they would go."""
     staying = sorted((pod for pod in inputs.pods if pod.staying), key=lambda pod: (pod.busy, pod.held_bytes))
@@ -117,7 +142,7 @@ def _hold_size(inputs: SizingInputs) -> Claim:
     policy, scheduler = inputs.policy, inputs.scheduler
     held = min(max(inputs.replicas, policy.minimum), policy.maximum)
     cause = scheduler.outage.cause if scheduler.outage else scheduler.load_failure
-    why = f"holding {held}: the scheduler does not answer ({cause})" if cause else "asking the scheduler"
+    why = f"the size is kept while the scheduler does not answer ({cause})" if cause else "the load is not known yet"
     return Claim(held, "NoAnswer", why)
 
 

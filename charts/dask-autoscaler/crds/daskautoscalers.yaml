@@ -34,8 +34,13 @@ spec:
           spec:
             type: object
             properties:
-              drainTimeout: {x-kubernetes-int-or-string: true, description: 'How long a requested removal waits for tasks,
-                  shuffles and results. 10m if unset.', minimum: 0, pattern: '^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+)$'}
+              drainTimeout:
+                x-kubernetes-int-or-string: true
+                description: How long a requested removal waits for tasks, shuffles and results. 10m if unset.
+                minimum: 0
+                x-kubernetes-validations:
+                - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write a duration
+                    like 90, 90s, 5m or 1h30m'}
               fallback:
                 type: string
                 description: 'What a requested removal does once the scheduler has been unusable for 30s: `LIFO` (if unset)
@@ -51,16 +56,45 @@ spec:
                 description: 'How bold the guesses are: how readily pods are added, and how long idle ones stay. Default:
                   `Balanced`.'
                 enum: [Cost, Balanced, Speed]
-              targetDuration: {x-kubernetes-int-or-string: true, description: 'Add pods until the work would take this long.
-                  `auto` adds those that would be busy for most of their start-up time. Default: `auto`.', minimum: 0, pattern: '^(auto|([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+))$'}
-              scaleDownDelay: {x-kubernetes-int-or-string: true, description: 'How long a pod must be surplus before it goes.
-                  `auto` is about its start-up time, within 10s to 5m. Default: `auto`.', minimum: 0, pattern: '^(auto|([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+))$'}
-              dataScaleDownDelay: {x-kubernetes-int-or-string: true, description: 'The same, for a pod that holds results.
-                  `auto` adds a second for each MB, up to 5m in all. Default: `auto`.', minimum: 0, pattern: '^(auto|([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+))$'}
-              startupTime: {x-kubernetes-int-or-string: true, description: 'How long a pod takes to start and join, until
-                  that has been measured.', minimum: 0, pattern: '^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+)$'}
-              shuffleWait: {x-kubernetes-int-or-string: true, description: 'The longest that a P2P shuffle''s start is held
-                  for pods on their way. 0 is never. Default: `5m`.', minimum: 0, pattern: '^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+)$'}
+              targetDuration:
+                x-kubernetes-int-or-string: true
+                description: 'Add pods until the work would take this long. `auto` adds those that would be busy for most
+                  of their start-up time. Default: `auto`.'
+                minimum: 0
+                x-kubernetes-validations:
+                - {rule: 'type(self) == int || self.matches(''^(auto|[0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write
+                    auto, or a duration like 90, 90s, 5m or 1h30m'}
+              scaleDownDelay:
+                x-kubernetes-int-or-string: true
+                description: 'How long a pod must be surplus before it goes. `auto` is about its start-up time, within 10s
+                  to 5m. Default: `auto`.'
+                minimum: 0
+                x-kubernetes-validations:
+                - {rule: 'type(self) == int || self.matches(''^(auto|[0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write
+                    auto, or a duration like 90, 90s, 5m or 1h30m'}
+              dataScaleDownDelay:
+                x-kubernetes-int-or-string: true
+                description: 'The same, for a pod that holds results. `auto` adds a second for each MB, up to 5m in all. Default:
+                  `auto`.'
+                minimum: 0
+                x-kubernetes-validations:
+                - {rule: 'type(self) == int || self.matches(''^(auto|[0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write
+                    auto, or a duration like 90, 90s, 5m or 1h30m'}
+              startupTime:
+                x-kubernetes-int-or-string: true
+                description: How long a pod takes to start and join, until that has been measured.
+                minimum: 0
+                x-kubernetes-validations:
+                - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write a duration
+                    like 90, 90s, 5m or 1h30m'}
+              shuffleWait:
+                x-kubernetes-int-or-string: true
+                description: 'The longest that a P2P shuffle''s start is held for pods on their way. 0 is never. Default:
+                  `5m`.'
+                minimum: 0
+                x-kubernetes-validations:
+                - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write a duration
+                    like 90, 90s, 5m or 1h30m'}
               maxStepUp: {type: integer, description: The most pods added in 5s. No cap if unset., minimum: 1, maximum: 10000}
               maxStepDown: {type: integer, description: The most pods removed in 5s. No cap if unset., minimum: 1, maximum: 10000}
               mode:

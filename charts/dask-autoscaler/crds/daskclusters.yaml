@@ -2334,8 +2334,13 @@ spec:
               worker:
                 type: object
                 properties:
-                  drainTimeout: {x-kubernetes-int-or-string: true, description: 'How long a requested removal waits for tasks,
-                      shuffles and results. 10m if unset.', minimum: 0, pattern: '^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+)$'}
+                  drainTimeout:
+                    x-kubernetes-int-or-string: true
+                    description: How long a requested removal waits for tasks, shuffles and results. 10m if unset.
+                    minimum: 0
+                    x-kubernetes-validations:
+                    - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write a
+                        duration like 90, 90s, 5m or 1h30m'}
                   fallback:
                     type: string
                     description: 'What a requested removal does once the scheduler has been unusable for 30s: `LIFO` (if unset)
@@ -4571,20 +4576,53 @@ spec:
                                 storagePolicyName: {type: string}
                                 volumePath: {type: string}
                     description: A Kubernetes pod spec.
-                  maxSurge: {x-kubernetes-int-or-string: true, description: 'Extra pods during a rollout: a number, or a percentage
-                      rounded up. Default: `25%`.', minimum: 0, pattern: '^[0-9]{1,3}%$'}
-                  maxUnavailable: {x-kubernetes-int-or-string: true, description: 'Pods that a rollout may be short of: a
-                      number, or a percentage rounded down.', minimum: 0, pattern: '^[0-9]{1,3}%$'}
-                  pendingTimeout: {x-kubernetes-int-or-string: true, description: 'A pod that is pending for this long is
-                      replaced. 0 is never. Default: `10m`.', minimum: 0, pattern: '^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+)$'}
+                  maxSurge:
+                    x-kubernetes-int-or-string: true
+                    description: 'Extra pods during a rollout: a number, or a percentage rounded up. Default: `25%`.'
+                    minimum: 0
+                    x-kubernetes-validations:
+                    - {rule: 'type(self) == int || self.matches(''^([0-9]{1,3}%)$'')', message: 'write a number, or a percentage
+                        like 25%'}
+                  maxUnavailable:
+                    x-kubernetes-int-or-string: true
+                    description: 'Pods that a rollout may be short of: a number, or a percentage rounded down.'
+                    minimum: 0
+                    x-kubernetes-validations:
+                    - {rule: 'type(self) == int || self.matches(''^([0-9]{1,3}%)$'')', message: 'write a number, or a percentage
+                        like 25%'}
+                  pendingTimeout:
+                    x-kubernetes-int-or-string: true
+                    description: 'A pod that is pending for this long is replaced. 0 is never. Default: `10m`.'
+                    minimum: 0
+                    x-kubernetes-validations:
+                    - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write a
+                        duration like 90, 90s, 5m or 1h30m'}
+                  joinTimeout:
+                    x-kubernetes-int-or-string: true
+                    description: 'A pod that runs for this long with no worker joined is replaced. 0 is never. Default: `10m`.'
+                    minimum: 0
+                    x-kubernetes-validations:
+                    - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write a
+                        duration like 90, 90s, 5m or 1h30m'}
                   handOverOnEviction: {type: boolean, description: 'Add the preStop hook, and the grace period, that let an
                       evicted worker hand over. Default: `true`.'}
                 required: [spec]
                 description: The default worker group.
-              idleTimeout: {x-kubernetes-int-or-string: true, description: Delete the cluster once no task has run or waited
-                  for this long. 0 is never., default: 0, minimum: 0, pattern: '^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+)$'}
-              shutdownGracePeriod: {x-kubernetes-int-or-string: true, description: How long deleting the cluster waits for
-                  running work. 0 is not at all., minimum: 0, pattern: '^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+)$'}
+              idleTimeout:
+                x-kubernetes-int-or-string: true
+                description: Delete the cluster once no task has run or waited for this long. 0 is never.
+                default: 0
+                minimum: 0
+                x-kubernetes-validations:
+                - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write a duration
+                    like 90, 90s, 5m or 1h30m'}
+              shutdownGracePeriod:
+                x-kubernetes-int-or-string: true
+                description: How long deleting the cluster waits for running work. 0 is not at all.
+                minimum: 0
+                x-kubernetes-validations:
+                - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write a duration
+                    like 90, 90s, 5m or 1h30m'}
             required: [scheduler, worker]
           status:
             type: object
@@ -4609,6 +4647,15 @@ spec:
               joinedReplicas: {type: integer, description: Pods of all groups whose workers have joined.}
               selector: {type: string, description: 'Selects the default group''s pods, for the scale subresource.'}
               idleDeletionTime: {type: string, format: date-time, description: When `idleTimeout` will delete the cluster.}
+              scheduler:
+                type: object
+                properties:
+                  instance: {type: string, description: 'Its pod, and how often its container has restarted. Empty once it
+                      has gone.'}
+                  specHash: {type: string, description: Of the spec that it was made from.}
+                  lostTime: {type: string, format: date-time, description: 'When a scheduler was last lost, for a day.'}
+                  loss: {type: string, description: 'What went with it, in words.'}
+                description: The scheduler that last answered.
         x-kubernetes-validations:
         - {rule: 'oldSelf.hasValue() || self.metadata.name.matches(''^[a-z]([-a-z0-9]{0,51}[a-z0-9])?$'')', message: 'the
             name must have at most 53 characters of a-z, 0-9 and ''-'' and start with a letter, because <name>-scheduler becomes

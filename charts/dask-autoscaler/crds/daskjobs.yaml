@@ -4582,8 +4582,13 @@ spec:
                       worker:
                         type: object
                         properties:
-                          drainTimeout: {x-kubernetes-int-or-string: true, description: 'How long a requested removal waits
-                              for tasks, shuffles and results. 10m if unset.', minimum: 0, pattern: '^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+)$'}
+                          drainTimeout:
+                            x-kubernetes-int-or-string: true
+                            description: How long a requested removal waits for tasks, shuffles and results. 10m if unset.
+                            minimum: 0
+                            x-kubernetes-validations:
+                            - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write
+                                a duration like 90, 90s, 5m or 1h30m'}
                           fallback:
                             type: string
                             description: 'What a requested removal does once the scheduler has been unusable for 30s: `LIFO`
@@ -6819,20 +6824,54 @@ spec:
                                         storagePolicyName: {type: string}
                                         volumePath: {type: string}
                             description: A Kubernetes pod spec.
-                          maxSurge: {x-kubernetes-int-or-string: true, description: 'Extra pods during a rollout: a number,
-                              or a percentage rounded up. Default: `25%`.', minimum: 0, pattern: '^[0-9]{1,3}%$'}
-                          maxUnavailable: {x-kubernetes-int-or-string: true, description: 'Pods that a rollout may be short
-                              of: a number, or a percentage rounded down.', minimum: 0, pattern: '^[0-9]{1,3}%$'}
-                          pendingTimeout: {x-kubernetes-int-or-string: true, description: 'A pod that is pending for this
-                              long is replaced. 0 is never. Default: `10m`.', minimum: 0, pattern: '^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+)$'}
+                          maxSurge:
+                            x-kubernetes-int-or-string: true
+                            description: 'Extra pods during a rollout: a number, or a percentage rounded up. Default: `25%`.'
+                            minimum: 0
+                            x-kubernetes-validations:
+                            - {rule: 'type(self) == int || self.matches(''^([0-9]{1,3}%)$'')', message: 'write a number, or
+                                a percentage like 25%'}
+                          maxUnavailable:
+                            x-kubernetes-int-or-string: true
+                            description: 'Pods that a rollout may be short of: a number, or a percentage rounded down.'
+                            minimum: 0
+                            x-kubernetes-validations:
+                            - {rule: 'type(self) == int || self.matches(''^([0-9]{1,3}%)$'')', message: 'write a number, or
+                                a percentage like 25%'}
+                          pendingTimeout:
+                            x-kubernetes-int-or-string: true
+                            description: 'A pod that is pending for this long is replaced. 0 is never. Default: `10m`.'
+                            minimum: 0
+                            x-kubernetes-validations:
+                            - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write
+                                a duration like 90, 90s, 5m or 1h30m'}
+                          joinTimeout:
+                            x-kubernetes-int-or-string: true
+                            description: 'A pod that runs for this long with no worker joined is replaced. 0 is never. Default:
+                              `10m`.'
+                            minimum: 0
+                            x-kubernetes-validations:
+                            - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write
+                                a duration like 90, 90s, 5m or 1h30m'}
                           handOverOnEviction: {type: boolean, description: 'Add the preStop hook, and the grace period, that
                               let an evicted worker hand over. Default: `true`.'}
                         required: [spec]
                         description: The default worker group.
-                      idleTimeout: {x-kubernetes-int-or-string: true, description: Delete the cluster once no task has run
-                          or waited for this long. 0 is never., default: 0, minimum: 0, pattern: '^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+)$'}
-                      shutdownGracePeriod: {x-kubernetes-int-or-string: true, description: How long deleting the cluster waits
-                          for running work. 0 is not at all., minimum: 0, pattern: '^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+)$'}
+                      idleTimeout:
+                        x-kubernetes-int-or-string: true
+                        description: Delete the cluster once no task has run or waited for this long. 0 is never.
+                        default: 0
+                        minimum: 0
+                        x-kubernetes-validations:
+                        - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write
+                            a duration like 90, 90s, 5m or 1h30m'}
+                      shutdownGracePeriod:
+                        x-kubernetes-int-or-string: true
+                        description: How long deleting the cluster waits for running work. 0 is not at all.
+                        minimum: 0
+                        x-kubernetes-validations:
+                        - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write
+                            a duration like 90, 90s, 5m or 1h30m'}
                     required: [scheduler, worker]
                     description: A DaskCluster's spec. Its `idleTimeout` is ignored.
                   status:
@@ -6845,8 +6884,13 @@ spec:
               autoscaler:
                 type: object
                 properties:
-                  drainTimeout: {x-kubernetes-int-or-string: true, description: 'How long a requested removal waits for tasks,
-                      shuffles and results. 10m if unset.', minimum: 0, pattern: '^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+)$'}
+                  drainTimeout:
+                    x-kubernetes-int-or-string: true
+                    description: How long a requested removal waits for tasks, shuffles and results. 10m if unset.
+                    minimum: 0
+                    x-kubernetes-validations:
+                    - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write a
+                        duration like 90, 90s, 5m or 1h30m'}
                   fallback:
                     type: string
                     description: 'What a requested removal does once the scheduler has been unusable for 30s: `LIFO` (if unset)
@@ -6862,17 +6906,45 @@ spec:
                     description: 'How bold the guesses are: how readily pods are added, and how long idle ones stay. Default:
                       `Balanced`.'
                     enum: [Cost, Balanced, Speed]
-                  targetDuration: {x-kubernetes-int-or-string: true, description: 'Add pods until the work would take this
-                      long. `auto` adds those that would be busy for most of their start-up time. Default: `auto`.', minimum: 0,
-                    pattern: '^(auto|([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+))$'}
-                  scaleDownDelay: {x-kubernetes-int-or-string: true, description: 'How long a pod must be surplus before it
-                      goes. `auto` is about its start-up time, within 10s to 5m. Default: `auto`.', minimum: 0, pattern: '^(auto|([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+))$'}
-                  dataScaleDownDelay: {x-kubernetes-int-or-string: true, description: 'The same, for a pod that holds results.
-                      `auto` adds a second for each MB, up to 5m in all. Default: `auto`.', minimum: 0, pattern: '^(auto|([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+))$'}
-                  startupTime: {x-kubernetes-int-or-string: true, description: 'How long a pod takes to start and join, until
-                      that has been measured.', minimum: 0, pattern: '^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+)$'}
-                  shuffleWait: {x-kubernetes-int-or-string: true, description: 'The longest that a P2P shuffle''s start is
-                      held for pods on their way. 0 is never. Default: `5m`.', minimum: 0, pattern: '^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+)$'}
+                  targetDuration:
+                    x-kubernetes-int-or-string: true
+                    description: 'Add pods until the work would take this long. `auto` adds those that would be busy for most
+                      of their start-up time. Default: `auto`.'
+                    minimum: 0
+                    x-kubernetes-validations:
+                    - {rule: 'type(self) == int || self.matches(''^(auto|[0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write
+                        auto, or a duration like 90, 90s, 5m or 1h30m'}
+                  scaleDownDelay:
+                    x-kubernetes-int-or-string: true
+                    description: 'How long a pod must be surplus before it goes. `auto` is about its start-up time, within
+                      10s to 5m. Default: `auto`.'
+                    minimum: 0
+                    x-kubernetes-validations:
+                    - {rule: 'type(self) == int || self.matches(''^(auto|[0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write
+                        auto, or a duration like 90, 90s, 5m or 1h30m'}
+                  dataScaleDownDelay:
+                    x-kubernetes-int-or-string: true
+                    description: 'The same, for a pod that holds results. `auto` adds a second for each MB, up to 5m in all.
+                      Default: `auto`.'
+                    minimum: 0
+                    x-kubernetes-validations:
+                    - {rule: 'type(self) == int || self.matches(''^(auto|[0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write
+                        auto, or a duration like 90, 90s, 5m or 1h30m'}
+                  startupTime:
+                    x-kubernetes-int-or-string: true
+                    description: How long a pod takes to start and join, until that has been measured.
+                    minimum: 0
+                    x-kubernetes-validations:
+                    - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write a
+                        duration like 90, 90s, 5m or 1h30m'}
+                  shuffleWait:
+                    x-kubernetes-int-or-string: true
+                    description: 'The longest that a P2P shuffle''s start is held for pods on their way. 0 is never. Default:
+                      `5m`.'
+                    minimum: 0
+                    x-kubernetes-validations:
+                    - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write a
+                        duration like 90, 90s, 5m or 1h30m'}
                   maxStepUp: {type: integer, description: The most pods added in 5s. No cap if unset., minimum: 1, maximum: 10000}
                   maxStepDown: {type: integer, description: The most pods removed in 5s. No cap if unset., minimum: 1, maximum: 10000}
                   mode:
@@ -6928,6 +7000,13 @@ spec:
               retryTime: {type: string, format: date-time, description: When the next runner pod is due.}
               runnerUid: {type: string, description: 'The runner pod in use, so that its deletion is noticed.'}
               dismissedRunnerUid: {type: string, description: The runner pod that failed or was suspended last.}
+              usage:
+                type: object
+                properties:
+                  workerPodSeconds: {type: integer, description: 'For how long worker pods existed, added up.'}
+                  taskSeconds: {type: integer, description: 'For how long tasks ran, added up.'}
+                required: [workerPodSeconds, taskSeconds]
+                description: What the job used, once it has ended.
         x-kubernetes-validations:
         - {rule: 'oldSelf.hasValue() || self.metadata.name.matches(''^[a-z]([-a-z0-9]{0,51}[a-z0-9])?$'')', message: 'the
             name must have at most 53 characters of a-z, 0-9 and ''-'' and start with a letter, because <name>-scheduler becomes

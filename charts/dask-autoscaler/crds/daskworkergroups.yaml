@@ -37,8 +37,13 @@ spec:
               worker:
                 type: object
                 properties:
-                  drainTimeout: {x-kubernetes-int-or-string: true, description: 'How long a requested removal waits for tasks,
-                      shuffles and results. 10m if unset.', minimum: 0, pattern: '^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+)$'}
+                  drainTimeout:
+                    x-kubernetes-int-or-string: true
+                    description: How long a requested removal waits for tasks, shuffles and results. 10m if unset.
+                    minimum: 0
+                    x-kubernetes-validations:
+                    - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write a
+                        duration like 90, 90s, 5m or 1h30m'}
                   fallback:
                     type: string
                     description: 'What a requested removal does once the scheduler has been unusable for 30s: `LIFO` (if unset)
@@ -2274,12 +2279,34 @@ spec:
                                 storagePolicyName: {type: string}
                                 volumePath: {type: string}
                     description: A Kubernetes pod spec.
-                  maxSurge: {x-kubernetes-int-or-string: true, description: 'Extra pods during a rollout: a number, or a percentage
-                      rounded up. Default: `25%`.', minimum: 0, pattern: '^[0-9]{1,3}%$'}
-                  maxUnavailable: {x-kubernetes-int-or-string: true, description: 'Pods that a rollout may be short of: a
-                      number, or a percentage rounded down.', minimum: 0, pattern: '^[0-9]{1,3}%$'}
-                  pendingTimeout: {x-kubernetes-int-or-string: true, description: 'A pod that is pending for this long is
-                      replaced. 0 is never. Default: `10m`.', minimum: 0, pattern: '^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+)$'}
+                  maxSurge:
+                    x-kubernetes-int-or-string: true
+                    description: 'Extra pods during a rollout: a number, or a percentage rounded up. Default: `25%`.'
+                    minimum: 0
+                    x-kubernetes-validations:
+                    - {rule: 'type(self) == int || self.matches(''^([0-9]{1,3}%)$'')', message: 'write a number, or a percentage
+                        like 25%'}
+                  maxUnavailable:
+                    x-kubernetes-int-or-string: true
+                    description: 'Pods that a rollout may be short of: a number, or a percentage rounded down.'
+                    minimum: 0
+                    x-kubernetes-validations:
+                    - {rule: 'type(self) == int || self.matches(''^([0-9]{1,3}%)$'')', message: 'write a number, or a percentage
+                        like 25%'}
+                  pendingTimeout:
+                    x-kubernetes-int-or-string: true
+                    description: 'A pod that is pending for this long is replaced. 0 is never. Default: `10m`.'
+                    minimum: 0
+                    x-kubernetes-validations:
+                    - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write a
+                        duration like 90, 90s, 5m or 1h30m'}
+                  joinTimeout:
+                    x-kubernetes-int-or-string: true
+                    description: 'A pod that runs for this long with no worker joined is replaced. 0 is never. Default: `10m`.'
+                    minimum: 0
+                    x-kubernetes-validations:
+                    - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write a
+                        duration like 90, 90s, 5m or 1h30m'}
                   handOverOnEviction: {type: boolean, description: 'Add the preStop hook, and the grace period, that let an
                       evicted worker hand over. Default: `true`.'}
                 required: [spec]
@@ -2333,7 +2360,7 @@ spec:
                   type: object
                   properties:
                     name: {type: string, description: The pod.}
-                    state: {type: string, description: '`Starting`, `Silent`, `Held` or `Draining`.'}
+                    state: {type: string, description: '`Starting`, `Restarting`, `Silent`, `Held` or `Draining`.'}
                     reason: {type: string, description: 'Why, in words.'}
                   required: [name, state]
                 description: Running pods that are not simply at work; the first 100.

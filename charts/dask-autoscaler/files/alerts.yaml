@@ -42,3 +42,22 @@ groups:
         annotations:
           summary: The operator cannot watch the API server
           description: Its log names the cause. No cluster is being scaled or healed.
+      - alert: DaskOperatorDown
+        expr: absent(dask_autoscaler_operator_leading == 1)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No Dask operator is leading, or none is being scraped
+          description: See its pods and their logs. No cluster is being scaled or healed.
+      - alert: DaskSchedulerLost
+        expr: increase(dask_autoscaler_schedulers_lost_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.cluster }} lost its scheduler"
+          description: The SchedulerLost condition of the DaskCluster says what went with it.
+      - alert: DaskJobFailed
+        expr: time() - dask_autoscaler_job_failure_time_seconds < 3600
+        labels: {severity: warning}
+        annotations:
+          summary: "The DaskJob {{ $labels.namespace }}/{{ $labels.cluster }} has failed"
+          description: Its Failed condition says why, and its runner pod has the log.

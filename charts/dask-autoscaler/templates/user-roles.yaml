@@ -10,6 +10,9 @@ rules:
   - apiGroups: [kubernetes.dask.org]
     resources: [daskclusters, daskworkergroups, daskautoscalers, daskjobs, daskclusters/scale, daskworkergroups/scale]
     verbs: [get, list, watch]
+  - apiGroups: [kubernetes.dask.org]
+    resources: [daskusagerecords]
+    verbs: [get, list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

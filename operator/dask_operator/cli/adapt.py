@@ -45,7 +45,7 @@ def _setting_options(command: F) -> F:
     return command
 
 
-@click.command()
+@click.command(short_help="Autoscale a Deployment from beside its scheduler.")
 @setting("--scheduler", default="tcp://localhost:8786", help="The scheduler's address.")
 @setting("--target", metavar="KIND/NAME", help="What to size: deployment/NAME or daskworkergroup/NAME.")
 @setting("-n", "--namespace", help="The target's namespace. If unset: the pod's own, or the kubeconfig's.")

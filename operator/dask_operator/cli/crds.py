@@ -5,7 +5,7 @@ import click
 from dask_operator.resources.crds import DEFINITIONS
 
 
-@click.command()
+@click.command(short_help="Print the CustomResourceDefinitions.")
 def crds() -> None:
     """Print the CustomResourceDefinitions, for `kubectl apply --server-side -f -`."""
     for definition in DEFINITIONS:

@@ -13,7 +13,7 @@ from dask_operator.cli.common import checked_name, run, service_options, setting
 from dask_operator.options import SCHEDULER_ACCESS, Options
 
 
-@click.command()
+@click.command(short_help="Run the controllers.")
 @setting("-n", "--namespace", "namespaces", multiple=True, help="Watch only this namespace. May be repeated.")
 @setting("--leader-lease", metavar="NAME", help="Act only while holding this Lease, so that replicas can stand by.")
 @setting(

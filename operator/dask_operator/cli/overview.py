@@ -6,11 +6,16 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from dask_autoscaler.model.objects import Condition, Key, Model, Pod, find_condition
 from dask_autoscaler.model.problems import find_pod_problem
-from dask_autoscaler.model.text import plain
+from dask_autoscaler.model.text import format_duration, plain
 from dask_operator.manifests.metadata import GROUP_LABEL
 from dask_operator.resources.autoscaler import Autoscaler
 from dask_operator.resources.cluster import Cluster
+from dask_operator.resources.job import Job, JobUsage
 from dask_operator.resources.workergroup import MOST_PODS_REPORTED, WorkerGroup
+
+# What is only on its way is no problem.
+_IN_PROGRESS = ("Starting", "SchedulerStarting", "RollingOut", "Suspended")
+_BAD_IF_TRUE = ("SchedulerLost", "Failed")
 
 
 class PodView(Model, frozen=True):
@@ -44,6 +49,24 @@ class ClusterView(Model, frozen=True):
     groups: list[GroupView]
 
 
+class JobView(Model, frozen=True):
+    """One job in `status -o json`, whose fields are stable."""
+
+    namespace: str
+    name: str
+    status: str
+    problems: list[str]
+    usage: JobUsage | None
+
+
+def job_views(jobs: Iterable[Job], only: str | None = None) -> list[JobView]:
+    return [
+        JobView(*job.key, job.status.job_status or "Unknown", _problems(job.status.conditions), job.status.usage)
+        for job in sorted(jobs, key=lambda job: job.key)
+        if only in (None, job.name)
+    ]
+
+
 def overview(
     clusters: Iterable[Cluster],
     groups: Iterable[WorkerGroup],
@@ -65,7 +88,7 @@ def overview(
             cluster.name,
             cluster.status.phase or "Unknown",
             ready=any(each.type == "Ready" and each.status == "True" for each in cluster.status.conditions),
-            problems=list(dict.fromkeys(_problems(cluster.status.conditions))),
+            problems=_problems(cluster.status.conditions),
             groups=groups_by_cluster[cluster.key],
         )
         for cluster in sorted(clusters, key=lambda cluster: cluster.key)
@@ -73,8 +96,21 @@ def overview(
     ]
 
 
-def as_text(clusters: Sequence[ClusterView]) -> str:
-    return "\n".join(plain(line, 2000).rstrip() for cluster in clusters for line in _lines(cluster))
+def as_text(clusters: Sequence[ClusterView], jobs: Sequence[JobView]) -> str:
+    return "\n".join(
+        plain(line, 2000).rstrip() for lines in (*map(_lines, clusters), *map(_job_lines, jobs)) for line in lines
+    )
+
+
+def _job_lines(job: JobView) -> Iterator[str]:
+    usage = job.usage
+    used = (
+        f", {format_duration(usage.worker_pod_seconds)} of pods for {format_duration(usage.task_seconds)} of tasks"
+        if usage
+        else ""
+    )
+    yield f"{job.namespace}/{job.name}  job, {job.status}{used}"
+    yield from (f"  ! {problem}" for problem in job.problems)
 
 
 def _lines(cluster: ClusterView) -> Iterator[str]:
@@ -86,8 +122,9 @@ def _lines(cluster: ClusterView) -> Iterator[str]:
         yield from (f"    {pod.name:{width}}  {pod.state:11}  {pod.reason}" for pod in group.pods)
 
 
-def _problems(conditions: Iterable[Condition]) -> Iterator[str]:
-    return (f"{each.reason}: {each.message}" for each in conditions if each.status == "False" and each.message)
+def _problems(conditions: Iterable[Condition]) -> list[str]:
+    bad = (each for each in conditions if each.status == str(each.type in _BAD_IF_TRUE) and each.message)
+    return list(dict.fromkeys(f"{each.reason}: {each.message}" for each in bad if each.reason not in _IN_PROGRESS))
 
 
 def _group_view(group: WorkerGroup, autoscaler: Autoscaler | None, pods: Sequence[Pod]) -> GroupView:

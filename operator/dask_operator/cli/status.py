@@ -1,7 +1,9 @@
 """`dask-autoscaler status`."""
 
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -9,69 +11,62 @@ import anyio
 import click
 import msgspec
 
-from dask_autoscaler.kube.api import Api, ApiError
+from dask_autoscaler.kube.access import Permission, is_allowed
+from dask_autoscaler.kube.api import Api
 from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.resources import PODS
-from dask_autoscaler.kube.watch import list_objects
+from dask_autoscaler.model.objects import Pod
 from dask_autoscaler.runtime.errors import SetupError
-from dask_operator.cli.common import checked_name, kubeconfig_option, run
-from dask_operator.cli.overview import ClusterView, as_text, overview
+from dask_operator.cli.common import kubeconfig_option, run
+from dask_operator.cli.overview import as_text, job_views, overview
+from dask_operator.cli.scope import Scope, check_scope, scope_options
 from dask_operator.manifests.metadata import GROUP_LABEL
-from dask_operator.resources.autoscaler import AUTOSCALERS
-from dask_operator.resources.cluster import CLUSTERS
-from dask_operator.resources.workergroup import WORKER_GROUPS
+from dask_operator.resources.autoscaler import AUTOSCALERS, Autoscaler
+from dask_operator.resources.cluster import CLUSTERS, Cluster
+from dask_operator.resources.common import API_GROUP
+from dask_operator.resources.job import JOBS, Job
+from dask_operator.resources.workergroup import WORKER_GROUPS, WorkerGroup
 
 _SOURCES: tuple[tuple[Any, str], ...] = ((CLUSTERS, ""), (WORKER_GROUPS, ""), (AUTOSCALERS, ""), (PODS, GROUP_LABEL))
 REDRAW_INTERVAL = 0.25
 
 
-@click.command()
+@click.command(short_help="Show clusters, jobs and pods, and why they are as they are.")
 @click.argument("cluster", required=False)
-@click.option("-n", "--namespace", help="The namespace. If unset: the kubeconfig's.")
-@click.option("-A", "--all-namespaces", is_flag=True, help="Every namespace.")
+@scope_options
 @click.option("-w", "--watch", is_flag=True, help="Show it again whenever it changes.")
 @click.option("-o", "--output", type=click.Choice(["text", "json"]), default="text", help="With --watch, a line each.")
 @kubeconfig_option
 def status(
     cluster: str | None, namespace: str | None, all_namespaces: bool, watch: bool, output: str, kubeconfig: Path | None
 ) -> None:
-    """Show each group's size, each pod's state, and why."""
-    if namespace and all_namespaces:
-        raise click.ClickException("give --namespace or --all-namespaces, not both")
+    """Show each group's size, each pod's state and each job's, and why."""
+    check_scope(namespace, all_namespaces)
 
     async def main() -> None:
         async with Api.connect(kubeconfig) as api:
-            scope = "" if all_namespaces else checked_name("--namespace", namespace or api.credentials.namespace)
-            clusters, groups, autoscalers, pods = [
-                await _list(api, resource, scope, labels) for resource, labels in _SOURCES
-            ]
-            views = overview(clusters, groups, autoscalers, pods, cluster)
-            where = f"namespace {scope}" if scope else "any namespace"
-            if cluster and not views and not watch:
-                raise SetupError(f"there is no DaskCluster {cluster!r} in {where}: check the name, or try -A")
-            render = partial(_render, output=output, where=where, compact=watch)
+            scope = Scope.chosen(api, namespace, all_namespaces)
+            may_list_jobs = await is_allowed(
+                api, Permission(API_GROUP, JOBS.plural, ("list", "watch")), scope.namespace
+            )
+            sources = (*_SOURCES, *([(JOBS, "")] if may_list_jobs else []))
+            found: list[Any] = [await scope.list(resource, labels) for resource, labels in sources]
+            render = partial(_render, only=cluster, output=output, scope=scope, compact=watch)
             if watch:
-                await _follow(api, scope, cluster, render, clear=output == "text")
+                caches = [Cache(api, resource, [scope.namespace], labels=labels) for resource, labels in sources]
+                await _follow(caches, render, clear=output == "text")
+            elif cluster and not any(each.name == cluster for each in chain(found[0], *found[len(_SOURCES) :])):
+                raise SetupError(
+                    f"there is no DaskCluster {cluster!r} in {scope}, and no such job: check the name, or try -A"
+                )
             else:
-                click.echo(render(views))
+                click.echo(render(*found))
 
     with suppress(KeyboardInterrupt):
         run(main)
 
 
-async def _list(api: Api, resource: Any, namespace: str, labels: str) -> Any:
-    try:
-        return (await list_objects(api, resource, namespace, labels))[0]
-    except ApiError as error:
-        if error.status == 404:
-            raise SetupError(f"this cluster has no {resource.kind} CRD: install the chart first") from error
-        raise
-
-
-async def _follow(api: Api, namespace: str, cluster: str | None, render: partial[str], clear: bool) -> None:
-    clusters, groups, autoscalers, pods = caches = [
-        Cache(api, resource, [namespace], labels=labels) for resource, labels in _SOURCES
-    ]
+async def _follow(caches: Sequence[Cache[Any]], render: Callable[..., str], clear: bool) -> None:
     async with anyio.create_task_group() as tasks:
         for cache in caches:
             tasks.start_soon(cache.run)
@@ -79,14 +74,27 @@ async def _follow(api: Api, namespace: str, cluster: str | None, render: partial
             await cache.wait_until_listed()
         shown = None
         while True:
-            if (text := render(overview(clusters, groups, autoscalers, pods, cluster))) != shown:
+            if (text := render(*caches)) != shown:
                 if clear:
                     click.clear()  # only on a terminal
                 click.echo(shown := text)
             await anyio.sleep(REDRAW_INTERVAL)
 
 
-def _render(views: list[ClusterView], output: str, where: str, compact: bool) -> str:
+def _render(
+    clusters: Iterable[Cluster],
+    groups: Iterable[WorkerGroup],
+    autoscalers: Iterable[Autoscaler],
+    pods: Iterable[Pod],
+    jobs: Iterable[Job] = (),
+    *,
+    only: str | None,
+    output: str,
+    scope: Scope,
+    compact: bool,
+) -> str:
+    of_clusters, of_jobs = overview(clusters, groups, autoscalers, pods, only), job_views(jobs, only)
     if output == "json":
-        return msgspec.json.format(msgspec.json.encode({"clusters": views}), indent=-1 if compact else 2).decode()
-    return as_text(views) or f"No DaskClusters in {where}."
+        text = msgspec.json.encode({"clusters": of_clusters, "jobs": of_jobs})
+        return msgspec.json.format(text, indent=-1 if compact else 2).decode()
+    return as_text(of_clusters, of_jobs) or f"No DaskClusters in {scope}."

@@ -1,1 +1,1 @@
-"""The four custom resources as typed models, from which the CRDs are generated."""
+"""The custom resources as typed models, from which the CRDs are generated."""

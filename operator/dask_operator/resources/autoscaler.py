@@ -2,11 +2,15 @@
 
 from typing import Annotated
 
+import msgspec
+
 from dask_autoscaler.kube.resources import Resource
-from dask_autoscaler.model.objects import Key, Object
+from dask_autoscaler.model.objects import Json, Key, Object
 from dask_autoscaler.model.settings import AutoscalerSettings, doc
 from dask_operator.resources.common import API_VERSION, Status
 from dask_operator.resources.workergroup import default_group_name
+
+_SETTINGS = msgspec.structs.fields(AutoscalerSettings)
 
 
 class AutoscalerSpec(AutoscalerSettings, frozen=True, kw_only=True):
@@ -14,6 +18,12 @@ class AutoscalerSpec(AutoscalerSettings, frozen=True, kw_only=True):
 
     cluster: Annotated[str, doc("The DaskCluster, in this namespace.")]
     worker_group: Annotated[str, doc("The DaskWorkerGroup to size. `<cluster>-default` if unset.")] = ""
+
+    @property
+    def settings(self) -> Json:
+        """Those that are not at their defaults, as a user would write them."""
+        fields = ((field, getattr(self, field.name)) for field in _SETTINGS)
+        return {field.encode_name: value for field, value in fields if value != field.default}
 
 
 class AutoscalerStatus(Status, frozen=True, kw_only=True):

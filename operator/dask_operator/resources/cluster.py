@@ -83,6 +83,15 @@ class ClusterSpec(Part, frozen=True, kw_only=True):
             raise error.under(path) from None
 
 
+class SchedulerRun(Part, frozen=True):
+    """Stored so that a scheduler which goes while no operator runs is missed too."""
+
+    instance: Annotated[str, doc("Its pod, and how often its container has restarted. Empty once it has gone.")] = ""
+    spec_hash: Annotated[str, doc("Of the spec that it was made from.")] = ""
+    lost_time: Annotated[datetime | None, doc("When a scheduler was last lost, for a day.")] = None
+    loss: Annotated[str, doc("What went with it, in words.")] = ""
+
+
 class ClusterStatus(Status, frozen=True, kw_only=True):
     """Written only by the cluster's controller."""
 
@@ -91,6 +100,7 @@ class ClusterStatus(Status, frozen=True, kw_only=True):
     joined_replicas: Annotated[int | None, doc("Pods of all groups whose workers have joined.")] = None
     selector: Annotated[str, doc("Selects the default group's pods, for the scale subresource.")] = ""
     idle_deletion_time: Annotated[datetime | None, doc("When `idleTimeout` will delete the cluster.")] = None
+    scheduler: Annotated[SchedulerRun, doc("The scheduler that last answered.")] = SchedulerRun()
 
 
 class Cluster(Object, frozen=True, kw_only=True):

@@ -18,6 +18,7 @@ from dask_operator.resources.common import (
 )
 from dask_operator.resources.job import JOBS
 from dask_operator.resources.schema import schema_of
+from dask_operator.resources.usage import USAGE_RECORDS
 from dask_operator.resources.workergroup import WORKER_GROUPS
 
 _SCALE = {
@@ -56,13 +57,18 @@ class Definition:
     def name(self) -> str:
         return f"{self.resource.plural}.{API_GROUP}"
 
+    @property
+    def has_status(self) -> bool:
+        """The kinds that users write have one."""
+        return "status" in self.resource.model.__struct_fields__
+
     def schema(self) -> Json:
         parts = get_type_hints(self.resource.model)
         schema: Json = {
             "type": "object",
             "description": self.description,
             "required": ["spec"],
-            "properties": {"spec": schema_of(parts["spec"]), "status": schema_of(parts["status"])},
+            "properties": {name: schema_of(parts[name]) for name in ("spec", "status") if name in parts},
         }
         if self.name_rule:
             # Only on creation: a stored object with a bad name must still take a status, and be deletable.
@@ -72,13 +78,14 @@ class Definition:
 
     def manifest(self) -> Json:
         kind = self.resource.kind
-        names = {"kind": kind, "plural": self.resource.plural, "singular": kind.lower(), "categories": ["dask"]}
+        names = {"kind": kind, "plural": self.resource.plural, "singular": kind.lower()}
+        in_category = {"categories": ["dask"]} if self.has_status else {}
         version = {
             "name": "v1",
             "served": True,
             "storage": True,
             "additionalPrinterColumns": list(self.columns),
-            "subresources": {"status": {}} | ({"scale": _SCALE} if self.scalable else {}),
+            "subresources": ({"status": {}} if self.has_status else {}) | ({"scale": _SCALE} if self.scalable else {}),
             "schema": {"openAPIV3Schema": self.schema()},
         }
         return {
@@ -88,7 +95,7 @@ class Definition:
             "spec": {
                 "group": API_GROUP,
                 "scope": "Namespaced",
-                "names": names | ({"shortNames": list(self.short_names)} if self.short_names else {}),
+                "names": names | in_category | ({"shortNames": list(self.short_names)} if self.short_names else {}),
                 "versions": [version],
             },
         }
@@ -151,5 +158,10 @@ DEFINITIONS = (
         ),
         short_names=("djb",),
         name_rule=(CLUSTER_NAME_PATTERN, CLUSTER_NAME_RULE),
+    ),
+    Definition(
+        USAGE_RECORDS,
+        "What one worker group has used, and why its size changed. The operator writes it.",
+        (_column("Cluster", "string", ".spec.cluster"), _AGE),
     ),
 )

@@ -65,6 +65,13 @@ class JobSpec(Part, frozen=True, kw_only=True):
     ] = None
 
 
+class JobUsage(Part, frozen=True):
+    """What a job's workers used, over all its attempts."""
+
+    worker_pod_seconds: Annotated[int, doc("For how long worker pods existed, added up.")]
+    task_seconds: Annotated[int, doc("For how long tasks ran, added up.")]
+
+
 class JobStatus(Status, frozen=True, kw_only=True):
     """The job's only record: each step is stored here before anything is removed on account of it."""
 
@@ -80,6 +87,7 @@ class JobStatus(Status, frozen=True, kw_only=True):
     retry_time: Annotated[datetime | None, doc("When the next runner pod is due.")] = None
     runner_uid: Annotated[str, doc("The runner pod in use, so that its deletion is noticed.")] = ""
     dismissed_runner_uid: Annotated[str, doc("The runner pod that failed or was suspended last.")] = ""
+    usage: Annotated[JobUsage | None, doc("What the job used, once it has ended.")] = None
 
     @property
     def finished(self) -> bool:

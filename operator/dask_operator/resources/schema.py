@@ -39,6 +39,8 @@ def _schema(info: inspect.Type) -> Json:
         return _object_schema(info)
     if isinstance(info, inspect.VarTupleType):
         return {"type": "array", "items": _schema(info.item_type)}
+    if isinstance(info, inspect.DictType) and isinstance(info.value_type, inspect.AnyType):
+        return {"type": "object"}
     if isinstance(info, inspect.DictType):
         return {"type": "object", "additionalProperties": _schema(info.value_type)}
     return _SCALARS[type(info)]

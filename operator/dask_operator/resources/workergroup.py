@@ -18,6 +18,7 @@ from dask_autoscaler.model.settings import (
     doc,
     read_count,
     read_duration,
+    text_like,
 )
 from dask_operator.resources.common import (
     API_VERSION,
@@ -34,7 +35,7 @@ from dask_operator.resources.common import (
 MOST_PODS_REPORTED = 100
 
 _PERCENTAGE = "[0-9]{1,3}%"
-_PODS_OR_PERCENTAGE = {"minimum": 0, "pattern": f"^{_PERCENTAGE}$"}
+_PODS_OR_PERCENTAGE = text_like(_PERCENTAGE, "write a number, or a percentage like 25%")
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class WorkerPolicy:
     pod: PodSpec
     drain: DrainPolicy
     pending_timeout: float
+    join_timeout: float
     max_surge: int
     max_unavailable: int
 
@@ -64,6 +66,9 @@ class WorkerSpec(DrainSettings, frozen=True, kw_only=True, omit_defaults=True):
     pending_timeout: Annotated[
         int | str, doc("A pod that is pending for this long is replaced. 0 is never.", **DURATION)
     ] = "10m"
+    join_timeout: Annotated[
+        int | str, doc("A pod that runs for this long with no worker joined is replaced. 0 is never.", **DURATION)
+    ] = "10m"
     hand_over_on_eviction: Annotated[
         bool, doc("Add the preStop hook, and the grace period, that let an evicted worker hand over.")
     ] = True
@@ -78,6 +83,7 @@ class WorkerSpec(DrainSettings, frozen=True, kw_only=True, omit_defaults=True):
             pod=read_pod_spec("spec", self.spec),
             drain=self.drain_policy(),
             pending_timeout=read_duration("pendingTimeout", self.pending_timeout) or math.inf,
+            join_timeout=read_duration("joinTimeout", self.join_timeout) or math.inf,
             max_surge=surge,
             max_unavailable=unavailable if surge else max(unavailable, 1),
         )
@@ -115,7 +121,7 @@ class PodReport(Part, frozen=True):
     """One pod that is not simply at work."""
 
     name: Annotated[str, doc("The pod.")]
-    state: Annotated[str, doc("`Starting`, `Silent`, `Held` or `Draining`.")]
+    state: Annotated[str, doc("`Starting`, `Restarting`, `Silent`, `Held` or `Draining`.")]
     reason: Annotated[str, doc("Why, in words.")] = ""
 
 

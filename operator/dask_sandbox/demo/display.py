@@ -1,7 +1,6 @@
 """Shows the demo: live in a terminal, and as plain lines anywhere else."""
 
 import time
-from collections.abc import Sequence
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -10,7 +9,6 @@ from rich.text import Text
 
 from dask_sandbox.demo.scene import Scene
 
-CHART_WIDTH = 60
 _STYLES = {"Joined": "green", "Draining": "magenta", "Held": "cyan", "Terminating": "dim"}
 
 
@@ -24,7 +22,6 @@ class Display:
         self._events_shown = 0
         self._joined: set[str] = set()
         self._last_size = ""
-        self.sizes: list[tuple[float, int]] = []
 
     def __enter__(self) -> "Display":
         if self._console.is_terminal:
@@ -39,7 +36,6 @@ class Display:
         self._console.print(stamp + Text(line, style), soft_wrap=True)
 
     def show(self, scene: Scene) -> None:
-        self.sizes.append((time.monotonic() - self._began, scene.size))
         for message in scene.events[self._events_shown :]:
             self.say(f"  {message}", "magenta" if message.startswith("Re") else "yellow")
         self._events_shown = max(self._events_shown, len(scene.events))
@@ -56,20 +52,9 @@ class Display:
             self._last_size = size
             self.say(f"  {size}: {scene.group.reason}")
 
-    def finish(self, verdict: str) -> None:
+    def finish(self, report: str, verdict: str) -> None:
         self._live.stop()
-        block = "█" if self._console.encoding.startswith("utf") else "#"
-        self._console.print(f"\nWorker pods over time\n{chart(self.sizes, block)}\n\n{verdict}", soft_wrap=True)
-
-
-def chart(sizes: Sequence[tuple[float, int]], block: str) -> str:
-    start, end = sizes[0][0], sizes[-1][0]
-    moments = (start + (end - start) * column / (CHART_WIDTH - 1) for column in range(CHART_WIDTH))
-    heights = [next(size for at, size in reversed(sizes) if at <= moment + 1e-6) for moment in moments]
-    levels = range(max(size for _, size in sizes), 0, -1)
-    rows = [f"{level:3} |" + "".join(block if height >= level else " " for height in heights) for level in levels]
-    axis = f"{f'{start:.0f}s':<{CHART_WIDTH // 2}}{f'{end:.0f}s':>{CHART_WIDTH // 2}}"
-    return "\n".join([*map(str.rstrip, rows), "  0 +" + "-" * CHART_WIDTH, f"     {axis}"])
+        self._console.print(f"\n{report}\n{verdict}", soft_wrap=True)
 
 
 def _table(scene: Scene) -> Table:

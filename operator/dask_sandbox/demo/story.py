@@ -1,5 +1,6 @@
 """The demo, from an empty cluster to a checked result and back."""
 
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -27,11 +28,18 @@ def run_demo() -> None:
         display.say("Starting etcd, kube-apiserver and kube-controller-manager on loopback")
         sandbox = stack.enter_context(open_sandbox())
         display.say(f"Starting the operator, and applying examples/{MANIFEST}")
-        operator = [sys.executable, "-m", "dask_operator", "operator", f"--kubeconfig={sandbox.kubeconfig}"]
-        stack.enter_context(running([*operator, "--listen=127.0.0.1:0"], sandbox.directory / "operator.log"))
+        program, where = [sys.executable, "-m", "dask_operator"], f"--kubeconfig={sandbox.kubeconfig}"
+        command = [*program, "operator", where, "--listen=127.0.0.1:0"]
+        operator = stack.enter_context(running(command, sandbox.directory / "operator.log"))
         sandbox.kubectl("apply", "-f", "-", stdin=files(__package__).joinpath(MANIFEST).read_text())
         verdict = _Story(display, stack.enter_context(sandbox.client())).play()
-        display.finish(verdict)
+        display.say("Stopping the operator, and running `dask-autoscaler report demo`")
+        operator.terminate()  # it writes its records as it stops
+        operator.wait()
+        report = subprocess.run(
+            [*program, "report", "demo", "--since=1h", where], stdout=subprocess.PIPE, text=True, check=True
+        )
+        display.finish(report.stdout, verdict)
 
 
 class _Story:

@@ -1,4 +1,4 @@
-"""Adds the handlers. Nothing is counted or held until the load is first asked for."""
+"""Adds the handlers. Nothing is counted or held until the load or the meter is first asked for."""
 
 from __future__ import annotations
 
@@ -12,9 +12,12 @@ def install(scheduler: Any, name: str) -> None:
     """Installing again repairs the handlers, and keeps the counts."""
     watches = vars(scheduler).setdefault("dask_autoscaler_watches", {})
 
+    def watch() -> LoadWatch:
+        found: LoadWatch = watches.get(name) or watches.setdefault(name, LoadWatch(scheduler, name))
+        return found
+
     async def load(**arguments: Any) -> dict[str, Any]:
-        watch: LoadWatch = watches.get(name) or watches.setdefault(name, LoadWatch(scheduler, name))
-        return await watch.load(**arguments)
+        return await watch().load(**arguments)
 
     async def copy(**arguments: Any) -> bool:
         await copy_results(scheduler, **arguments)
@@ -22,4 +25,5 @@ def install(scheduler: Any, name: str) -> None:
 
     scheduler.handlers[f"{name}_load"] = load
     scheduler.handlers[f"{name}_workers"] = lambda draining: describe_workers(scheduler, draining)
+    scheduler.handlers[f"{name}_meter"] = lambda seen: watch().meter(seen)
     scheduler.handlers[f"{name}_copy"] = copy

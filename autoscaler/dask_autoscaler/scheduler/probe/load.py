@@ -1,4 +1,4 @@
-"""A handler that answers when the load has changed."""
+"""The scheduler plugin, with a handler that answers when the load has changed and one that reads the meter."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import Any
 
 from distributed.diagnostics.plugin import SchedulerPlugin
 
+from dask_autoscaler.scheduler.probe.meter import Meter
 from dask_autoscaler.scheduler.probe.shuffles import ShuffleGate
 from dask_autoscaler.scheduler.probe.tally import Tally
 
@@ -23,11 +24,11 @@ _SHUFFLE_INTERVAL = 0.05
 
 
 class LoadWatch(SchedulerPlugin):
-    """`load` is the handler. The other public methods are the scheduler's hooks."""
+    """`load` and `meter` are the handlers. The other public methods are the scheduler's hooks."""
 
     def __init__(self, scheduler: Any, name: str) -> None:
         self._scheduler, self._name = scheduler, name
-        self._tally = Tally()
+        self._tally, self._meter = Tally(), Meter(scheduler)
         self._gate = ShuffleGate(scheduler, self._tally, self._announce)
         # Events are told promptly, and transitions only now and then.
         self._events = self._transitions = self._submissions = self._forgotten = self._worker_changes = 0
@@ -39,10 +40,9 @@ class LoadWatch(SchedulerPlugin):
 
     async def load(self, seen: Any, interval: float, timeout: float, verdict: Any) -> dict[str, Any]:
         """Waits until the load is no longer as `seen`, and reports mere progress at most once in `interval`."""
-        began = self._asked_at = time.time()
+        began = time.time()
         self._gate.instruct(verdict, timeout)
-        if self._counting is None or self._counting.done():
-            self._counting = asyncio.ensure_future(self._count_while_asked())
+        self._keep_counting()
         await self._counted.wait()
         while seen and (pause := min(self._pause(seen, interval), timeout) - (time.time() - began)) > 0:
             with contextlib.suppress(asyncio.TimeoutError):
@@ -52,16 +52,26 @@ class LoadWatch(SchedulerPlugin):
         self._gate.instruct(verdict, 1)
         return self._read()
 
+    def meter(self, seen: Any) -> dict[str, Any]:
+        self._keep_counting()
+        scheduler = self._scheduler
+        assigned = sum(len(worker.processing) for worker in scheduler.workers.values())
+        return self._meter.read(seen, assigned + len(scheduler.queued) + len(scheduler.unrunnable))
+
     def transition(self, key: Any, start: Any, finish: Any, *args: Any, **kwargs: Any) -> None:
         self._transitions += 1
         self._forgotten += finish == "forgotten"
         if (task := self._scheduler.tasks.get(key)) is None:
             return
+        seconds, now = None, 0.0
         if startstops := kwargs.get("startstops"):
-            seconds = sum(each["stop"] - each["start"] for each in startstops if each["action"] == "compute")
-            self._tally.note(task, max(seconds, 0), time.time())
-        else:
-            self._tally.note(task)
+            seconds = max(sum(each["stop"] - each["start"] for each in startstops if each["action"] == "compute"), 0)
+            now = time.time()
+        self._meter.moved(*self._tally.note(task, seconds, now), seconds, str(kwargs.get("worker")))
+
+    def log_event(self, topic: Any, msg: Any) -> None:
+        if isinstance(msg, dict) and msg.get("action") == "closing-worker" and topic in self._scheduler.workers:
+            self._meter.closing(topic)
 
     def update_graph(self, *args: Any, **kwargs: Any) -> None:
         self._submissions += 1
@@ -71,10 +81,19 @@ class LoadWatch(SchedulerPlugin):
         self._worker_changes += 1
         self._announce()
 
+    def remove_worker(self, scheduler: Any, worker: str, *, stimulus_id: str, **kwargs: Any) -> None:
+        self._meter.departed(worker, str(stimulus_id))
+        self.add_worker()
+
     def add_client(self, *args: Any, **kwargs: Any) -> None:
         self._announce()
 
-    remove_worker, remove_client = add_worker, add_client
+    remove_client = add_client
+
+    def _keep_counting(self) -> None:
+        self._asked_at = time.time()
+        if self._counting is None or self._counting.done():
+            self._counting = asyncio.ensure_future(self._count_while_asked())
 
     def _announce(self) -> None:
         self._events += 1
@@ -103,6 +122,7 @@ class LoadWatch(SchedulerPlugin):
             self._scheduler.plugins.pop(self._name, None)
             self._counted.clear()
             self._tally.clear()
+            self._meter.interrupt()
 
     async def _count_earlier_tasks(self) -> None:
         """In slices, between which the scheduler goes on, and may add and forget tasks."""
@@ -114,7 +134,7 @@ class LoadWatch(SchedulerPlugin):
                 done, seen = max(done - (self._forgotten - seen[1]), 0), current
                 remaining = itertools.islice(tasks.values(), done, None)
             for task in itertools.islice(remaining, _TASKS_PER_SLICE):
-                self._tally.note(task)
+                self._meter.moved(*self._tally.note(task), None, "")
             done += _TASKS_PER_SLICE
             await asyncio.sleep(0)
 

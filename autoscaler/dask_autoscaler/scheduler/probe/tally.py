@@ -36,6 +36,10 @@ class Cohort:
         # Tasks that began before this were held up by us, so their durations say nothing.
         self.held_until = -math.inf
 
+    @property
+    def may_hold_a_chain(self) -> bool:
+        return self.level == _LAST_LEVEL
+
     def add_duration(self, seconds: float) -> None:
         self.timed = min(self.timed + 1, _DURATIONS_AVERAGED)
         self.seconds = (self.seconds or 0) + (seconds - (self.seconds or 0)) / self.timed
@@ -54,8 +58,8 @@ class Tally:
         self._timed_chains: set[Any] = set()
         self._shards: list[dict[Any, tuple[Cohort, str]]] = [{} for _ in range(_SHARDS)]
 
-    def note(self, task: Any, seconds: float | None = None, now: float = 0) -> None:
-        """`seconds` is for a task that has just been computed."""
+    def note(self, task: Any, seconds: float | None = None, now: float = 0) -> tuple[Cohort | None, Cohort | None]:
+        """`seconds` is for a task that has just been computed. Returns its cohort before, and now."""
         key, state = task.key, task.state
         shard = self._shards[hash(key) % _SHARDS]
         before = shard.get(key)
@@ -82,6 +86,7 @@ class Tally:
             if not self.cohorts:
                 self._levels.clear()
                 self._timed_chains.clear()
+        return before[0] if before else None, shard[key][0] if key in shard else None
 
     def cohort_of(self, key: Any) -> Cohort | None:
         mark = self._shards[hash(key) % _SHARDS].get(key)

@@ -29,9 +29,11 @@ class AutoscalerController(Controller[Autoscaler]):
         clusters: Cache[Cluster],
         groups: Cache[WorkerGroup],
         summary_of: Callable[[Key], GroupSummary | None],
+        hpa_of: Callable[[WorkerGroup], str],
     ) -> None:
         super().__init__(context, autoscalers)
         self._clusters, self._groups, self._summary_of = clusters, groups, summary_of
+        self._hpa_of = hpa_of
 
     async def reconcile(self, autoscaler: Autoscaler) -> Result:
         autoscaler = await set_finalizer(self.cache, autoscaler, False)
@@ -64,6 +66,9 @@ class AutoscalerController(Controller[Autoscaler]):
         if group is None or group.deleting or group.spec.cluster != autoscaler.spec.cluster:
             fix = "create it, or correct spec.workerGroup"
             raise Blocked("GroupNotFound", f"cluster {autoscaler.spec.cluster} has no group {key.name!r}: {fix}")
+        if not autoscaler.spec.recommends_only and (hpa := self._hpa_of(group)):
+            message = f"{hpa} also scales {key.name}, so this autoscaler changes nothing: remove one of the two"
+            raise Blocked("AlreadyGoverned", message)
 
     def _report(self, autoscaler: Autoscaler, policy: SizingPolicy, sizing: SizingSummary) -> None:
         if autoscaler.spec.maximum is None and autoscaler.status.maximum != policy.maximum:
@@ -82,6 +87,7 @@ class AutoscalerController(Controller[Autoscaler]):
                 ready if decision.answered else condition("Ready", False, "SchedulerUnavailable", decision.why),
                 condition("TasksRunnable", not decision.unservable, runnable, decision.unservable),
                 _sees_graph(decision),
+                condition("ScalingLimited", bool(decision.limit), *decision.limit or ("DesiredWithinRange", "")),
             ),
         )
         self.statuses.publish(autoscaler, status, urgent=sizing.replicas != autoscaler.status.current_replicas)

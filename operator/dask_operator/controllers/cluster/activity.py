@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from dask_autoscaler.model.snapshot import SchedulerView, Snapshot
 from dask_autoscaler.model.units import LONGEST_DURATION
-from dask_operator.resources.cluster import Cluster
+from dask_operator.resources.cluster import Cluster, SchedulerRun
 
 UNPIN_AFTER = 10.0
 LONGEST_IDLE_NOTICE = 60.0
@@ -24,6 +24,9 @@ class Activity:
     # The idle deletion time that a Warning was given for.
     warned_of: float | None = None
     spared_until: float = -math.inf
+    # The scheduler that is being followed, which is ahead of the stored status; and what it last said.
+    run: SchedulerRun | None = None
+    last_snapshot: Snapshot | None = None
 
     def pinned_until(self, snapshot: Snapshot | None, was_pinned: bool, now: float) -> float:
         """Gaps between computations keep the pin, and a scheduler that does not answer stays as it was."""

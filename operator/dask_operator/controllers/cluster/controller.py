@@ -5,15 +5,18 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 
+from msgspec.structs import replace
+
 from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.model.calls import Interest
 from dask_autoscaler.model.event import Event
 from dask_autoscaler.model.objects import Condition, Key, Untyped, instant
 from dask_autoscaler.model.problems import find_problem
 from dask_autoscaler.model.text import format_duration
+from dask_autoscaler.runtime.metrics import SCHEDULERS_LOST
 from dask_autoscaler.runtime.queue import DONE, Result
 from dask_autoscaler.scheduler.monitor import Monitor
-from dask_operator.controllers.cluster import activity
+from dask_operator.controllers.cluster import activity, loss
 from dask_operator.controllers.cluster.activity import Activity
 from dask_operator.controllers.cluster.children import ClusterChildren
 from dask_operator.controllers.cluster.status import describe
@@ -26,9 +29,10 @@ from dask_operator.controllers.shared.schedulers import Schedulers
 from dask_operator.controllers.shared.stuck_pods import StuckPods
 from dask_operator.controllers.shared.summaries import GroupSummary
 from dask_operator.controllers.shared.workloads import Workloads
+from dask_operator.manifests.metadata import SPEC_HASH
 from dask_operator.manifests.pins import PINS, pinned
 from dask_operator.manifests.scheduler import scheduler_metadata
-from dask_operator.resources.cluster import Cluster
+from dask_operator.resources.cluster import Cluster, SchedulerRun
 from dask_operator.resources.workergroup import WorkerGroup
 
 RECHECK = 2.0
@@ -62,6 +66,7 @@ class ClusterController(Controller[Cluster]):
     async def reconcile(self, cluster: Cluster) -> Result:
         children, now = self._children_of(cluster), self.context.clock()
         monitor = self._schedulers.point(cluster, children.pod)
+        run = self._follow_scheduler(cluster, children, monitor, now)
         blocked, result, up_to_date, idle_due = None, DONE, None, None
         try:
             with checking_spec():
@@ -75,6 +80,7 @@ class ClusterController(Controller[Cluster]):
             result = min(
                 await self._tend_pod(cluster, children, monitor, now),
                 await self._expire(cluster, idle_due, monitor, now),
+                Result(loss.reported_until(run)),
                 Result(now + RECHECK) if up_to_date and up_to_date.reason.startswith("SchedulerUpdate") else DONE,
             )
         except Blocked as error:
@@ -85,6 +91,23 @@ class ClusterController(Controller[Cluster]):
         if blocked:
             blocked.retry_if_worthwhile()
         return result
+
+    def _follow_scheduler(
+        self, cluster: Cluster, children: ClusterChildren, monitor: Monitor, now: float
+    ) -> SchedulerRun:
+        state, deployment, snapshot = self._activities[cluster.key], children.deployment, monitor.view.snapshot
+        before = state.run or cluster.status.scheduler
+        spec_hash = deployment.metadata.annotations.get(SPEC_HASH, "") if deployment else ""
+        if cluster.deleting:
+            run = replace(before, instance="", spec_hash="")
+        else:
+            run = loss.follow(before, children.pod, spec_hash, bool(snapshot and spec_hash), state.last_snapshot, now)
+        losses = self._schedulers.metrics_of(cluster.key).of(SCHEDULERS_LOST)
+        if run.loss and run.loss != before.loss:
+            losses.inc()
+            self.notify(cluster, Event("SchedulerLost", run.loss, warning=True))
+        state.run, state.last_snapshot = run, (snapshot or state.last_snapshot) if run.instance else None
+        return run
 
     async def _update_scheduler(
         self, cluster: Cluster, children: ClusterChildren, monitor: Monitor, now: float
@@ -200,6 +223,8 @@ class ClusterController(Controller[Cluster]):
         summaries = {group.name: self._summary_of(group.key) for group in self._groups.under(cluster.key)}
         groups = {name: summary.status if summary else None for name, summary in summaries.items()}
         status = describe(cluster, children, monitor.view, groups, blocked, up_to_date, idle_due, self.context.clock())
+        run = self._activities[cluster.key].run or cluster.status.scheduler
+        status = replace(status, scheduler=run, conditions=(*status.conditions, *loss.loss_conditions(run)))
         new_phase = status.phase != cluster.status.phase
         # Just after our own start, the stored status knows more than we do.
         catching_up = monitor.view.asking or not all(groups.values())

@@ -9,6 +9,7 @@ from dask_autoscaler.kube.resources import T
 from dask_autoscaler.model.event import Event
 from dask_autoscaler.model.objects import Condition, Json, Key, Object, Pod, find_condition
 from dask_autoscaler.model.problems import find_pod_problem
+from dask_autoscaler.runtime.metrics import JOB_FAILED, Series
 from dask_autoscaler.runtime.queue import DONE, Result
 from dask_operator.controllers.job.progress import active_deadline, advance, has_ended
 from dask_operator.controllers.shared.base import Context, Controller
@@ -21,11 +22,12 @@ from dask_operator.controllers.shared.conditions import (
     refused,
     writing_child,
 )
+from dask_operator.controllers.shared.usage_records import UsageRecords
 from dask_operator.manifests import job as manifests
 from dask_operator.manifests.metadata import SPEC_HASH, annotations_with
 from dask_operator.resources.autoscaler import Autoscaler
 from dask_operator.resources.cluster import Cluster
-from dask_operator.resources.job import Job, JobStatus
+from dask_operator.resources.job import Job, JobStatus, JobUsage
 
 # How long sidecars get to end by themselves once the job has.
 SIDECAR_GRACE = 10.0
@@ -41,13 +43,18 @@ class JobController(Controller[Job]):
         clusters: Cache[Cluster],
         autoscalers: Cache[Autoscaler],
         pods: Cache[Pod],
+        records: UsageRecords,
     ) -> None:
         super().__init__(context, jobs)
         self._clusters, self._autoscalers, self._pods = clusters, autoscalers, pods
+        self._records = records
         self._blocked: dict[Key, Blocked] = {}
+        self._failures: dict[Key, Series] = {}
 
     def forget(self, key: Key) -> None:
         self._blocked.pop(key, None)
+        if metrics := self._failures.pop(key, None):
+            metrics.forget()
 
     async def reconcile(self, job: Job) -> Result:
         job, now = await set_finalizer(self.cache, job, False), self.context.clock()
@@ -68,7 +75,7 @@ class JobController(Controller[Job]):
         job = await self._record(job, now)
         if job.status.finished:
             self.notify(job, _ending(job.status))
-            return await self._clean_up(job, now)
+            return await self._clean_up(await self._record_usage(job), now)
         try:
             await self._provide(job, now)
             self._blocked.pop(job.key, None)
@@ -153,9 +160,19 @@ class JobController(Controller[Job]):
         if (cluster := self._cluster(job)) and not cluster.deleting:
             await self._clusters.delete(cluster)
 
+    async def _record_usage(self, job: Job) -> Job:
+        with self.queue.stepping_aside():
+            used = await self._records.settle(job)
+        usage = JobUsage(round(used.pod_seconds), round(used.tasks))
+        return await self.statuses.write(job, replace(job.status, usage=usage))
+
     async def _clean_up(self, job: Job, now: float) -> Result:
+        if job.status.usage is None and self._cluster(job):
+            job = await self._record_usage(job)
         await self._remove_cluster(job)
         ended = job.status.end_time.timestamp() if job.status.end_time else job.created
+        if job.status.job_status == "Failed":
+            self._failures.setdefault(job.key, Series(*job.key)).of(JOB_FAILED).set(ended)
         ttl = job.spec.ttl_seconds_after_finished
         expires_at = math.inf if ttl is None else ended + ttl
         if now >= expires_at:

@@ -65,6 +65,10 @@ class Schedulers:
         link = self._links.get(cluster)
         return link.monitor if link else None
 
+    def metrics_of(self, cluster: Key) -> Series:
+        """For a cluster that has been pointed at its scheduler."""
+        return self._links[cluster].metrics
+
     def point(self, cluster: Cluster, pod: Pod | None, *, trial: bool = False) -> Monitor:
         """A trial's monitor is apart from the cluster's own, and its errors are counted under the trial pod's name."""
         key, links = cluster.key, self._trials if trial else self._links

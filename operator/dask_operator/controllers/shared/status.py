@@ -17,8 +17,9 @@ S = TypeVar("S", bound=Status)
 
 CHANGE_DELAY = 0.5
 WORDING_DELAY = 3.0
-# A False here is worth a Warning, but for Unschedulable, of which Kubernetes warns already.
+# A False here is worth a Warning, but for the reasons of which Kubernetes warns, or we do each time that it happens.
 _ALARMING = ("Accepted", "PodsHealthy", "TasksRunnable", "SeesGraph")
+_TOLD_ELSEWHERE = ("Unschedulable", "WorkerDied", "JoinTimeout")
 
 
 class StatusWriter(Generic[T]):
@@ -96,6 +97,6 @@ def _without_words(status: Status) -> object:
 
 
 def _is_new_alarm(condition: Condition, last: Condition | None) -> bool:
-    alarming = condition.type in _ALARMING and condition.status == "False" and condition.reason != "Unschedulable"
+    alarming = condition.type in _ALARMING and condition.status == "False" and condition.reason not in _TOLD_ELSEWHERE
     alarming |= condition.reason == "SchedulerUpdateFailed"
     return alarming and (last is None or last.reason != condition.reason)

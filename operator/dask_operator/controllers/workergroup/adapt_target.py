@@ -7,16 +7,16 @@ from dask_autoscaler.engine.ports import DelegatingFleet
 from dask_autoscaler.kube.access import READ, Permission
 from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.counts import SIZING_MANAGER
-from dask_autoscaler.kube.hpa import HPAS, hpa_on
+from dask_autoscaler.kube.hpa import HPAS
 from dask_autoscaler.model.fleet import FleetView
 from dask_autoscaler.model.goal import ScaleDownTarget
 from dask_autoscaler.model.objects import instant
 from dask_autoscaler.sidecar.target import Context, Target, TargetKind
+from dask_operator.controllers.shared.hpas import hpa_on_group
 from dask_operator.controllers.shared.workloads import Workloads
 from dask_operator.controllers.workergroup.observe import deployments_of, observe_group
 from dask_operator.controllers.workergroup.published_target import TARGET_ANNOTATION, PublishedTarget
 from dask_operator.resources.autoscaler import AUTOSCALERS
-from dask_operator.resources.cluster import CLUSTERS
 from dask_operator.resources.common import API_GROUP
 from dask_operator.resources.workergroup import WORKER_GROUPS, WorkerGroup
 
@@ -44,8 +44,7 @@ class GroupTarget(Target, DelegatingFleet):
         for autoscaler in self._autoscalers:
             if autoscaler.group_key == group.key and not autoscaler.spec.recommends_only:
                 return f"{AUTOSCALERS.kind} {autoscaler.name}"
-        through_cluster = hpa_on(self._hpas, CLUSTERS.kind, group.spec.cluster) if group.is_default else ""
-        return hpa_on(self._hpas, WORKER_GROUPS.kind, group.name) or through_cluster
+        return hpa_on_group(self._hpas, group)
 
     def observe(self, now: float) -> FleetView:
         group = self._group = self._groups.get(self._group.key) or self._group

@@ -1,37 +1,37 @@
 """The DaskWorkerGroup controller: the only one that sizes a group, and creates, drains or deletes its workers."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 from msgspec.structs import replace
 
 from dask_autoscaler.engine.engine import Engine
-from dask_autoscaler.engine.values import Assignment, Autoscaling, Report
+from dask_autoscaler.engine.removal import CheckedRemoval
+from dask_autoscaler.engine.values import Report
 from dask_autoscaler.kube.cache import Cache
-from dask_autoscaler.model.declared_shape import shape_from_spec
+from dask_autoscaler.model.event import Event
 from dask_autoscaler.model.objects import Key, Untyped
-from dask_autoscaler.model.policy import SizingPolicy
-from dask_autoscaler.model.settings import InvalidSetting
+from dask_autoscaler.runtime.accountant import ACCOUNTING_INTERVAL, Accountant
 from dask_autoscaler.runtime.metrics import Series
 from dask_autoscaler.runtime.queue import DONE, Result
 from dask_autoscaler.runtime.reporter import GroupReporter
 from dask_autoscaler.scheduler.monitor import Monitor
 from dask_autoscaler.scheduler.port import SchedulerPort
 from dask_autoscaler.sizing.pools import Pool
-from dask_operator.controllers.shared.autoscalers import active_autoscalers
 from dask_operator.controllers.shared.base import DEBOUNCE, PROBLEM_RECHECK, Context, Controller
 from dask_operator.controllers.shared.children import find_cluster, join_cluster, owned_child, set_finalizer
 from dask_operator.controllers.shared.conditions import Blocked, checking_spec
 from dask_operator.controllers.shared.scheduler_update import address_in_force, awaits_scheduler
 from dask_operator.controllers.shared.stuck_pods import StuckPods
 from dask_operator.controllers.shared.summaries import GroupSummary, SizingSummary
+from dask_operator.controllers.shared.usage_records import UsageRecords
 from dask_operator.controllers.shared.workloads import Workloads
-from dask_operator.controllers.workergroup.fleet import GroupFleet
-from dask_operator.controllers.workergroup.observe import deployments_of, stored_shape
-from dask_operator.controllers.workergroup.published_target import PublishedTarget
+from dask_operator.controllers.workergroup.assignment import Assigner
+from dask_operator.controllers.workergroup.fleet import DELETIONS_PER_LOOK, GroupFleet
+from dask_operator.controllers.workergroup.join_timeout import JoinTimeouts
+from dask_operator.controllers.workergroup.observe import deployments_of
 from dask_operator.controllers.workergroup.status import describe_group, describe_refusal, stored_request
 from dask_operator.controllers.workergroup.workers import GroupWorkers
 from dask_operator.manifests.metadata import identity
@@ -52,6 +52,8 @@ class _Parts:
     engine: Engine
     workers: GroupWorkers
     metrics: Series
+    accountant: Accountant
+    joins: JoinTimeouts
 
 
 class WorkerGroupController(Controller[WorkerGroup]):
@@ -66,19 +68,17 @@ class WorkerGroupController(Controller[WorkerGroup]):
         services: Cache[Untyped],
         workloads: Workloads,
         monitor_of: Callable[[Key], Monitor | None],
+        hpa_of: Callable[[WorkerGroup], str],
         stuck_pods: StuckPods,
+        records: UsageRecords,
         options: Options,
         on_summary: Callable[[WorkerGroup, GroupSummary | None, GroupSummary], None],
     ) -> None:
         super().__init__(context, groups)
-        self._clusters, self._autoscalers, self._workloads = clusters, autoscalers, workloads
-        self._monitor_of, self._stuck_pods, self._options, self._on_summary = (
-            monitor_of,
-            stuck_pods,
-            options,
-            on_summary,
-        )
-        self._services = services
+        self._clusters, self._services, self._workloads = clusters, services, workloads
+        self._monitor_of, self._stuck_pods, self._records = monitor_of, stuck_pods, records
+        self._options, self._on_summary = options, on_summary
+        self._assigner = Assigner(groups, autoscalers, self.summary_of, hpa_of)
         self._parts: dict[Key, _Parts] = {}
         self._summaries: dict[Key, GroupSummary] = {}
 
@@ -95,6 +95,8 @@ class WorkerGroupController(Controller[WorkerGroup]):
         self._summaries.pop(key, None)
         if parts := self._parts.pop(key, None):
             parts.scheduler.close()
+            parts.accountant.close(self.context.clock())
+            self._records.release(key)
             parts.metrics.forget()
 
     async def reconcile(self, group: WorkerGroup) -> Result:
@@ -119,7 +121,7 @@ class WorkerGroupController(Controller[WorkerGroup]):
             group = await join_cluster(self.cache, group, cluster, identity(cluster.name, "workergroup"))
 
         parts = self._parts_of(group, monitor)
-        assignment, autoscaler = self._assign(cluster, group, policy)
+        assignment, autoscaler = self._assigner.assign(cluster, group, policy, self.context.clock())
         assert assignment.drain
         template = WorkerTemplate(cluster, group, address, assignment.drain.timeout)
         held = self._awaits_scheduler(cluster, group, policy)
@@ -136,11 +138,16 @@ class WorkerGroupController(Controller[WorkerGroup]):
             autoscaler=None if autoscaler and autoscaler.spec.recommends_only else autoscaler,
             may_add=has_scheduler or not for_job,  # workers must not use up the quota that a job's scheduler needs
         )
-        report = await parts.engine.run_pass(fleet, assignment, self._reporter(group, autoscaler, parts.metrics))
-        upkeep = await self._keep_up(fleet, report, has_scheduler)
+        report = await parts.engine.run_pass(fleet, assignment, self._reporter(group, autoscaler, parts))
+        upkeep = min(
+            self._account(cluster, fleet, report, parts.accountant),
+            await self._keep_up(fleet, report, has_scheduler),
+            await self._replace_unjoined(fleet, report, parts),
+        )
 
         deployments = deployments_of(group, self._workloads).values()
-        status = describe_group(template, report, deployments, held, parts.workers.blocked)
+        deaths = parts.accountant.recent_deaths(self.context.clock())
+        status = describe_group(template, report, deployments, held, parts.workers.blocked, deaths, parts.joins.problem)
         pool = replace(
             Pool.of(group.name, report.stats.shape, report.pods, group.is_default), parked_bytes=report.parked_bytes
         )
@@ -148,7 +155,7 @@ class WorkerGroupController(Controller[WorkerGroup]):
         self._publish(fleet.group, summary)
         if parts.workers.blocked:
             parts.workers.blocked.retry_if_worthwhile()
-        recheck_at = self.context.clock() + PROBLEM_RECHECK if report.problem else math.inf
+        recheck_at = self.context.clock() + PROBLEM_RECHECK if report.problem or deaths else math.inf
         return min(Result(report.requeue_at), Result(recheck_at), upkeep)
 
     def _cluster_of(self, group: WorkerGroup) -> Cluster:
@@ -172,49 +179,40 @@ class WorkerGroupController(Controller[WorkerGroup]):
         if parts is None or parts.scheduler.monitor is not monitor:
             self.forget(group.key)
             scheduler = SchedulerPort(monitor, partial(self.queue.add, group.key), self.queue.stepping_aside)
+            metrics = Series(group.namespace, group.spec.cluster, group.name)
             parts = self._parts[group.key] = _Parts(
                 scheduler,
                 Engine(scheduler, self.context.clock, stored_request(group)),
                 GroupWorkers(self.context, self._workloads, self._options),
-                Series(group.namespace, group.spec.cluster, group.name),
+                metrics,
+                Accountant(metrics, partial(self.notify, group)),
+                JoinTimeouts(),
             )
         return parts
 
-    def _assign(
-        self, cluster: Cluster, group: WorkerGroup, policy: WorkerPolicy
-    ) -> tuple[Assignment, Autoscaler | None]:
-        if group.deleting:
-            return Assignment(group.name, replace(policy.drain, lifo=True)), None  # deletion must come to an end
-        active = active_autoscalers(self._autoscalers, cluster)
-        autoscaler, autoscaling = None, None
-        if own := active.pop(group.key, None):
-            autoscaler, sizing = own
-            autoscaling = Autoscaling(autoscaler.uid, sizing, list(self._other_pools(cluster, active)))
-            if not sizing.recommends_only:
-                return Assignment(group.name, autoscaler.spec.drain_policy(policy.drain), autoscaling), autoscaler
-        if published := PublishedTarget.standing_on(group, self.context.clock()):
-            return Assignment(
-                group.name, published.drain_policy(policy.drain), autoscaling, published.target
-            ), autoscaler
-        return Assignment(group.name, policy.drain, autoscaling), autoscaler
-
-    def _other_pools(self, cluster: Cluster, active: Mapping[Key, tuple[Autoscaler, SizingPolicy]]) -> Iterator[Pool]:
-        """From the specs where need be: work must not land on one group for want of another's first pass."""
-        for key, (_, sizing) in active.items():
-            group, summary = self.cache.get(key), self._summaries.get(key)
-            if group is None or group.deleting or group.cluster_key != cluster.key or sizing.recommends_only:
-                continue
-            if summary is None:
-                with suppress(InvalidSetting):
-                    shape = stored_shape(group) or shape_from_spec(group.policy().pod)
-                    yield Pool.of(group.name, shape, (), group.is_default).under(sizing)
-            elif summary.pool:
-                yield summary.pool.under(sizing)
-
-    def _reporter(self, group: WorkerGroup, autoscaler: Autoscaler | None, metrics: Series) -> GroupReporter:
+    def _reporter(self, group: WorkerGroup, autoscaler: Autoscaler | None, parts: _Parts) -> GroupReporter:
         on_group = partial(self.notify, group)
         on_autoscaler = partial(self.context.recorder.post, AUTOSCALERS, autoscaler) if autoscaler else on_group
-        return GroupReporter(metrics, on_autoscaler, on_group)
+        return GroupReporter(parts.metrics, on_autoscaler, on_group, parts.accountant.ledger.note_resize)
+
+    def _account(self, cluster: Cluster, fleet: GroupFleet, report: Report, accountant: Accountant) -> Result:
+        now = self.context.clock()
+        accountant.observe(report, fleet.autoscaler.spec.settings if fleet.autoscaler else None, now)
+        self._records.keep(fleet.group.key, cluster, accountant)
+        return Result(now + ACCOUNTING_INTERVAL) if report.pods else DONE
+
+    async def _replace_unjoined(self, fleet: GroupFleet, report: Report, parts: _Parts) -> Result:
+        now, snapshot = self.context.clock(), report.scheduler.snapshot
+        overdue, next_due = parts.joins.review(report.pods, snapshot is not None, fleet.policy.join_timeout, now)
+        overdue = overdue[:DELETIONS_PER_LOOK]
+        check = CheckedRemoval(overdue, snapshot, partial(fleet.observe, now), parts.scheduler, lambda _: None)
+        if overdue and await check.confirm(overdue):
+            for pod in overdue:
+                await self._workloads.pods.delete(pod.objects[0])
+                self.notify(
+                    fleet.group, Event("JoinTimeout", parts.joins.note_replaced(pod, now).message, warning=True)
+                )
+        return Result(next_due)
 
     async def _keep_up(self, fleet: GroupFleet, report: Report, has_scheduler: bool) -> Result:
         """What a group needs besides its size: its children's metadata, stuck pods replaced, and its finalizer."""

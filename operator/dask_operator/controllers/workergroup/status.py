@@ -1,11 +1,12 @@
 """A worker group's status, derived in full from one pass."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from dask_autoscaler.engine.values import Report
 from dask_autoscaler.model.drain import Cause
 from dask_autoscaler.model.goal import Request
 from dask_autoscaler.model.objects import Condition, Deployment, find_condition, instant
+from dask_autoscaler.model.problems import Problem
 from dask_autoscaler.model.text import count, plain
 from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.retirement.phases import Limit, rules_for
@@ -46,8 +47,10 @@ def describe_group(
     deployments: Collection[Deployment],
     awaits_scheduler: bool,
     blocked: Blocked | None,
+    deaths: Mapping[str, Problem],
+    join_timeout: Problem | None,
 ) -> WorkerGroupStatus:
-    pods, startup = _pod_reports(report), report.stats.measured_startup
+    pods, startup = _pod_reports(report, deaths), report.stats.measured_startup
     return WorkerGroupStatus(
         replicas=len(deployments),
         joined_replicas=report.joined,
@@ -59,7 +62,7 @@ def describe_group(
         conditions=(
             accepted(blocked),
             _workers_ready(report, blocked),
-            pods_healthy(report.problem),
+            pods_healthy(report.problem or join_timeout or next(iter(deaths.values()), None)),
             _up_to_date(template, report, deployments, awaits_scheduler, blocked),
             _draining(report, pods),
         ),
@@ -135,7 +138,7 @@ def _draining(report: Report, pods: list[PodReport]) -> Condition:
     return condition("Draining", False, "NotDraining")
 
 
-def _pod_reports(report: Report) -> list[PodReport]:
+def _pod_reports(report: Report, deaths: Mapping[str, Problem]) -> list[PodReport]:
     waits = {wait.pod.uid: wait.why for wait in report.waits}
 
     def describe(pod: WorkerPod) -> PodReport | None:
@@ -146,6 +149,8 @@ def _pod_reports(report: Report) -> list[PodReport]:
             return PodReport(pod.name, "Held", why)
         if pod.silent:
             return PodReport(pod.name, "Silent", "it has stopped sending heartbeats")
+        if pod.name in deaths and not pod.joined:
+            return PodReport(pod.name, "Restarting", "its worker died")
         if pod.running and not pod.joined and report.scheduler.snapshot:
             return PodReport(pod.name, "Starting", "no worker of its has joined")
         return None

@@ -1,0 +1,27 @@
+"""A change of a group's size."""
+
+from msgspec import Struct
+
+from dask_autoscaler.model.event import Event
+from dask_autoscaler.model.text import count
+
+REQUESTED = "Resized"
+
+
+class Resize(Struct, frozen=True, array_like=True, omit_defaults=True):
+    """`reason` is one word, and `why` has the figures. It is stored: add fields only at the end."""
+
+    time: float
+    before: int
+    after: int
+    reason: str
+    why: str = ""
+    # Where several changes have been merged to save room: how many.
+    changes: int = 1
+
+    @property
+    def event(self) -> Event:
+        way = "up" if self.after > self.before else "down"
+        return Event(
+            f"Scaled{way.title()}", f"Scaled {way} from {self.before} to {count(self.after, 'pod')}: {self.why}"
+        )

@@ -1,0 +1,38 @@
+"""Reads the probe's meter along with the snapshots."""
+
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from dask_autoscaler.model.snapshot import Snapshot
+from dask_autoscaler.model.work import Meter
+from dask_autoscaler.scheduler.errors import Unsupported
+from dask_autoscaler.scheduler.probing import Probe
+from dask_autoscaler.scheduler.replies import ProbedMeter
+
+# A batch ends a moment after its last task. And the probe stops counting if nobody asks for five minutes.
+_SETTLING_SECONDS = 3.0
+_LONGEST_SILENCE = 120.0
+
+
+class MeterReader:
+    """An idle scheduler is seldom asked. Once there has been a reading, every snapshot has one."""
+
+    def __init__(self, probe: Probe) -> None:
+        self._probe = probe
+        self._meter: Meter | None = None
+        self._activity: object = None
+        self._active_at = self._read_at = 0.0
+
+    async def add_to(self, snapshot: Snapshot) -> Snapshot:
+        now, meter = snapshot.taken_at, self._meter
+        activity = snapshot.idle_since, [worker.address for worker in snapshot.workers]
+        if snapshot.busy or activity != self._activity:
+            self._activity, self._active_at = activity, now
+        if self._read_at < self._active_at + _SETTLING_SECONDS or now > self._read_at + _LONGEST_SILENCE:
+            self._read_at = now
+            with suppress(Unsupported):
+                seen = meter and (meter.started, meter.last_batch)
+                probed: ProbedMeter = await self._probe.call("meter", ProbedMeter, seen=seen)
+                self._meter = probed.as_meter(meter, now)
+        return replace(snapshot, meter=self._meter)

@@ -1,0 +1,145 @@
+"""Plays a group's recorded work again, through the real engine, under other settings."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate, takewhile
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from dask_autoscaler.model.objects import Json
+from dask_autoscaler.model.settings import AutoscalerSettings
+from dask_autoscaler.model.shape import ShapeOverride
+from dask_autoscaler.simulation.conditions import Conditions
+from dask_autoscaler.simulation.recorded import MOST_TASKS_IN_BATCH, Burst, bursts_of
+from dask_autoscaler.simulation.tasks import SimTask
+from dask_autoscaler.simulation.world import World
+from dask_autoscaler.usage.record import Record, Setup
+
+# Only the latest work is played, up to so many seconds of it and so many tasks. A single burst may last longer.
+MOST_SECONDS = 2 * 3600
+MOST_TASKS = 30_000
+# Work that has taken this many times as long as it did, and ten minutes more, is given up on.
+_PATIENCE = 30
+
+
+class Outcome(NamedTuple):
+    """The time waited runs from each submit until the scheduler has no work left."""
+
+    seconds_waited: float
+    pod_seconds: float
+    finished: bool = True
+
+
+class Replay:
+    """The recorded stretch from `since` to `until`. A pause between two bursts keeps its length, as thinking would."""
+
+    def __init__(self, record: Record, since: float, until: float) -> None:
+        self._record = record
+        since = max([since, *(each.since for each in record.setups[:1]), *(each.since for each in record.periods[:1])])
+        bursts = [burst for burst in bursts_of(record.batches) if burst.until > since]
+        self._bursts = _latest(bursts)
+        start = since if self._bursts == bursts else math.inf
+        self.since = min([start, *(burst.since for burst in self._bursts[:1])])
+        self.until = max([until, *(burst.until for burst in self._bursts[-1:])])
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._bursts)
+
+    @property
+    def recorded(self) -> Outcome:
+        waited = sum(burst.until - burst.since for burst in self._bursts)
+        return Outcome(waited, self._record.use_within(self.since, self.until).pod_seconds)
+
+    def play(self, changes: Json) -> Outcome:
+        """`changes` are DaskAutoscaler fields. Raises `InvalidSetting` if they do not go with the recorded ones."""
+        world = self._begin(changes)
+        timeline, paid_before, waited = world.timeline, world.kubernetes.pod_seconds, 0.0
+        held: list[SimTask] = []
+        time = self.since
+        for burst in self._bursts:
+            self._pause(world, time, burst.since, changes, held)
+            began, submissions = timeline.now, burst.submissions()
+            self._schedule_setups(world, burst.since, burst.until, changes)
+            for offset, tasks in submissions:
+                timeline.run(max(began + offset - timeline.now, 0))
+                _submit(world, tasks, burst)
+            if world.dask.unfinished:
+                timeline.run(_PATIENCE * (burst.until - burst.since) + 600, until=lambda: not world.dask.unfinished)
+            waited, time = waited + timeline.now - began, burst.until
+            if world.dask.unfinished:
+                return Outcome(waited, world.kubernetes.pod_seconds - paid_before, finished=False)
+        self._pause(world, time, self.until, changes, held)
+        return Outcome(waited, world.kubernetes.pod_seconds - paid_before)
+
+    def _begin(self, changes: Json) -> World:
+        record = self._record
+        startup, threads = max(record.startup_seconds, 1), max(record.threads, 1)
+        world = World(Conditions(startup=startup, threads=threads, memory=record.memory or 2**50))
+        before = record.use_within(self.since - 1, self.since)
+        world.kubernetes.set_replicas(round(before.pod_seconds - before.starting))
+        world.timeline.run(startup + 5)
+        self._apply(world, record.setup_at(self.since), changes)
+        return world
+
+    def _pause(self, world: World, since: float, until: float, changes: Json, held: list[SimTask]) -> None:
+        """The results that the group held in this pause are there for as long as they were."""
+        dask, timeline = world.dask, world.timeline
+        dask.release(held)
+        later = (each for each in self._record.periods if since <= each.since and each.until <= until)
+        holding = list(takewhile(lambda each: each.use.held, later))
+        if holding and dask.workers:
+            size = holding[0].use.results * 1e6 / (holding[0].until - holding[0].since)
+            held[:] = [dask.scatter(worker, max(int(size / len(dask.workers)), 1)) for worker in dask.workers.values()]
+            if holding[-1].until < until - (holding[-1].until - holding[-1].since):
+                timeline.after(holding[-1].until - since, partial(dask.release, list(held)))
+        self._schedule_setups(world, since, until, changes)
+        timeline.run(max(until - since, 0))
+
+    def _schedule_setups(self, world: World, since: float, until: float, changes: Json) -> None:
+        for setup in self._record.setups:
+            if since < setup.since <= until:
+                world.timeline.after(setup.since - since, partial(self._apply, world, setup, changes))
+
+    def _apply(self, world: World, setup: Setup, changes: Json) -> None:
+        if setup.settings is None and not changes:
+            world.autoscale(None)
+            world.kubernetes.set_replicas(setup.replicas)
+            return
+        policy = settings_of(setup, changes).sizing_policy()
+        # The model has one process in a pod, and no pod in it has been timed yet.
+        world.autoscale(replace(policy, startup=world.conditions.startup, shape=ShapeOverride(), recommends_only=False))
+
+
+def settings_of(setup: Setup, changes: Json) -> AutoscalerSettings:
+    """A fixed size stands for a maximum. A bound that is changed moves the other if it must."""
+    settings = ({"maximum": setup.replicas} if setup.settings is None else setup.settings) | changes
+    if settings.get("maximum") is not None and settings.get("minimum", 0) > settings["maximum"]:
+        settings = settings | {"maximum": settings["minimum"], "minimum": settings["maximum"]} | changes
+    return msgspec.convert(settings, AutoscalerSettings)
+
+
+def _submit(world: World, tasks: Sequence[SimTask], burst: Burst) -> None:
+    for batch in burst.batches:
+        world.dask.remember(str(batch.function), batch.expected if batch.since < burst.since + 1 else -1)
+    for task in tasks:  # an input that has been computed and forgotten here is not computed again
+        task.dependencies = [each for each in task.dependencies if not each.starts or each in world.dask.unfinished]
+    world.dask.submit(tasks)
+
+
+def _latest(bursts: Sequence[Burst]) -> list[Burst]:
+    kept: list[Burst] = []
+    if bursts and (last := bursts[-1]).tasks > MOST_TASKS:  # an endless stream
+        totals = accumulate(min(batch.tasks, MOST_TASKS_IN_BATCH) for batch in reversed(last.batches))
+        tail = last.batches[-sum(total <= MOST_TASKS for total in totals) :]
+        return [Burst(min(batch.since for batch in tail), last.until, tail)]
+    seconds = tasks = 0.0
+    for burst in reversed(bursts):
+        seconds, tasks = seconds + burst.until - burst.since, tasks + burst.tasks
+        if kept and (seconds > MOST_SECONDS or tasks > MOST_TASKS):
+            break
+        kept.append(burst)
+    return kept[::-1]

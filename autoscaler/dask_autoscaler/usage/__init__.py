@@ -1,0 +1,1 @@
+"""What a group used, and why its size changed. Nothing here does I/O."""

@@ -1,0 +1,29 @@
+"""Pod time, counted from outside."""
+
+import threading
+import time
+
+from harness.space import Space
+
+
+class PodBill(threading.Thread):
+    """Counts the time for which worker Deployments exist, beyond `free` of them."""
+
+    def __init__(self, space: Space, free: int = 0) -> None:
+        super().__init__(daemon=True)
+        self.worker_seconds = 0.0
+        self._space, self._free, self._closed = space, free, threading.Event()
+
+    def __enter__(self) -> "PodBill":
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed.set()
+        self.join()
+
+    def run(self) -> None:
+        last = time.monotonic()
+        while not self._closed.wait(0.25):
+            before, last = last, time.monotonic()
+            self.worker_seconds += max(len(self._space.deployments()) - self._free, 0) * (last - before)

@@ -1,0 +1,63 @@
+"""Notices that a scheduler has gone without our asking. Nothing here does I/O."""
+
+from msgspec.structs import replace
+
+from dask_autoscaler.model.command import find_command
+from dask_autoscaler.model.objects import Condition, ContainerStatus, Pod, instant
+from dask_autoscaler.model.snapshot import Snapshot
+from dask_autoscaler.model.text import count, format_bytes
+from dask_operator.controllers.shared.conditions import condition
+from dask_operator.resources.cluster import SchedulerRun
+
+# Long after its Event has expired.
+REPORTED_FOR = 86400.0
+
+
+def follow(
+    run: SchedulerRun, pod: Pod | None, spec_hash: str, answers: bool, last: Snapshot | None, now: float
+) -> SchedulerRun:
+    """`last` is the last that the scheduler of `run` said. One whose spec has changed was replaced on purpose."""
+    instance = instance_of(pod)
+    if now >= reported_until(run):
+        run = replace(run, lost_time=None, loss="")
+    if run.instance and run.instance != instance:
+        if spec_hash in (run.spec_hash, ""):
+            return SchedulerRun(lost_time=instant(now), loss=_describe(run, pod, last, now))
+        return replace(run, instance="", spec_hash="")
+    return replace(run, instance=instance, spec_hash=spec_hash) if answers and instance and not run.instance else run
+
+
+def reported_until(run: SchedulerRun) -> float:
+    return run.lost_time.timestamp() + REPORTED_FOR if run.lost_time else float("inf")
+
+
+def loss_conditions(run: SchedulerRun) -> list[Condition]:
+    return [condition("SchedulerLost", True, "SchedulerLost", run.loss)] if run.lost_time else []
+
+
+def instance_of(pod: Pod | None) -> str:
+    status = _container_status(pod)
+    return f"{pod.name}/{status.restart_count}" if pod and status and status.state.running else ""
+
+
+def _container_status(pod: Pod | None) -> ContainerStatus | None:
+    name = find_command(pod.spec, "scheduler").container.name if pod else None
+    return next((each for each in (pod.status.container_statuses if pod else ()) if each.name == name), None)
+
+
+def _describe(run: SchedulerRun, pod: Pod | None, last: Snapshot | None, now: float) -> str:
+    name, status = run.instance.partition("/")[0], _container_status(pod)
+    ended = status and pod and pod.name == name and (status.state.terminated or status.last_state.terminated)
+    how = f"stopped ({ended.reason}, exit code {ended.exit_code})" if ended else "was deleted or evicted"
+    return f"The scheduler in pod {name} {how}, seen at {instant(now)}; {_held(last)}. Clients must connect again"
+
+
+def _held(last: Snapshot | None) -> str:
+    if last is None or not all(worker.described for worker in last.workers):
+        return "whatever tasks and results it had are gone"
+    if not last.has_work:
+        return "it had no task and no result"
+    results, size = sum(each.results for each in last.workers), sum(each.held_bytes for each in last.workers)
+    running = sum(each.running for each in last.workers)
+    tasks = f"{count(running, 'running task')} and all that were waiting" if last.busy else "no task"
+    return f"gone with it are {count(results, 'result')} ({format_bytes(size)}) and {tasks}"

@@ -1,0 +1,1 @@
+"""From usage records to what `dask-autoscaler report` prints. Nothing here does I/O."""

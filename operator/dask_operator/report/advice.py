@@ -1,0 +1,40 @@
+"""Which other settings are worth a replay, and which replays are worth telling of."""
+
+from collections.abc import Iterator
+
+from dask_autoscaler.model.objects import Json
+from dask_autoscaler.model.policy import OPTIMIZE_FOR
+from dask_autoscaler.model.settings import MOST_REPLICAS
+from dask_autoscaler.simulation.replay import MOST_SECONDS, Outcome, Replay, settings_of
+from dask_autoscaler.usage.record import Record
+
+# A gain must be larger than a replay's own error, and twice what is given for it.
+_LEAST_GAIN = 0.15
+_LEAST_SECONDS = 10
+
+
+def better_settings(record: Record, replay: Replay, unchanged: Outcome) -> Iterator[tuple[float, Json, Outcome]]:
+    """Each with its merit: the share that it gains, less the share that it loses."""
+    if not unchanged.finished or unchanged.seconds_waited > 2 * MOST_SECONDS:
+        return
+    for changes in _candidates(record):
+        outcome = replay.play(changes)
+        pairs = ((unchanged.seconds_waited, outcome.seconds_waited), (unchanged.pod_seconds, outcome.pod_seconds))
+        gains = [(old - new) / max(old, 1) if abs(old - new) >= _LEAST_SECONDS else 0 for old, new in pairs]
+        if outcome.finished and max(gains) >= max(_LEAST_GAIN, -2 * min(gains)):
+            yield sum(gains), changes, outcome
+
+
+def _candidates(record: Record) -> Iterator[Json]:
+    setup = record.setup_at(record.until)
+    if setup.settings is None:
+        largest = max([each.replicas for each in record.setups], default=0)
+        yield from ({"minimum": least, "maximum": largest} for least in (0, 1) if least < largest)
+        return
+    settings = settings_of(setup, {})
+    yield from ({"optimizeFor": name} for name in OPTIMIZE_FOR if name != settings.optimize_for)
+    if any(resize.reason == "Maximum" for resize in record.resizes):
+        yield {"maximum": min(2 * settings.sizing_policy().maximum, MOST_REPLICAS)}
+    yield {"minimum": settings.minimum // 2 if settings.minimum else 1}
+    if fixed := {"targetDuration", "scaleDownDelay", "dataScaleDownDelay"} & setup.settings.keys():
+        yield dict.fromkeys(sorted(fixed), "auto")

@@ -1,0 +1,130 @@
+"""The ledger, the record as it ages, and what is made of a record."""
+
+import json
+from random import Random
+
+import msgspec
+import pytest
+from msgspec.structs import replace
+
+from dask_autoscaler.model.resize import Resize
+from dask_autoscaler.model.shape import Shape
+from dask_autoscaler.model.work import Batch
+from dask_autoscaler.simulation.replay import Replay
+from dask_autoscaler.usage.ledger import Entry, Ledger, with_entry
+from dask_autoscaler.usage.record import Period, Record, Setup, Use
+from dask_operator.report.page import as_html
+from dask_operator.report.summary import Question, make_report
+from dask_operator.report.text import as_text
+from dask_operator.resources.usage import UnreadableRecord, UsageRecord
+
+START, DAY = 1_700_000_000, 86400
+
+
+def ledger_of(rate, since, until, pods_created=()):
+    ledger = Ledger()
+    ledger.note_setup(Setup(since, {"maximum": 4}), Shape(threads=1), 20)
+    ledger.note_use(rate, 0, pods_created, since)
+    ledger.note_use(rate, 0, pods_created, until)
+    return ledger
+
+
+def stored(record, name="c", namespace="n"):
+    spec = {"cluster": name, "record": json.loads(msgspec.json.encode(record))}
+    return msgspec.convert({"metadata": {"name": f"{name}-default", "namespace": namespace}, "spec": spec}, UsageRecord)
+
+
+def report_of(*found, prices=None, changes=None, detailed=True):
+    question = Question(START + 1000, None, prices or {}, changes or {}, detailed)
+    return make_report([(each, each.read()) for each in found], question)
+
+
+def fixed_cluster(requests=None):
+    """Four pods for 1,000 s, with 40 s of work in the middle."""
+    return Record(
+        until=START + 1000,
+        periods=(Period(START, START + 1000, Use(busy=160, idle=3840, tasks=160)),),
+        setups=(Setup(START, None, 4, requests or {}),),
+        batches=(Batch(1, START + 500, START + 540, 16, 160, 10, 16, 10),),
+        startup_seconds=5,
+    )
+
+
+def test_an_entry_whose_reply_was_lost_counts_once():
+    entry = ledger_of(Use(busy=2), START, START + 65).take_entry()
+    record = with_entry(Record(), entry)
+    assert record.totals.busy == record.use_within(START, START + DAY).busy == 130
+    assert with_entry(record, entry) == record
+
+
+def test_the_time_that_nobody_recorded_counts_for_the_pods_that_outlasted_it():
+    record = with_entry(Record(), ledger_of(Use(idle=1), START, START + 60).take_entry())
+    after = with_entry(record, ledger_of(Use(idle=2), START + 160, START + 170, [START, START + 129]).take_entry())
+    assert after.totals == Use(idle=80, unknown=130)
+    assert len(after.setups) == 1
+
+
+def test_a_group_with_no_pod_has_nothing_to_write():
+    assert not ledger_of(Use(), START, START + DAY).has_entry
+
+
+def test_a_busy_week_of_a_large_group_fits_and_keeps_its_sums():
+    chance, record, hour = Random(1), Record(), 3600
+    for since in range(START, START + 8 * DAY, 2 * hour):
+        times = range(since, since + 2 * hour, 40)
+        stretch = Record(
+            until=since + 2 * hour,
+            periods=tuple(
+                Period(t, t + 40, Use(*(round(chance.uniform(0, 4e5), 2) for _ in range(11)))) for t in times
+            ),
+            resizes=tuple(Resize(t, 9000, 9999, "Load", "w" * 300) for t in times),
+            setups=tuple(Setup(t, None, t % 10_000, {"cpu": 1}) for t in times[:5]),
+            batches=tuple(Batch(t, t, t + 30, 1000, 500, 1, 1000, after=(t - 40,)) for t in times),
+        )
+        record = with_entry(record, Entry(stretch))
+        assert len(msgspec.json.encode(record)) < 185_000
+    week = 7 * DAY // 40
+    assert record.until - record.periods[0].since == pytest.approx(7 * DAY, abs=2 * hour)
+    assert record.use_within(0, record.until).busy == pytest.approx(record.totals.busy * 7 / 8, rel=0.02)
+    assert sum(each.changes for each in record.resizes) == pytest.approx(week, rel=0.05)
+    assert sum(each.seconds for each in record.batches) == pytest.approx(500 * week, rel=0.05)
+    assert (record.resizes[-1].why, record.periods[-1].until - record.periods[-1].since) == ("w" * 300, 40)
+
+
+def test_a_record_of_a_later_format_or_a_damaged_one_is_refused_by_name():
+    with pytest.raises(UnreadableRecord, match="n/c-default has format 2"):
+        stored(Record(format=2)).read()
+    with pytest.raises(UnreadableRecord, match="damaged"):
+        stored({"format": 1, "periods": "none"}).read()
+
+
+def test_prices_follow_the_requests_of_their_time_and_the_dearest_comes_first():
+    record = fixed_cluster({"cpu": 1, "memory": 2**31})
+    dearer = replace(record, setups=(*record.setups, Setup(START + 500, None, 4, {"nvidia.com/gpu": 1})))
+    prices = {"cpu": 3.6, "memory": 1.8, "nvidia.com/gpu": 36}
+    report = report_of(stored(record, "a"), stored(dearer, "b", "m"), prices=prices, detailed=False)
+    assert [(each.name, each.totals.cost) for each in report.clusters] == [("b", 4 + 20), ("a", 8)]
+    assert [each.name for each in report.namespaces] == ["m", "n"]
+
+
+def test_an_idle_fixed_cluster_is_advised_to_autoscale_on_the_strength_of_a_replay():
+    (cluster,) = report_of(stored(fixed_cluster())).clusters
+    best = cluster.suggestions[0]
+    assert best.settings["maximum"] == 4
+    assert best.changed.pod_seconds < best.unchanged.pod_seconds / 2
+
+
+def test_a_replay_shows_what_fewer_pods_and_none_would_have_done():
+    replay = Replay(fixed_cluster(), START, START + 1000)
+    assert replay.play({}).seconds_waited == pytest.approx(40)
+    assert replay.play({"minimum": 1, "maximum": 1}).seconds_waited == pytest.approx(160)
+    assert not replay.play({"maximum": 0}).finished
+
+
+def test_names_and_reasons_stay_text():
+    record = replace(fixed_cluster(), resizes=(Resize(START + 1, 0, 4, "<b>", "<script>alert(1)</script>\x1b[2J"),))
+    report = report_of(stored(record, "<img src=x>"))
+    page = as_html(report)
+    assert "&lt;script&gt;" in page
+    assert not any(markup in page for markup in ("<script", "<img", "<b>"))
+    assert "\x1b" not in as_text(report)
