@@ -24,7 +24,7 @@ lint: $(VENV)/has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	"$$($(BIN)/python -m dask_sandbox.binaries)/helm" lint --strict charts/dask-autoscaler
+	"$$($(BIN)/python -m dask_sandbox.binaries)/helm" lint --strict charts/*
 
 generate: $(VENV)/has-dev
 	$(BIN)/python -m tools.generate --kubernetes

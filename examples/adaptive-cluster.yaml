@@ -1,4 +1,4 @@
-# A cluster that grows from no workers to four, and back. `make demo` runs this file.
+# A cluster that grows to four workers, and shrinks to none. `make demo` runs this file.
 apiVersion: kubernetes.dask.org/v1
 kind: DaskCluster
 metadata:
@@ -20,7 +20,6 @@ spec:
             periodSeconds: 2
             timeoutSeconds: 10
   worker:
-    replicas: 0
     spec:
       containers:
         - name: worker

@@ -6,7 +6,6 @@ metadata:
 spec:
   cluster: demo
   worker:
-    replicas: 0
     spec:
       containers:
         - name: worker

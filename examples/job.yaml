@@ -31,7 +31,6 @@ spec:
               imagePullPolicy: IfNotPresent
               args: [dask, scheduler]
       worker:
-        replicas: 0
         spec:
           containers:
             - name: worker

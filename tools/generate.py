@@ -5,8 +5,9 @@ import sys
 from pathlib import Path
 
 from dask_autoscaler.model.objects import Json
+from dask_autoscaler.model.settings import AutoscalerSettings
 from dask_operator.resources.crds import DEFINITIONS
-from dask_operator.resources.schema import KUBERNETES_SCHEMAS
+from dask_operator.resources.schema import KUBERNETES_SCHEMAS, schema_of
 from dask_sandbox.control_plane import open_sandbox
 from tools import reference
 
@@ -37,12 +38,37 @@ def kubernetes_schemas(openapi: Json) -> Json:
     return {name: structural(known[f"io.k8s.api.core.v1.{name}"], known) for name in ("PodSpec", "ServiceSpec")}
 
 
+def adapt_values_schema() -> Json:
+    """Its settings are a DaskAutoscaler's. `adapt` itself checks their values."""
+
+    def only(**properties: Json) -> Json:
+        return {"type": "object", "additionalProperties": False, "properties": properties}
+
+    text, mapping, array = ({"type": kind} for kind in ("string", "object", "array"))
+    fields = schema_of(AutoscalerSettings)["properties"]
+    settings = {name: {"type": field.get("type", ["integer", "string"])} for name, field in fields.items()}
+    return only(
+        daskRelease=text | {"minLength": 1},
+        scheduler=text,
+        workers=text,
+        settings=only(**settings),
+        image=only(repository=text, tag={"type": ["string", "number"]}, pullPolicy=text),
+        imagePullSecrets=array,
+        resources=mapping,
+        nodeSelector=mapping,
+        tolerations=array,
+        **{"global": mapping},
+    )
+
+
 def generated_files() -> dict[Path, str]:
     chart, pages = ROOT / "charts/dask-autoscaler", ROOT / "docs/reference"
+    adapt = ROOT / "charts/dask-adapt"
     return {chart / f"crds/{each.resource.plural}.yaml": each.as_yaml() for each in DEFINITIONS} | {
         pages / "resources.md": reference.resources_page(),
         pages / "commands.md": reference.commands_page(),
-        pages / "chart.md": reference.chart_page(chart / "values.yaml"),
+        pages / "chart.md": reference.chart_page([chart, adapt]),
+        adapt / "values.schema.json": json.dumps(adapt_values_schema(), indent=2) + "\n",
         pages / "metrics.md": reference.metrics_page(),
     }
 

@@ -48,9 +48,12 @@ def commands_page() -> str:
     return _page("Commands", introduction, sections)
 
 
-def chart_page(values: Path) -> str:
-    table = _table(("value", "default", "meaning"), _values(values.read_text()))
-    return _page("Chart values", "For `charts/dask-autoscaler`. Any other value is refused.", [table])
+def chart_page(charts: Iterable[Path]) -> str:
+    header = ("value", "default", "meaning")
+    sections = [
+        _section(f"charts/{each.name}", "", header, _values((each / "values.yaml").read_text())) for each in charts
+    ]
+    return _page("Chart values", "Any other value is refused.", sections)
 
 
 def metrics_page() -> str:

@@ -14,16 +14,18 @@ from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.events import Recorder
 from dask_autoscaler.kube.hpa import HPAS, Hpa
 from dask_autoscaler.kube.lease import Election
+from dask_autoscaler.kube.quotas import QUOTAS, Quota
 from dask_autoscaler.kube.resources import SERVICES
 from dask_autoscaler.model.clock import Clock
-from dask_autoscaler.model.objects import Key, Object
+from dask_autoscaler.model.objects import Deployment, Key, Object, find_condition
 from dask_autoscaler.runtime.metrics import LEADING
 from dask_autoscaler.runtime.service import Health
 from dask_operator.controllers.autoscaler.controller import AutoscalerController
 from dask_operator.controllers.cluster.controller import ClusterController
 from dask_operator.controllers.job.controller import JobController
-from dask_operator.controllers.shared.base import DEBOUNCE, Context
+from dask_operator.controllers.shared.base import DEBOUNCE, Context, Controller
 from dask_operator.controllers.shared.hpas import hpa_on_group
+from dask_operator.controllers.shared.quota_retries import QuotaRetries
 from dask_operator.controllers.shared.schedulers import Schedulers
 from dask_operator.controllers.shared.stuck_pods import StuckPods
 from dask_operator.controllers.shared.summaries import GroupSummary
@@ -71,12 +73,13 @@ class Manager:
         clusters = Cache(api, CLUSTERS, namespaces)
         groups = Cache(api, WORKER_GROUPS, namespaces, index=lambda group: group.cluster_key)
         autoscalers = Cache(api, AUTOSCALERS, namespaces, index=lambda autoscaler: autoscaler.cluster_key)
-        jobs = Cache(api, JOBS, namespaces)
+        jobs = Cache(api, JOBS, namespaces, index=lambda job: job.namespace)
         services = Cache(api, SERVICES, namespaces, labels=CLUSTER_LABEL)
         workloads = Workloads.watched_in(api, namespaces)
         self._caches: tuple[Cache[Any], ...] = (clusters, groups, autoscalers, jobs, services, *workloads.caches)
         hpas = Cache(api, HPAS, namespaces, index=lambda hpa: hpa.namespace)
-        self._caches += (hpas,) if rights.reads_hpas else ()
+        quotas = Cache(api, QUOTAS, namespaces, index=lambda quota: quota.namespace)
+        self._caches += (hpas,) * rights.reads_hpas + (quotas,) * rights.reads_quotas
 
         def hpa_of(group: WorkerGroup) -> str:
             return hpa_on_group(hpas.under(group.namespace), group)
@@ -108,7 +111,8 @@ class Manager:
         )
         self._autoscalers = AutoscalerController(context, autoscalers, clusters, groups, summary_of, hpa_of)
         self._lingering = LingeringPods(context, workloads, schedulers.get)
-        self._jobs = JobController(context, jobs, clusters, autoscalers, workloads.pods, self._records)
+        self._jobs = JobController(context, jobs, clusters, autoscalers, workloads.pods, quotas, self._records)
+        self._quota_retries = QuotaRetries(context, quotas, workloads.deployments)
 
         # We write these statuses ourselves, so only a job has anything to learn from them.
         clusters.listen(lambda cluster: self._wake_cluster(cluster.key), to_status=False)
@@ -116,6 +120,7 @@ class Manager:
         groups.listen(self._on_group, to_status=False)
         autoscalers.listen(self._on_autoscaler, to_status=False)
         hpas.listen(self._on_hpa)
+        quotas.listen(self._on_quota)
         jobs.listen(lambda job: self._jobs.queue.add(job.key))
         for children in (services, *workloads.caches):
             children.listen(self._on_child)
@@ -135,6 +140,7 @@ class Manager:
                 self._jobs,
                 self._lingering,
                 self._records,
+                self._quota_retries,
             ):
                 self._tasks.start_soon(part.run)
             self._tasks.start_soon(report_unreadable, self._caches, self._context.recorder, self._context.clock)
@@ -184,6 +190,8 @@ class Manager:
         self._clusters.queue.debounce(group.cluster_key, DEBOUNCE)
         self._wake_autoscalers(group.cluster_key)
         self._wake_adaptive_groups(group.cluster_key)
+        if group.is_default and self._clusters.cache.get(group.cluster_key) is None:
+            self._wake_cluster(group.cluster_key)
 
     def _on_autoscaler(self, autoscaler: Autoscaler) -> None:
         self._autoscalers.queue.add(autoscaler.key)
@@ -198,10 +206,21 @@ class Manager:
             if autoscaler.namespace == hpa.namespace:
                 self._on_autoscaler(autoscaler)
 
+    def _on_quota(self, quota: Quota) -> None:
+        controllers: tuple[Controller[Any], ...] = (self._clusters, self._groups, self._jobs)
+        for controller in controllers:
+            for each in (each for each in controller.cache if each.namespace == quota.namespace):
+                if (
+                    accepted := find_condition(each.status.conditions, "Accepted")
+                ) and accepted.reason == "QuotaExceeded":
+                    controller.queue.debounce(each.key, 10 * DEBOUNCE)
+
     def _on_child(self, child: Object) -> None:
         labels, owner = child.metadata.labels, child.controller
         if owner and owner.kind == WORKER_GROUPS.kind:
             self._groups.wake(Key(child.namespace, owner.name))
+        elif owner and owner.kind == CLUSTERS.kind and isinstance(child, Deployment) and not child.spec.replicas:
+            self._wake_cluster(Key(child.namespace, owner.name))  # its suspension has taken effect
         elif owner and owner.kind == CLUSTERS.kind:
             self._clusters.queue.debounce(Key(child.namespace, owner.name), DEBOUNCE)
         elif owner and owner.kind == JOBS.kind:

@@ -1,9 +1,9 @@
 """How the operator was asked to run."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from dask_autoscaler.kube.cache import ALL_NAMESPACES
+from dask_autoscaler.kube.kubeconfig import Source
 
 SCHEDULER_ACCESS = ("auto", "direct", "port-forward")
 
@@ -12,7 +12,7 @@ SCHEDULER_ACCESS = ("auto", "direct", "port-forward")
 class Options:
     """The `operator` command's flags, checked."""
 
-    kubeconfig: Path | None = None
+    kubeconfig: Source
     namespaces: tuple[str, ...] = ALL_NAMESPACES
     # The Lease that replicas compete for; with None, this one simply acts.
     lease: str | None = None

@@ -71,14 +71,21 @@ class OptionalRights(NamedTuple):
 
     reads_nodes: bool
     reads_hpas: bool
+    reads_quotas: bool
 
 
 async def optional_rights(api: Api, options: Options) -> OptionalRights:
-    hpas = Permission("autoscaling", "horizontalpodautoscalers", ("list", "watch"))
-    reads_hpas = all([await is_allowed(api, hpas, namespace) for namespace in options.namespaces])
-    if not reads_hpas:
-        logger.warning("without permission to watch horizontalpodautoscalers, one on a worker group goes unnoticed")
-    return OptionalRights(await is_allowed(api, Permission("", "nodes", ("get",))), reads_hpas)
+    async def may_watch(group: str, resource: str, or_else: str) -> bool:
+        permission = Permission(group, resource, ("list", "watch"))
+        if not (allowed := all([await is_allowed(api, permission, namespace) for namespace in options.namespaces])):
+            logger.warning("without permission to watch %s, %s", resource, or_else)
+        return allowed
+
+    return OptionalRights(
+        await is_allowed(api, Permission("", "nodes", ("get",))),
+        await may_watch("autoscaling", "horizontalpodautoscalers", "one on a worker group goes unnoticed"),
+        await may_watch("", "resourcequotas", "jobs do not take turns under one"),
+    )
 
 
 async def _check_permissions(api: Api, options: Options) -> None:

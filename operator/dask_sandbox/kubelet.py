@@ -16,6 +16,7 @@ from anyio.abc import TaskGroup
 
 from dask_autoscaler.kube.api import Api
 from dask_autoscaler.kube.cache import Cache
+from dask_autoscaler.kube.kubeconfig import Source
 from dask_autoscaler.kube.resources import NODES, PODS, SERVICES
 from dask_autoscaler.model.objects import Json, Key, Untyped, instant
 from dask_autoscaler.runtime.queue import DONE, Result, WorkQueue
@@ -168,7 +169,7 @@ async def _stop(running: _Running) -> None:
 
 async def _main(kubeconfig: Path, network: str) -> None:
     with anyio.open_signal_receiver(signal.SIGTERM) as signals:
-        async with Api.connect(kubeconfig) as api, anyio.create_task_group() as tasks:
+        async with Api.connect(Source(kubeconfig)) as api, anyio.create_task_group() as tasks:
             tasks.start_soon(Kubelet(api, tasks, kubeconfig, network).run)
             await anext(signals)
             tasks.cancel_scope.cancel()

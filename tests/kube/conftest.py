@@ -5,6 +5,7 @@ import pytest
 
 from dask_autoscaler.kube.api import Api
 from dask_autoscaler.kube.cache import Cache
+from dask_autoscaler.kube.kubeconfig import Source
 from dask_operator.resources.workergroup import WORKER_GROUPS
 from tests.support.api_proxy import ApiProxy
 
@@ -22,7 +23,7 @@ def cached(space, proxy, tmp_path):
 
     @asynccontextmanager
     async def run(resource=WORKER_GROUPS, **options):
-        async with Api.connect(kubeconfig) as api, anyio.create_task_group() as tasks:
+        async with Api.connect(Source(kubeconfig)) as api, anyio.create_task_group() as tasks:
             cache = Cache(api, resource, [space.name], **options)
             tasks.start_soon(cache.run)
             await cache.wait_until_listed()

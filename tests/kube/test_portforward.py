@@ -11,6 +11,7 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 from wsproto import ConnectionType, WSConnection, events
 
 from dask_autoscaler.kube.api import Api
+from dask_autoscaler.kube.kubeconfig import Source
 from dask_autoscaler.kube.portforward import LOOPBACK, forward_port, shares_network_with
 from dask_autoscaler.model.objects import Key
 from harness.waiting import PATIENCE
@@ -97,7 +98,10 @@ def forwarded(tmp_path, requests):
             tasks.start_soon(server.serve, serve)
             kubeconfig = write_kubeconfig(tmp_path, server.extra(SocketAttribute.local_port))
             with anyio.fail_after(PATIENCE):
-                async with Api.connect(kubeconfig) as api, forward_port(api, Key("team", "scheduler"), PORT) as port:
+                async with (
+                    Api.connect(Source(kubeconfig)) as api,
+                    forward_port(api, Key("team", "scheduler"), PORT) as port,
+                ):
                     yield lambda: anyio.connect_tcp(LOOPBACK, port)
             tasks.cancel_scope.cancel()
 
@@ -162,5 +166,5 @@ async def test_closing_a_connection_closes_its_tunnel(forwarded):
 
 
 def test_a_pod_on_loopback_needs_no_tunnel():
-    assert shares_network_with("127.16.0.2")
-    assert shares_network_with("::1")
+    assert shares_network_with("127.16.0.2", "")
+    assert shares_network_with("::1", "")

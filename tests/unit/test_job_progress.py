@@ -113,7 +113,7 @@ def test_a_failed_pod_is_dismissed_and_its_going_is_no_second_failure():
     assert (status.finished, status.failed, status.dismissed_runner_uid) == (False, 1, "runner")
 
 
-@pytest.mark.parametrize(("earlier", "delay"), [(0, 2), (3, 16), (5000, LONGEST_RETRY_DELAY)])
+@pytest.mark.parametrize(("earlier", "delay"), [(0, 10), (3, 80), (5000, LONGEST_RETRY_DELAY)])
 def test_the_wait_for_the_next_pod_doubles_up_to_a_limit(earlier, delay):
     failed = after(job({"failed": earlier}, backoffLimit=10_000), runner(exited(1), policy="Never"))
     assert failed.status.retry_time == instant(NOW + delay)
@@ -143,3 +143,35 @@ def test_a_container_that_will_be_restarted_has_not_ended():
     assert not has_ended(job(), runner(exited(1)))
     assert has_ended(job(), runner(exited(1), policy="Never"))
     assert has_ended(job(), runner(exited(0)))
+
+
+def job_of(*names, **annotations):
+    pod = {"metadata": {"annotations": annotations}, "spec": {"containers": [{"name": name} for name in names]}}
+    return job(job=pod)
+
+
+def pod_where(**states):
+    statuses = [{"name": name.replace("_", "-"), "state": state} for name, state in states.items()]
+    return runner(RUNNING, policy="Never", containerStatuses=statuses)
+
+
+@pytest.mark.parametrize("main", ["job-runner", "polyaxon-main"])
+def test_a_helper_before_a_platforms_container_decides_nothing(main):
+    start = job_of("helper", main)
+    assert not after(start, pod_where(helper=exited(0), **{main: RUNNING})).status.finished
+    assert after(start, pod_where(helper=RUNNING, **{main: exited(0)})).status.job_status == "Successful"
+
+
+def test_where_nothing_names_the_main_container_all_but_proxies_must_succeed():
+    def stage(**states):
+        pod = pod_where(istio_proxy=RUNNING, injected=RUNNING, **states)
+        return after(job_of("first", "second", "istio-proxy"), pod).status.job_status
+
+    assert stage(first=exited(0), second=RUNNING) == "Running"
+    assert stage(first=exited(0), second=exited(1)) == stage(first=exited(1), second=RUNNING) == "Failed"
+    assert stage(first=exited(0), second=exited(0)) == "Successful"
+
+
+def test_an_annotation_names_the_main_container():
+    named = job_of("job", "work", **{"kubectl.kubernetes.io/default-container": "work"})
+    assert after(named, pod_where(job=RUNNING, work=exited(0))).status.job_status == "Successful"

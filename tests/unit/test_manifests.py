@@ -7,6 +7,9 @@ import distributed  # noqa: F401 (it loads Dask's default settings)
 import msgspec
 import pytest
 
+from dask_autoscaler.model.declared_shape import shape_from_spec
+from dask_autoscaler.model.shape import Shape
+from dask_operator.manifests.adoption import adoption_stamp
 from dask_operator.manifests.default_group import default_group
 from dask_operator.manifests.job import runner_pod
 from dask_operator.manifests.ports import scheduler_ports
@@ -110,3 +113,16 @@ def test_a_runner_keeps_node_autoscalers_away_unless_the_user_says_otherwise():
     annotations = runner_pod(msgspec.convert({"metadata": {"name": "j"}, "spec": spec}, Job))["metadata"]["annotations"]
     assert annotations["karpenter.sh/do-not-disrupt"] == "false"
     assert annotations["cluster-autoscaler.kubernetes.io/safe-to-evict"] == "false"
+
+
+@pytest.mark.parametrize(("manager", "handed_down"), [("polyaxon", "polyaxon"), ("Helm", None)])
+def test_a_platforms_managed_by_label_reaches_its_pods(manager, handed_down):
+    made = worker_deployment(cluster(labels={"app.kubernetes.io/managed-by": manager}))
+    assert made["spec"]["template"]["metadata"]["labels"].get("app.kubernetes.io/managed-by") == handed_down
+
+
+def test_a_quantity_in_thousandths_is_the_one_that_was_written():
+    stored = {"limits": {"memory": "1181116006400m", "cpu": "2000m"}}
+    assert shape_from_spec(pod_spec("dask", "worker", **stored)) == Shape(threads=2, memory=1181116007)
+    stamp = adoption_stamp("hash", {"limits": {"memory": "1.1Gi", "cpu": 2}}, stored)
+    assert not any("ignored" in name for name in stamp["metadata"]["annotations"])

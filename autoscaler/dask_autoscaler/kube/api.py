@@ -4,7 +4,6 @@ import ssl
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from email.utils import parsedate_to_datetime
-from pathlib import Path
 from typing import Any
 
 import anyio
@@ -13,6 +12,7 @@ import msgspec
 
 from dask_autoscaler.kube.credentials import Credentials, Login
 from dask_autoscaler.kube.decoding import Unreadable, decode_object
+from dask_autoscaler.kube.kubeconfig import Source
 from dask_autoscaler.kube.resources import Resource, T
 from dask_autoscaler.model.clock import ServerClock
 from dask_autoscaler.model.objects import Json, Key
@@ -77,8 +77,8 @@ class Api:
 
     @classmethod
     @asynccontextmanager
-    async def connect(cls, kubeconfig: Path | None = None, connections: int = 8) -> AsyncIterator["Api"]:
-        login = Login(kubeconfig)
+    async def connect(cls, source: Source, connections: int = 8) -> AsyncIterator["Api"]:
+        login = Login(source)
         api = cls(login, await login.read(), connections)
         try:
             yield api

@@ -11,6 +11,11 @@ from dask_autoscaler.model.objects import Metadata, Model
 SIZING_MANAGER = "dask-autoscaler-sizing"
 
 
+_ARGO_CD = "argocd"
+# Those that send whole manifests as plain updates.
+_APPLIERS = ("kubectl-client-side-apply", "kubectl-replace", "kubectl-create", "helm", _ARGO_CD)
+
+
 class _Replicas(Struct, frozen=True):
     replicas: dict[str, Any] | None = msgspec.field(default=None, name="f:replicas")
 
@@ -27,6 +32,8 @@ class CountManager(Model, frozen=True):
     """An entry of `managedFields`, read only as far as the count."""
 
     manager: str = ""
+    operation: str = ""
+    subresource: str = ""
     fields_v1: _Fields = _Fields()
 
     @property
@@ -34,17 +41,32 @@ class CountManager(Model, frozen=True):
         spec = self.fields_v1.spec
         return spec.replicas is not None or spec.worker.replicas is not None
 
+    @property
+    def applies_manifests(self) -> bool:
+        return not self.subresource and (self.operation == "Apply" or self.manager.startswith(_APPLIERS))
+
 
 class CountedMetadata(Metadata, frozen=True):
-    """The metadata of a Deployment or a worker group that may be autoscaled."""
+    """Metadata that tells who set the count, and whether Argo CD manages the object."""
 
     managed_fields: tuple[CountManager, ...] = ()
 
     def __post_init__(self) -> None:
         # The other entries come and go with each status, which is no change to us.
-        owners = tuple(entry for entry in self.managed_fields if entry.owns_count)
-        msgspec.structs.force_setattr(self, "managed_fields", owners)
+        kept = tuple(entry for entry in self.managed_fields if entry.owns_count or entry.manager.startswith(_ARGO_CD))
+        msgspec.structs.force_setattr(self, "managed_fields", kept)
 
     @property
     def count_is_ours(self) -> bool:
         return any(entry.manager == SIZING_MANAGER for entry in self.managed_fields)
+
+    @property
+    def count_is_a_manifests(self) -> bool:
+        """Whether it came with a whole manifest, and not from someone who scaled the object."""
+        owners = [entry for entry in self.managed_fields if entry.owns_count]
+        return bool(owners) and all(entry.applies_manifests for entry in owners)
+
+    @property
+    def is_argo_cds(self) -> bool:
+        tracked = "argocd.argoproj.io/tracking-id" in self.annotations or "argocd.argoproj.io/instance" in self.labels
+        return tracked or any(entry.manager.startswith(_ARGO_CD) for entry in self.managed_fields)

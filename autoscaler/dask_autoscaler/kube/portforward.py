@@ -20,18 +20,24 @@ LOOPBACK = "127.0.0.1"
 _DATA, _ERROR = 0, 1
 
 
-def shares_network_with(pod_ip: str) -> bool:
-    """Whether this machine is on the pod's network. It sends nothing: elsewhere, the address is a stranger's."""
+def shares_network_with(pod_ip: str, node_ip: str) -> bool:
+    """Whether this machine is the pod's node. It sends nothing: elsewhere, the pod's address may be a stranger's."""
     address = ipaddress.ip_address(pod_ip)
     if address.is_loopback:
         return True
-    family, prefix = (socket.AF_INET, 16) if address.version == 4 else (socket.AF_INET6, 64)
+    prefix = 16 if address.version == 4 else 64
     try:
-        with socket.socket(family, socket.SOCK_DGRAM) as route:
-            route.connect((pod_ip, 9))
-            return address in ipaddress.ip_network((route.getsockname()[0], prefix), strict=False)
+        # Either could be chance, on a home network that uses the same private addresses.
+        on_its_network = address in ipaddress.ip_network((_own_address_towards(pod_ip), prefix), strict=False)
+        return on_its_network and bool(node_ip) and _own_address_towards(node_ip) == node_ip
     except OSError:
         return False
+
+
+def _own_address_towards(ip: str) -> str:
+    with socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET, socket.SOCK_DGRAM) as route:
+        route.connect((ip, 9))
+        return str(route.getsockname()[0])
 
 
 @asynccontextmanager

@@ -10,7 +10,7 @@ from itertools import takewhile, zip_longest
 from typing import Literal
 
 from dask_autoscaler.model.objects import Container, EnvVar, PodSpec
-from dask_autoscaler.model.units import parse_bytes, parse_cores
+from dask_autoscaler.model.units import parse_quantity
 
 Role = Literal["worker", "scheduler"]
 
@@ -126,8 +126,7 @@ def _downward_value(variable: EnvVar, container: Container, pod_name: str) -> st
     reference = source.get("resourceFieldRef", {})
     section, _, resource = reference.get("resource", "").partition(".")
     amounts = container.resources.limits if section == "limits" else container.resources.requests
-    parse = parse_cores if resource == "cpu" else parse_bytes
     try:
-        return str(math.ceil(parse(amounts[resource]) / (parse(reference.get("divisor", 1)) or 1)))
+        return str(math.ceil(parse_quantity(amounts[resource]) / (parse_quantity(reference.get("divisor", 1)) or 1)))
     except (KeyError, ValueError):
         return ""

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from dask_autoscaler.model.command import Command, find_command
 from dask_autoscaler.model.objects import PodSpec
 from dask_autoscaler.model.shape import Shape
-from dask_autoscaler.model.units import parse_bytes, parse_cores
+from dask_autoscaler.model.units import parse_bytes, parse_quantity
 
 _RESOURCES_SETTING = ["distributed", "worker", "resources"]
 _CONFIG_FOLDER = re.compile(r"/(etc|\.config)/dask(/|$)")
@@ -86,7 +86,7 @@ class _SpecWorker(Struct):
 
 def _cores(command: Command) -> int | None:
     try:
-        return math.ceil(parse_cores(command.container.resources.limits["cpu"])) or None
+        return math.ceil(parse_quantity(command.container.resources.limits["cpu"])) or None
     except (KeyError, ValueError):
         return None
 
@@ -99,16 +99,17 @@ def _split_cores(cores: int) -> tuple[int, int]:
 
 
 def _accelerators(command: Command) -> int:
-    limits = (
-        str(amount) for name, amount in command.container.resources.limits.items() if _ACCELERATOR.fullmatch(name)
-    )
-    return sum(int(amount) for amount in limits if re.fullmatch("[0-9]{1,4}", amount))
+    limits = command.container.resources.limits
+    try:
+        return sum(int(parse_quantity(limits[name])) for name in limits if _ACCELERATOR.fullmatch(name))
+    except ValueError:
+        return 0
 
 
 def _memory(command: Command, setting: str | None, share: float) -> int | None:
     limit = None
     with suppress(KeyError, ValueError):
-        limit = parse_bytes(command.container.resources.limits["memory"])
+        limit = math.ceil(parse_quantity(command.container.resources.limits["memory"]))
     if setting and re.fullmatch(r"0?\.[0-9]+|1\.0*", setting):
         share = float(setting)
     else:

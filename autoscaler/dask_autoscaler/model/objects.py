@@ -187,6 +187,7 @@ class PodStatus(Model, frozen=True):
     message: str = ""
     pod_ips: tuple[PodIP, ...] = field(default=(), name="podIPs")
     nominated_node_name: str = ""
+    host_ip: str = field(default="", name="hostIP")
     conditions: tuple[Condition, ...] = ()
     container_statuses: tuple[ContainerStatus, ...] = ()
     init_container_statuses: tuple[ContainerStatus, ...] = ()

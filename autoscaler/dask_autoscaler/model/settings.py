@@ -98,7 +98,9 @@ class AutoscalerSettings(DrainSettings, frozen=True, kw_only=True):
     """As written. `sizing_policy` checks them, and raises `InvalidSetting`."""
 
     minimum: Annotated[int, doc("The fewest pods.", default=0, **COUNT)] = 0
-    maximum: Annotated[int | None, doc("The most pods. If unset: 100, or `minimum` if that is more.", **COUNT)] = None
+    maximum: Annotated[
+        int | None, doc("The most pods, up to 10,000. If unset: 100, or `minimum` if that is more.", minimum=0)
+    ] = None
     minimum_while_connected: Annotated[
         int, doc("The fewest pods while a client is connected. At 1, `scatter` works on an empty cluster.", **COUNT)
     ] = 0
@@ -157,7 +159,11 @@ class AutoscalerSettings(DrainSettings, frozen=True, kw_only=True):
     def sizing_policy(self) -> SizingPolicy:
         read_choice("mode", self.mode, MODES)
         minimum = read_count("minimum", self.minimum)
-        maximum = max(DEFAULT_MAXIMUM, minimum) if self.maximum is None else read_count("maximum", self.maximum)
+        maximum = (
+            max(DEFAULT_MAXIMUM, minimum)
+            if self.maximum is None
+            else read_count("maximum", min(self.maximum, MOST_REPLICAS))
+        )
         if minimum > maximum:
             raise InvalidSetting("minimum", f"{minimum} is above the maximum of {maximum}: change one of them")
         target_duration = _automatic_duration("targetDuration", self.target_duration)

@@ -41,13 +41,6 @@ def parse_bytes(value: str | float) -> int:
     return int(size)
 
 
-def parse_cores(value: str | float) -> float:
-    try:
-        return parse_quantity(value)
-    except ValueError:
-        raise ValueError(f"{value!r} is not a CPU quantity: write it like 2 or 500m") from None
-
-
 def parse_quantity(value: str | float) -> float:
     """A Kubernetes quantity. Unlike in Dask's spelling, `m` is a thousandth and only `M` a million."""
     match = re.fullmatch(

@@ -5,8 +5,8 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from dask_autoscaler.runtime.errors import SetupError
+from dask_autoscaler.runtime.tls import client_context
 from dask_autoscaler.scheduler.endpoint import Endpoint
-from dask_autoscaler.scheduler.tls import client_context
 
 DEFAULT_PORT = 8786
 

@@ -16,7 +16,7 @@ from dask_autoscaler.model.event import Event
 from dask_autoscaler.model.load import describe_fallback
 from dask_autoscaler.model.objects import Key
 from dask_autoscaler.model.settings import AutoscalerSettings
-from dask_autoscaler.runtime.accountant import ACCOUNTING_INTERVAL, Accountant
+from dask_autoscaler.runtime.accountant import Accountant
 from dask_autoscaler.runtime.metrics import Series
 from dask_autoscaler.runtime.queue import DONE, Result, WorkQueue
 from dask_autoscaler.runtime.reporter import GroupReporter
@@ -30,6 +30,8 @@ from dask_autoscaler.sizing.decision import Decision
 logger = logging.getLogger(__name__)
 
 DEBOUNCE_SECONDS = 0.02
+# Between passes, for the counters and for a published target, which lapses unless it is renewed.
+LONGEST_PAUSE = 10.0
 
 
 class Loop:
@@ -94,7 +96,7 @@ class Loop:
             self._tell(report, report.decision)
         self._accountant.observe(report, {}, self._clock())
         self._accountant.ledger.take_entry()  # there is nowhere to keep a record
-        return Result(min(report.requeue_at, self._clock() + ACCOUNTING_INTERVAL))
+        return Result(min(report.requeue_at, self._clock() + LONGEST_PAUSE))
 
     def _tell(self, report: Report, decision: Decision) -> None:
         """What an operator would put in a status. It is logged when the kind of reason changes, not each figure."""

@@ -3,13 +3,13 @@
 import logging
 import math
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import anyio
 
 from dask_autoscaler.kube.access import require
 from dask_autoscaler.kube.api import Api, ApiError
+from dask_autoscaler.kube.kubeconfig import Source
 from dask_autoscaler.model.objects import Key, Object
 from dask_autoscaler.model.settings import AutoscalerSettings
 from dask_autoscaler.runtime.errors import SetupError
@@ -34,7 +34,7 @@ class AdaptOptions:
     name: str
     namespace: str | None
     settings: AutoscalerSettings
-    kubeconfig: Path | None = None
+    kubeconfig: Source
 
 
 async def run_sidecar(options: AdaptOptions, health: Health) -> None:

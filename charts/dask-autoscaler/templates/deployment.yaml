@@ -49,7 +49,7 @@ spec:
           securityContext: {{ toJson .Values.securityContext }}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts: {{ append .Values.volumeMounts (dict "name" "scratch" "mountPath" "/tmp") | toJson }}
-      # The root file system is read-only, and credentials from a kubeconfig pass through temporary files.
+      # The root file system is read-only, and a credential plugin may need somewhere to write.
       volumes: {{ append .Values.volumes (dict "name" "scratch" "emptyDir" (dict "medium" "Memory" "sizeLimit" "8Mi")) | toJson }}
       {{- range $field := list "imagePullSecrets" "nodeSelector" "tolerations" "topologySpreadConstraints" "priorityClassName" "affinity" }}
       {{- with get $.Values $field }}

@@ -2,12 +2,12 @@
 
 import re
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import click
 import msgspec.inspect
 
+from dask_autoscaler.kube.kubeconfig import Source
 from dask_autoscaler.model.settings import AutoscalerSettings, InvalidSetting
 from dask_autoscaler.model.text import plain
 from dask_autoscaler.runtime.logs import configure_logging
@@ -57,7 +57,7 @@ def adapt(
     target: str | None,
     namespace: str | None,
     dry_run: bool,
-    kubeconfig: Path | None,
+    kubeconfig: Source,
     listen: str | None,
     log_format: str,
     log_level: str,

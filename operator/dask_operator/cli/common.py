@@ -1,14 +1,16 @@
 """Options and error handling that the commands share."""
 
+import functools
 import re
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import anyio
 import click
 
 from dask_autoscaler.kube.api import ApiError
+from dask_autoscaler.kube.kubeconfig import Source
 from dask_autoscaler.model.text import plain
 from dask_autoscaler.runtime.errors import SetupError
 from dask_autoscaler.runtime.logs import FORMATS, LEVELS
@@ -35,9 +37,18 @@ def setting(*names: str, **attributes: Any) -> Callable[[F], F]:
 
 
 def kubeconfig_option(command: F) -> F:
+    """The command gets `--kubeconfig` and `--context` as one `Source`."""
     description = "A kubeconfig file. If unset: $KUBECONFIG, ~/.kube/config, or the pod's service account."
     existing_file = click.Path(exists=True, dir_okay=False, path_type=Path)
-    return setting("--kubeconfig", type=existing_file, help=description)(command)
+
+    @functools.wraps(command)
+    def with_source(kubeconfig: Path | None, context: str | None, **options: Any) -> None:
+        command(kubeconfig=Source(kubeconfig, context), **options)
+
+    in_context = setting(
+        "--context", metavar="NAME", help="The kubeconfig's context. If unset: the current one, at the start."
+    )
+    return cast(F, setting("--kubeconfig", type=existing_file, help=description)(in_context(with_source)))
 
 
 def service_options(command: F) -> F:

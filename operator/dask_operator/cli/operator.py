@@ -1,11 +1,11 @@
 """`dask-autoscaler operator`."""
 
 from functools import partial
-from pathlib import Path
 
 import click
 
 from dask_autoscaler.kube.cache import ALL_NAMESPACES
+from dask_autoscaler.kube.kubeconfig import Source
 from dask_autoscaler.model.units import parse_duration
 from dask_autoscaler.runtime.logs import configure_logging
 from dask_autoscaler.runtime.service import run_service
@@ -20,7 +20,7 @@ from dask_operator.options import SCHEDULER_ACCESS, Options
     "--scheduler-access",
     type=click.Choice(SCHEDULER_ACCESS),
     default="auto",
-    help="How to reach schedulers. `auto` uses pod IPs from the pod network, and port-forwards from elsewhere.",
+    help="How to reach schedulers. `auto` uses pod IPs from a pod or their node, and port-forwards from elsewhere.",
 )
 @setting(
     "--worker-batch-size",
@@ -37,7 +37,7 @@ def operator(
     scheduler_access: str,
     worker_batch_size: int,
     worker_batch_delay: float,
-    kubeconfig: Path | None,
+    kubeconfig: Source,
     listen: str | None,
     log_format: str,
     log_level: str,

@@ -131,6 +131,8 @@ def _group_view(group: WorkerGroup, autoscaler: Autoscaler | None, pods: Sequenc
     replicas, draining = group.spec.worker.replicas, find_condition(group.status.conditions, "Draining")
     desired = autoscaler.status.desired_replicas if autoscaler else None
     reason = autoscaler.status.reason if autoscaler else (draining and draining.message) or "fixed size"
+    if any(each.reason == "Suspended" for each in group.status.conditions):
+        reason = "its cluster is suspended"
     if autoscaler and autoscaler.spec.recommends_only:
         reason = f"recommendation only: {reason}"
     return GroupView(

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
 import click
 import msgspec
 
 from dask_autoscaler.kube.api import Api
+from dask_autoscaler.kube.kubeconfig import Source
 from dask_autoscaler.model.objects import Json
 from dask_autoscaler.model.settings import AutoscalerSettings, InvalidSetting
 from dask_autoscaler.model.text import plain
@@ -96,7 +96,7 @@ def report(
     output: str,
     price: tuple[str, ...],
     what_if: tuple[str, ...],
-    kubeconfig: Path | None,
+    kubeconfig: Source,
 ) -> None:
     """Show what the cluster or job NAME cost, what was idle and why it scaled. With no NAME, list them all by cost."""
     from dask_operator.report import page, summary, text  # the operator has no use for a simulation or for charts

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import anyio
@@ -14,6 +13,7 @@ import msgspec
 from dask_autoscaler.kube.access import Permission, is_allowed
 from dask_autoscaler.kube.api import Api
 from dask_autoscaler.kube.cache import Cache
+from dask_autoscaler.kube.kubeconfig import Source
 from dask_autoscaler.kube.resources import PODS
 from dask_autoscaler.model.objects import Pod
 from dask_autoscaler.runtime.errors import SetupError
@@ -38,7 +38,7 @@ REDRAW_INTERVAL = 0.25
 @click.option("-o", "--output", type=click.Choice(["text", "json"]), default="text", help="With --watch, a line each.")
 @kubeconfig_option
 def status(
-    cluster: str | None, namespace: str | None, all_namespaces: bool, watch: bool, output: str, kubeconfig: Path | None
+    cluster: str | None, namespace: str | None, all_namespaces: bool, watch: bool, output: str, kubeconfig: Source
 ) -> None:
     """Show each group's size, each pod's state and each job's, and why."""
     check_scope(namespace, all_namespaces)

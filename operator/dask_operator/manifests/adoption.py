@@ -1,10 +1,11 @@
 """Children made by dask-kubernetes are taken as current. This finds the edits that it never applied to them."""
 
+import math
 from contextlib import suppress
 from typing import Any
 
 from dask_autoscaler.model.objects import Json, Object
-from dask_autoscaler.model.units import parse_bytes, parse_cores
+from dask_autoscaler.model.units import parse_quantity
 from dask_operator.manifests.metadata import SPEC_HASH
 from dask_operator.manifests.pods import SCHEDULER_ADDRESS, WORKER_NAME
 
@@ -34,6 +35,5 @@ def _satisfies(live: Any, wanted: Any, field: str = "") -> bool:
         return len(live) == len(wanted) and all(map(_satisfies, live, wanted))
     with suppress(ValueError):
         if field in ("cpu", "memory", "ephemeral-storage", "storage", "sizeLimit"):
-            parse = parse_cores if field == "cpu" else parse_bytes
-            return parse(live) == parse(wanted)
+            return math.isclose(parse_quantity(live), parse_quantity(wanted), rel_tol=1e-12, abs_tol=0.000999)
     return str(live).lower() == str(wanted).lower() if not isinstance(wanted, str) else bool(live == wanted)

@@ -18,18 +18,43 @@ from dask_operator.resources.cluster import CLUSTERS, Cluster
 from dask_operator.resources.common import ChildMetadata, as_json
 from dask_operator.resources.job import JOBS, Job
 
-_DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
+FLYTE_CONTAINER = "job-runner"
+_NAMING_ANNOTATIONS = ("kubectl.kubernetes.io/default-container", "primary_container_name")
+_USUAL_NAMES = ("job", "runner", FLYTE_CONTAINER, "polyaxon-main")
+# They may stand in the manifest itself, as `istioctl kube-inject` leaves them.
+_PROXIES = (
+    "istio-proxy",
+    "linkerd-proxy",
+    "kuma-sidecar",
+    "consul-dataplane",
+    "cloud-sql-proxy",
+    "cloudsql-proxy",
+    "vault-agent",
+)
 
 
 def runner_key(job: Key) -> Key:
     return Key(job.namespace, f"{job.name}-runner")
 
 
-def main_container(job: Job) -> str:
-    """The container whose end is the job's end. The others are sidecars."""
-    names: list[str] = [container.get("name", "") for container in job.spec.job.spec["containers"]]
-    preferred = (job.spec.job.metadata.annotations.get(_DEFAULT_CONTAINER), "job", "runner")
-    return next((name for name in preferred if name and name in names), names[0])
+def own_containers(job: Job) -> list[str]:
+    """Those that may have work to finish: neither a proxy, nor injected."""
+    names: list[str] = [container.get("name", "") for container in job.spec.job.spec.get("containers", ())]
+    return [name for name in names if name not in _PROXIES] or names
+
+
+def main_containers(job: Job) -> list[str]:
+    """The containers whose end is the job's end. Where nothing says which has the work, that is all of them."""
+    names, annotations = own_containers(job), job.metadata.annotations | job.spec.job.metadata.annotations
+    preferred = (*map(annotations.get, _NAMING_ANNOTATIONS), *_USUAL_NAMES)
+    return next(([name] for name in preferred if name and name in names), names)
+
+
+def _restart_policy(job: Job) -> str:
+    """The kubelet restarts a container before we can stop it, so the last attempt's must not be restarted."""
+    limit = job.spec.backoff_limit
+    is_last = limit is not None and job.status.failed >= limit
+    return "Never" if is_last else str(job.spec.job.spec.get("restartPolicy", "OnFailure"))
 
 
 def runner_metadata(job: Job) -> ChildMetadata:
@@ -40,7 +65,7 @@ def runner_pod(job: Job) -> Json:
     spec, address = job.spec.job.spec, scheduler_address(job.key, job.spec.cluster.spec.scheduler)
     return {
         "metadata": child_metadata(runner_key(job.key).name, job, reference_to(JOBS, job), runner_metadata(job), {}),
-        "spec": prepare_pod(spec, spec.get("restartPolicy", "OnFailure"), {SCHEDULER_ADDRESS: str(address)}),
+        "spec": prepare_pod(spec, _restart_policy(job), {SCHEDULER_ADDRESS: str(address)}),
     }
 
 

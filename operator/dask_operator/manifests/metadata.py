@@ -20,7 +20,7 @@ INHERITED = "autoscaler.dask.org/inherited"
 
 _BOOKKEEPING = re.compile(
     r"([^/]*\.)?(kubectl\.kubernetes\.io|applyset\.kubernetes\.io|kopf\.zalando\.org|argocd\.argoproj\.io"
-    r"|fluxcd\.io|helm\.sh|autoscaler\.dask\.org)/.*|app\.kubernetes\.io/managed-by"
+    r"|fluxcd\.io|helm\.sh|autoscaler\.dask\.org)/.*"
 )
 _IDENTITY = (CLUSTER_LABEL, GROUP_LABEL, COMPONENT_LABEL, WORKER_LABEL)
 
@@ -48,8 +48,13 @@ def inherit(*sources: Metadata | ChildMetadata, own: Mapping[str, str]) -> Child
     for source in sources:
         of_parent = isinstance(source, Metadata)
         for merged, entries in ((labels, source.labels), (annotations, source.annotations)):
-            merged |= {key: value for key, value in entries.items() if not (of_parent and _BOOKKEEPING.fullmatch(key))}
+            merged |= {key: value for key, value in entries.items() if not (of_parent and _is_bookkeeping(key, value))}
     return ChildMetadata({key: labels[key] for key in labels if key not in _IDENTITY} | dict(own), annotations)
+
+
+def _is_bookkeeping(key: str, value: str) -> bool:
+    """Platforms find their pods by `managed-by`. Helm sets it on whatever it makes, and it made no child."""
+    return bool(_BOOKKEEPING.fullmatch(key)) or (key, value) == ("app.kubernetes.io/managed-by", "Helm")
 
 
 def template_metadata(wanted: ChildMetadata) -> Json:

@@ -37,7 +37,8 @@ class WorkerTemplate:
     def spec_hash(self) -> str:
         """Of what the user wrote, and not of what we make of it, so that a new operator restarts nothing."""
         worker, address = self.group.spec.worker, self.address
-        return digest(worker.spec, worker.hand_over_on_eviction, address.scheme, address.port)
+        restart = filter(None, [worker.restarted_at])
+        return digest(worker.spec, worker.hand_over_on_eviction, address.scheme, address.port, *restart)
 
     @cached_property
     def metadata(self) -> ChildMetadata:

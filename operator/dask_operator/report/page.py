@@ -1,25 +1,17 @@
 """A report as one HTML file, which has no script and fetches nothing."""
 
 from importlib.resources import files
+from xml.etree import ElementTree
 
 import jinja2
-import pygal
-from pygal.style import Style
+import leather
 
+from dask_autoscaler.model.objects import instant
 from dask_operator.report.outline import Chart, outline
 from dask_operator.report.views import UsageReport
 
-_STYLE = Style(
-    background="white",
-    plot_background="white",
-    colors=("#9db4cc", "#1f5c99", "#e07b00"),
-    opacity=0.9,
-    opacity_hover=0.9,
-    font_family="system-ui, sans-serif",
-    label_font_size=12,
-    major_label_font_size=12,
-    legend_font_size=13,
-)
+WIDTH, HEIGHT = 960, 320
+_TICKS = 5
 
 
 def as_html(report: UsageReport) -> str:
@@ -31,28 +23,23 @@ def as_html(report: UsageReport) -> str:
 def _draw(chart: Chart) -> str:
     """It has no text but our own, so the template may take it as markup."""
     points, top = chart.points, chart.top
-    short = (points[-1].time - points[0].time).total_seconds() < 3600
-    drawing = pygal.DateTimeLine(
-        style=_STYLE,
-        js=[],
-        width=960,
-        height=300,
-        range=(0, top),
-        y_labels=list(range(0, top + 1, max(top // 5, 1))),
-        show_dots=False,
-        legend_at_bottom=True,
-        legend_at_bottom_columns=3,
-        truncate_legend=-1,
-        truncate_label=-1,
-        x_value_formatter=lambda time: f"{time:%H:%M:%S}" if short else f"{time:%b %d %H:%M}",
-        max_scale=8,
+    times = [each.time.timestamp() for each in points]
+    start, span = times[0], max(times[-1] - times[0], 1)
+    form = "%H:%M:%S" if span < 3600 else "%b %d %H:%M"
+    drawing = leather.Chart()
+    drawing.add_x_scale(start, start + span)
+    drawing.add_x_axis(
+        [start + span * (tick + 0.5) / _TICKS for tick in range(_TICKS)], lambda time, *_: f"{instant(time):{form}}"
     )
-    drawing.add("pods", [(each.time, each.size) for each in points], fill=True)
-    drawing.add("busy pods", [(each.time, each.busy) for each in points], fill=True)
-    load = [(each.time, min(each.load, top)) for each in points]
-    drawing.add("load, in pods (cut off at the top)", load, stroke_style={"width": 2})
-    tree = drawing.render_tree()
-    for definitions in tree.findall("defs"):
-        for script in definitions.findall("script"):
-            definitions.remove(script)
-    return str(pygal.etree.etree.tostring(tree, encoding="unicode"))
+    drawing.add_y_scale(0, top)
+    drawing.add_y_axis(list(range(0, top + 1, max(top // _TICKS, 1))))
+    lines = (
+        ("pods", [each.size for each in points], "#9db4cc", 6),
+        ("busy pods", [each.busy for each in points], "#1f5c99", 2),
+        ("load in pods, cut off at the top", [min(each.load, top) for each in points], "#e07b00", 2),
+    )
+    for name, values, color, width in lines:
+        drawing.add_line(list(zip(times, values, strict=True)), name=name, stroke_color=color, width=width)
+    svg = ElementTree.Element("svg", viewBox=f"0 0 {WIDTH} {HEIGHT}")
+    svg.append(drawing.to_svg_group(WIDTH, HEIGHT))
+    return ElementTree.tostring(svg, encoding="unicode")

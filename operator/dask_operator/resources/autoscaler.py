@@ -4,6 +4,7 @@ from typing import Annotated
 
 import msgspec
 
+from dask_autoscaler.kube.counts import CountedMetadata
 from dask_autoscaler.kube.resources import Resource
 from dask_autoscaler.model.objects import Json, Key, Object
 from dask_autoscaler.model.settings import AutoscalerSettings, doc
@@ -39,6 +40,7 @@ class AutoscalerStatus(Status, frozen=True, kw_only=True):
 class Autoscaler(Object, frozen=True, kw_only=True):
     """A DaskAutoscaler."""
 
+    metadata: CountedMetadata
     spec: AutoscalerSpec
     status: AutoscalerStatus = AutoscalerStatus()
 

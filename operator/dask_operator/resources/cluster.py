@@ -5,7 +5,7 @@ from typing import Annotated
 
 from dask_autoscaler.kube.resources import Resource
 from dask_autoscaler.model.objects import Json, Object
-from dask_autoscaler.model.settings import DURATION, InvalidSetting, doc, read_choice, read_duration
+from dask_autoscaler.model.settings import COUNT, DURATION, InvalidSetting, doc, read_choice, read_duration
 from dask_operator.resources.common import (
     API_VERSION,
     CLUSTER_NAME_PATTERN,
@@ -21,6 +21,7 @@ from dask_operator.resources.common import (
 from dask_operator.resources.workergroup import WorkerSpec
 
 UPDATE_POLICIES = ["WhenIdle", "WhenDisconnected", "Immediate"]
+IDLE_ACTIONS = ["Delete", "Suspend"]
 
 
 class SchedulerTls(Part, frozen=True):
@@ -58,10 +59,20 @@ class ClusterSpec(Part, frozen=True, kw_only=True):
     worker: Annotated[WorkerSpec, doc("The default worker group.")]
     idle_timeout: Annotated[
         int | str,
-        doc("Delete the cluster once no task has run or waited for this long. 0 is never.", default=0, **DURATION),
+        doc("Take `idleAction` once no task has run or waited for this long. 0 is never.", default=0, **DURATION),
     ] = 0
+    idle_action: Annotated[
+        str, doc("Whether `idleTimeout` deletes the cluster, or sets `suspend`.", enum=IDLE_ACTIONS)
+    ] = "Delete"
+    suspend: Annotated[
+        bool, doc("While true, the cluster has no pods. Its tasks and results are lost; its sizes stay.")
+    ] = False
+    scale: Annotated[
+        int | None, doc("The default group's count, kept by the operator for `kubectl scale`. Leave it out.", **COUNT)
+    ] = None
     shutdown_grace_period: Annotated[
-        int | str, doc("How long deleting the cluster waits for running work. 0 is not at all.", **DURATION)
+        int | str,
+        doc("How long deleting or suspending the cluster waits for running work. 0 is not at all.", **DURATION),
     ] = 0
 
     @property
@@ -76,6 +87,7 @@ class ClusterSpec(Part, frozen=True, kw_only=True):
         try:
             read_duration("idleTimeout", self.idle_timeout)
             read_duration("shutdownGracePeriod", self.shutdown_grace_period)
+            read_choice("idleAction", self.idle_action, IDLE_ACTIONS)
             read_choice("scheduler.updatePolicy", self.scheduler.update_policy, UPDATE_POLICIES)
             read_pod_spec("scheduler.spec", self.scheduler.spec)
             self.worker.policy_at("worker")
@@ -99,7 +111,7 @@ class ClusterStatus(Status, frozen=True, kw_only=True):
     replicas: Annotated[int | None, doc("Worker Deployments of the default group.")] = None
     joined_replicas: Annotated[int | None, doc("Pods of all groups whose workers have joined.")] = None
     selector: Annotated[str, doc("Selects the default group's pods, for the scale subresource.")] = ""
-    idle_deletion_time: Annotated[datetime | None, doc("When `idleTimeout` will delete the cluster.")] = None
+    idle_deletion_time: Annotated[datetime | None, doc("When `idleTimeout` will delete or suspend the cluster.")] = None
     scheduler: Annotated[SchedulerRun, doc("The scheduler that last answered.")] = SchedulerRun()
 
 

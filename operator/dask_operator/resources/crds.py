@@ -22,7 +22,6 @@ from dask_operator.resources.usage import USAGE_RECORDS
 from dask_operator.resources.workergroup import WORKER_GROUPS
 
 _SCALE = {
-    "specReplicasPath": ".spec.worker.replicas",
     "statusReplicasPath": ".status.replicas",
     "labelSelectorPath": ".status.selector",
 }
@@ -51,7 +50,8 @@ class Definition:
     columns: tuple[Json, ...]
     short_names: tuple[str, ...] = ()
     name_rule: tuple[str, str] | None = None
-    scalable: bool = False
+    # The field that `kubectl scale` sets, if it can.
+    scaled_field: str = ""
 
     @property
     def name(self) -> str:
@@ -80,12 +80,13 @@ class Definition:
         kind = self.resource.kind
         names = {"kind": kind, "plural": self.resource.plural, "singular": kind.lower()}
         in_category = {"categories": ["dask"]} if self.has_status else {}
+        scale = {"scale": {"specReplicasPath": self.scaled_field} | _SCALE}
         version = {
             "name": "v1",
             "served": True,
             "storage": True,
             "additionalPrinterColumns": list(self.columns),
-            "subresources": ({"status": {}} if self.has_status else {}) | ({"scale": _SCALE} if self.scalable else {}),
+            "subresources": ({"status": {}} if self.has_status else {}) | (scale if self.scaled_field else {}),
             "schema": {"openAPIV3Schema": self.schema()},
         }
         return {
@@ -116,7 +117,7 @@ DEFINITIONS = (
         CLUSTERS,
         "A Dask scheduler, its Service, and a default group of workers.",
         (
-            _WORKERS,
+            _column("Workers", "integer", ".status.replicas"),
             _column("Status", "string", ".status.phase"),
             _AGE,
             _condition_column("Ready", "Ready", "status"),
@@ -124,7 +125,7 @@ DEFINITIONS = (
         ),
         short_names=("daskcluster", "dsk"),
         name_rule=(CLUSTER_NAME_PATTERN, CLUSTER_NAME_RULE),
-        scalable=True,
+        scaled_field=".spec.scale",
     ),
     Definition(
         WORKER_GROUPS,
@@ -132,7 +133,7 @@ DEFINITIONS = (
         (_WORKERS, _AGE, _JOINED, _condition_column("Reason", "WorkersReady", "reason")),
         short_names=("daskworkers",),
         name_rule=(GROUP_NAME_PATTERN, GROUP_NAME_RULE),
-        scalable=True,
+        scaled_field=".spec.worker.replicas",
     ),
     Definition(
         AUTOSCALERS,

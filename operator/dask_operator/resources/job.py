@@ -5,7 +5,7 @@ from typing import Annotated
 
 from dask_autoscaler.kube.resources import Resource
 from dask_autoscaler.model.objects import Object
-from dask_autoscaler.model.settings import AutoscalerSettings, InvalidSetting, doc
+from dask_autoscaler.model.settings import DURATION, AutoscalerSettings, InvalidSetting, doc, read_duration
 from dask_operator.resources.cluster import ClusterSpec
 from dask_operator.resources.common import (
     API_VERSION,
@@ -28,6 +28,13 @@ class RunnerSpec(Part, frozen=True, kw_only=True):
 
     metadata: Annotated[ChildMetadata, doc("For the runner pod.")] = ChildMetadata()
     spec: PodSpecJson = {}
+    sidecar_grace_period: Annotated[
+        int | str, doc("How long the pod's other containers may go on after the main one has ended.", **DURATION)
+    ] = "5m"
+
+    @property
+    def sidecar_seconds(self) -> float:
+        return read_duration("spec.job.sidecarGracePeriod", self.sidecar_grace_period)
 
 
 class _CopiedStatus(Part, frozen=True):
@@ -103,6 +110,7 @@ class Job(Object, frozen=True, kw_only=True):
     def check(self) -> None:
         check_name(self.name, CLUSTER_NAME_PATTERN, CLUSTER_NAME_RULE)
         read_pod_spec("spec.job.spec", self.spec.job.spec)
+        read_duration("spec.job.sidecarGracePeriod", self.spec.job.sidecar_grace_period)
         if self.spec.job.spec.get("restartPolicy") == "Always":
             raise InvalidSetting("spec.job.spec.restartPolicy", "Always would never end: use OnFailure or Never")
         self.spec.cluster.spec.check_at("spec.cluster.spec")

@@ -56,6 +56,10 @@ class WorkerSpec(DrainSettings, frozen=True, kw_only=True, omit_defaults=True):
     replicas: Annotated[int, doc("The number of worker pods.", default=1, **COUNT)] = 1
     metadata: Annotated[ChildMetadata, doc("For the workers' Deployments and pods.")] = ChildMetadata()
     spec: PodSpecJson
+    restarted_at: Annotated[
+        str,
+        doc("Any change replaces the workers as an edit would, such as after a Secret has changed. Usually a time."),
+    ] = ""
     max_surge: Annotated[
         int | str, doc("Extra pods during a rollout: a number, or a percentage rounded up.", **_PODS_OR_PERCENTAGE)
     ] = "25%"

@@ -11,8 +11,9 @@ from dask_autoscaler.runtime.queue import DONE, Result
 from dask_autoscaler.sizing.decision import Decision
 from dask_operator.controllers.shared.autoscalers import policy_of, senior_autoscalers
 from dask_operator.controllers.shared.base import Context, Controller
-from dask_operator.controllers.shared.children import find_cluster, join_cluster, set_finalizer
+from dask_operator.controllers.shared.children import set_finalizer
 from dask_operator.controllers.shared.conditions import Blocked, accepted, checking_spec, condition, refused
+from dask_operator.controllers.shared.membership import find_cluster, is_left_behind, join_cluster
 from dask_operator.controllers.shared.summaries import GroupSummary, SizingSummary
 from dask_operator.resources.autoscaler import Autoscaler, AutoscalerStatus
 from dask_operator.resources.cluster import Cluster
@@ -39,6 +40,9 @@ class AutoscalerController(Controller[Autoscaler]):
         autoscaler = await set_finalizer(self.cache, autoscaler, False)
         if autoscaler.deleting:
             return DONE
+        if is_left_behind(autoscaler, self._clusters, self._groups):
+            await self.cache.delete(autoscaler, if_unchanged=True)
+            return DONE
         try:
             cluster = find_cluster(self._clusters, autoscaler, autoscaler.spec.cluster)
             autoscaler = await join_cluster(self.cache, autoscaler, cluster, {})
@@ -52,6 +56,12 @@ class AutoscalerController(Controller[Autoscaler]):
         summary = self._summary_of(autoscaler.group_key)
         if summary and summary.sizing and summary.sizing.made_for == (autoscaler.uid, autoscaler.metadata.generation):
             self._report(autoscaler, policy, summary.sizing)
+        elif cluster.spec.suspend:
+            ready = condition("Ready", False, "Suspended", "its cluster is suspended")
+            status = AutoscalerStatus(
+                worker_group=autoscaler.group_key.name, reason=ready.message, conditions=(accepted(None), ready)
+            )
+            self.statuses.publish(autoscaler, status)
         return DONE
 
     def _check_group(self, autoscaler: Autoscaler) -> None:

@@ -21,6 +21,7 @@ class Activity:
     working: bool = False
     replaceable_since: float | None = None
     deletion_seen_at: float = math.inf
+    suspension_seen_at: float = math.inf
     # The idle deletion time that a Warning was given for.
     warned_of: float | None = None
     spared_until: float = -math.inf

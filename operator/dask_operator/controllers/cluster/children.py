@@ -57,9 +57,9 @@ class ClusterChildren:
         )
         return next((what for what, child, hash_of in candidates if has_ignored_edits(child, hash_of(cluster))), "")
 
-    async def ensure(self) -> None:
+    async def ensure(self, scheduler_replicas: int) -> None:
         with writing_child("spec.scheduler"):
-            await self._ensure_deployment()
+            await self._ensure_deployment(scheduler_replicas)
         with writing_child("spec.scheduler.service"):
             await self._ensure_service()
         with writing_child("spec.worker"):
@@ -73,16 +73,24 @@ class ClusterChildren:
         stamp = annotations_with(deployment, {SPEC_HASH: scheduler.scheduler_hash(self._cluster)})
         with writing_child("spec.scheduler"):
             await self._workloads.deployments.replace(deployment, fields | stamp)
-        await self.ensure()
+        await self.ensure(deployment.spec.replicas)
 
-    async def _ensure_deployment(self) -> None:
+    async def _ensure_deployment(self, replicas: int) -> None:
         cluster, deployment = self._cluster, self.deployment
         if deployment is None:
-            await create_child(self._api, self._workloads.deployments, scheduler.scheduler_deployment(cluster), cluster)
+            manifest = scheduler.scheduler_deployment(cluster)
+            manifest["spec"]["replicas"] = replicas
+            await create_child(self._api, self._workloads.deployments, manifest, cluster)
         else:
             spec_hash, wanted = scheduler.scheduler_hash(cluster), scheduler.scheduler_metadata(cluster)
             await keep_deployment(
-                self._api, self._workloads.deployments, deployment, spec_hash, cluster.spec.scheduler.spec, wanted
+                self._api,
+                self._workloads.deployments,
+                deployment,
+                spec_hash,
+                cluster.spec.scheduler.spec,
+                wanted,
+                replicas,
             )
 
     async def _ensure_service(self) -> None:

@@ -19,6 +19,7 @@ from dask_autoscaler.scheduler.monitor import Monitor
 from dask_operator.controllers.cluster import activity, loss
 from dask_operator.controllers.cluster.activity import Activity
 from dask_operator.controllers.cluster.children import ClusterChildren
+from dask_operator.controllers.cluster.scale import sync_scale
 from dask_operator.controllers.cluster.status import describe
 from dask_operator.controllers.cluster.trial import Obstacle, SchedulerTrials
 from dask_operator.controllers.shared import scheduler_update
@@ -36,6 +37,13 @@ from dask_operator.resources.cluster import Cluster, SchedulerRun
 from dask_operator.resources.workergroup import WorkerGroup
 
 RECHECK = 2.0
+_GRACE_SKIPPED = Event(
+    "ShutdownGraceSkipped",
+    "Foreground deletion removes the pods at once, so shutdownGracePeriod does not apply. In Argo CD, set the sync "
+    "option PrunePropagationPolicy=background, and give the Application the finalizer "
+    "resources-finalizer.argocd.argoproj.io/background",
+    warning=True,
+)
 
 
 class ClusterController(Controller[Cluster]):
@@ -74,13 +82,17 @@ class ClusterController(Controller[Cluster]):
                 if cluster.deleting:
                     return await self._shut_down(cluster, children, monitor, now)
                 cluster = await set_finalizer(self.cache, cluster, cluster.spec.shutdown_seconds > 0)
-                await children.ensure()
+                suspends_at = self._suspension_time(cluster, children, monitor, now)
+                await children.ensure(scheduler_replicas=int(now < suspends_at))
+                if (group := children.group) and not group.deleting:
+                    cluster = await sync_scale(self.cache, self._groups, cluster, group)
                 up_to_date = await self._update_scheduler(cluster, children, monitor, now)
                 idle_due = activity.idle_deletion_time(cluster, monitor.view.snapshot)
             result = min(
                 await self._tend_pod(cluster, children, monitor, now),
                 await self._expire(cluster, idle_due, monitor, now),
                 Result(loss.reported_until(run)),
+                Result(suspends_at) if now < suspends_at else DONE,
                 Result(now + RECHECK) if up_to_date and up_to_date.reason.startswith("SchedulerUpdate") else DONE,
             )
         except Blocked as error:
@@ -98,7 +110,7 @@ class ClusterController(Controller[Cluster]):
         state, deployment, snapshot = self._activities[cluster.key], children.deployment, monitor.view.snapshot
         before = state.run or cluster.status.scheduler
         spec_hash = deployment.metadata.annotations.get(SPEC_HASH, "") if deployment else ""
-        if cluster.deleting:
+        if cluster.deleting or cluster.spec.suspend:
             run = replace(before, instance="", spec_hash="")
         else:
             run = loss.follow(before, children.pod, spec_hash, bool(snapshot and spec_hash), state.last_snapshot, now)
@@ -108,6 +120,20 @@ class ClusterController(Controller[Cluster]):
             self.notify(cluster, Event("SchedulerLost", run.loss, warning=True))
         state.run, state.last_snapshot = run, (snapshot or state.last_snapshot) if run.instance else None
         return run
+
+    def _suspension_time(self, cluster: Cluster, children: ClusterChildren, monitor: Monitor, now: float) -> float:
+        """A suspension waits for tasks as a deletion does."""
+        state = self._activities[cluster.key]
+        since = state.suspension_seen_at = min(state.suspension_seen_at, now) if cluster.spec.suspend else math.inf
+        if cluster.spec.suspend:
+            if not self._may_be_working(children, monitor, since, now):
+                return now
+            self._look_again(cluster, monitor, within=0.5)
+        return since + cluster.spec.shutdown_seconds
+
+    def _may_be_working(self, children: ClusterChildren, monitor: Monitor, since: float, now: float) -> bool:
+        broken = scheduler_update.is_broken(children.pod, monitor.view.outage, now)
+        return not broken and not activity.is_idle(activity.heard_since(monitor.view, since), since)
 
     async def _update_scheduler(
         self, cluster: Cluster, children: ClusterChildren, monitor: Monitor, now: float
@@ -174,14 +200,14 @@ class ClusterController(Controller[Cluster]):
         )
 
     async def _expire(self, cluster: Cluster, due: float | None, monitor: Monitor, now: float) -> Result:
-        if due is None or monitor.view.snapshot is None:
+        if due is None or monitor.view.snapshot is None or cluster.spec.suspend:
             return DONE
         state, notice_period = self._activities[cluster.key], activity.idle_notice_period(cluster)
         if now < due - notice_period:
             return Result(due - notice_period)
         if monitor.view.snapshot.holds_results and state.warned_of != due:
             state.warned_of = due
-            message = f"A client still holds results; idleTimeout deletes them with the cluster at {instant(due)}"
+            message = f"A client still holds results; idleTimeout ends the cluster and them at {instant(due)}"
             self.notify(cluster, Event("IdleWithResults", message, warning=True))
             state.spared_until = now + min(notice_period, RECHECK)  # where the Warning comes late, it still comes first
         if now < (due := max(due, state.spared_until)):
@@ -190,16 +216,22 @@ class ClusterController(Controller[Cluster]):
         if not activity.heard_since(monitor.view, max(due, now - 0.5)):
             self._look_again(cluster, monitor, within=0)
             return Result(now + RECHECK)
-        await self.cache.delete(cluster, if_unchanged=True)
-        self.notify(cluster, Event("IdleTimeout", f"Deleted after {format_duration(cluster.spec.idle_seconds)} idle"))
+        idle = f"after {format_duration(cluster.spec.idle_seconds)} idle"
+        if cluster.spec.idle_action == "Suspend":
+            await self.cache.patch(cluster, {"spec": {"suspend": True}}, if_unchanged=True)
+            self.notify(cluster, Event("IdleTimeout", f"Suspended {idle}; set spec.suspend to false to resume"))
+        else:
+            await self.cache.delete(cluster, if_unchanged=True)
+            self.notify(cluster, Event("IdleTimeout", f"Deleted {idle}"))
         return DONE
 
     async def _shut_down(self, cluster: Cluster, children: ClusterChildren, monitor: Monitor, now: float) -> Result:
         state, deadline = self._activities[cluster.key], activity.shutdown_deadline(cluster)
         state.deletion_seen_at = min(state.deletion_seen_at, now)
         snapshot = activity.heard_since(monitor.view, state.deletion_seen_at)
-        broken = scheduler_update.is_broken(children.pod, monitor.view.outage, now)
-        working = is_lingering(cluster) and not broken and not activity.is_idle(snapshot, state.deletion_seen_at)
+        working = is_lingering(cluster) and self._may_be_working(children, monitor, state.deletion_seen_at, now)
+        if cluster.spec.shutdown_seconds and "foregroundDeletion" in cluster.metadata.finalizers:
+            self.notify(cluster, _GRACE_SKIPPED)
         if working and now < deadline:
             await set_finalizer(self.cache, cluster, True)
             self._look_again(cluster, monitor, within=0.5 if snapshot else 0)

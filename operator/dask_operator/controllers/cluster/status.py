@@ -19,6 +19,9 @@ from dask_operator.resources.workergroup import WorkerGroupStatus, default_group
 Groups = Mapping[str, WorkerGroupStatus | None]
 
 
+_SUSPENDED = condition("Ready", False, "Suspended", "set spec.suspend to false to resume")
+
+
 def describe(
     cluster: Cluster,
     children: ClusterChildren,
@@ -32,9 +35,10 @@ def describe(
     problem = find_problem(children.deployment, children.pod, now) if children.deployment else None
     default_name = default_group_name(cluster.name)
     default = groups.get(default_name)
+    suspended = cluster.spec.suspend and not (children.deployment and children.deployment.spec.replicas)
     conditions = [
         accepted(blocked) if blocked else _first_false("Accepted", {default_name: default}) or accepted(None),
-        _ready(children, scheduler, problem, blocked),
+        _SUSPENDED if suspended else _ready(children, scheduler, problem, blocked),
         _first_false("WorkersReady", groups) or _workers_ready(groups),
         (None if problem else _first_false("PodsHealthy", groups)) or pods_healthy(problem),
         up_to_date or _first_false("UpToDate", groups) or condition("UpToDate", True, "UpToDate"),
@@ -42,6 +46,8 @@ def describe(
     if cluster.deleting and not blocked:
         message = f"waiting for running tasks, until {instant(shutdown_deadline(cluster))} at the latest"
         conditions.append(condition("ShuttingDown", True, "WaitingForTasks", message))
+    if cluster.spec.suspend:
+        conditions.append(condition("Suspended", suspended, "Suspended" if suspended else "WaitingForTasks"))
     return ClusterStatus(
         phase=_phase(children, blocked),
         replicas=(default and default.replicas) or 0,

@@ -1,17 +1,22 @@
 """The DaskJob controller. Each step is stored in the status before anything is removed on account of it."""
 
 import math
+from contextlib import suppress
 
 from msgspec.structs import replace
 
 from dask_autoscaler.kube.cache import Cache
+from dask_autoscaler.kube.quotas import Quota
 from dask_autoscaler.kube.resources import T
 from dask_autoscaler.model.event import Event
 from dask_autoscaler.model.objects import Condition, Json, Key, Object, Pod, find_condition
 from dask_autoscaler.model.problems import find_pod_problem
+from dask_autoscaler.model.settings import InvalidSetting
+from dask_autoscaler.model.text import some_of
 from dask_autoscaler.runtime.metrics import JOB_FAILED, Series
 from dask_autoscaler.runtime.queue import DONE, Result
-from dask_operator.controllers.job.progress import active_deadline, advance, has_ended
+from dask_operator.controllers.job.admission import Admission
+from dask_operator.controllers.job.progress import active_deadline, advance, has_ended, is_finishing_up
 from dask_operator.controllers.shared.base import Context, Controller
 from dask_operator.controllers.shared.children import create_child, owned_child, set_finalizer, sync_metadata
 from dask_operator.controllers.shared.conditions import (
@@ -29,8 +34,8 @@ from dask_operator.resources.autoscaler import Autoscaler
 from dask_operator.resources.cluster import Cluster
 from dask_operator.resources.job import Job, JobStatus, JobUsage
 
-# How long sidecars get to end by themselves once the job has.
-SIDECAR_GRACE = 10.0
+# For a proxy, which may end by itself when the work has.
+PROXY_GRACE = 10.0
 
 
 class JobController(Controller[Job]):
@@ -43,11 +48,12 @@ class JobController(Controller[Job]):
         clusters: Cache[Cluster],
         autoscalers: Cache[Autoscaler],
         pods: Cache[Pod],
+        quotas: Cache[Quota],
         records: UsageRecords,
     ) -> None:
         super().__init__(context, jobs)
         self._clusters, self._autoscalers, self._pods = clusters, autoscalers, pods
-        self._records = records
+        self._records, self._admission = records, Admission(context.api, jobs, clusters, pods, quotas)
         self._blocked: dict[Key, Blocked] = {}
         self._failures: dict[Key, Series] = {}
 
@@ -107,8 +113,9 @@ class JobController(Controller[Job]):
 
     async def _provide(self, job: Job, now: float) -> None:
         runner, cluster = self._runner(job), self._cluster(job)
+        backing_off = job.status.retry_time is not None and now < job.status.retry_time.timestamp()
         if runner and runner.uid == job.status.dismissed_runner_uid:
-            if not runner.deleting:
+            if not runner.deleting and (job.spec.suspend or not backing_off):  # until then its log can be read
                 await self._pods.delete(runner)
         elif runner:
             await sync_metadata(self._pods, runner, manifests.runner_metadata(job))
@@ -116,8 +123,10 @@ class JobController(Controller[Job]):
             await self._remove_cluster(job)
             return
         if runner is None:
-            if job.status.runner_uid or (job.status.retry_time and now < job.status.retry_time.timestamp()):
+            if job.status.runner_uid or backing_off:
                 return
+            if why := await self._admission.reason_to_wait(job):
+                raise Blocked("QuotaExceeded", why)
             await self._start_runner(job)
         with writing_child("spec.cluster"):
             cluster = await self._ensure(self._clusters, cluster, manifests.job_cluster(job), job)
@@ -173,22 +182,30 @@ class JobController(Controller[Job]):
         ended = job.status.end_time.timestamp() if job.status.end_time else job.created
         if job.status.job_status == "Failed":
             self._failures.setdefault(job.key, Series(*job.key)).of(JOB_FAILED).set(ended)
+        runner = self._runner(job)
+        if runner and not runner.finished and has_ended(job, runner) and is_finishing_up(job, runner):
+            with suppress(InvalidSetting):
+                if now < (grace_ends := ended + job.spec.job.sidecar_seconds):
+                    return Result(grace_ends)
         ttl = job.spec.ttl_seconds_after_finished
         expires_at = math.inf if ttl is None else ended + ttl
         if now >= expires_at:
             await self.cache.delete(job, if_unchanged=True)
             return DONE
-        runner = self._runner(job)
         if runner is None or runner.finished or runner.deleting or runner.spec.active_deadline_seconds == 1:
             return Result(expires_at)
-        if has_ended(job, runner) and now < ended + SIDECAR_GRACE:
-            return Result(min(expires_at, ended + SIDECAR_GRACE))
-        if runner.running:
-            # The kubelet stops the pod, and its logs stay.
+        if has_ended(job, runner) and not is_finishing_up(job, runner) and now < ended + PROXY_GRACE:
+            return Result(min(expires_at, ended + PROXY_GRACE))
+        await self._stop_runner(job, runner)
+        return Result(expires_at)
+
+    async def _stop_runner(self, job: Job, runner: Pod) -> None:
+        """A pod that the kubelet stops keeps its logs. But it has then failed, which Flyte takes for the result."""
+        for_flyte = manifests.main_containers(job) == [manifests.FLYTE_CONTAINER]
+        if runner.running and not (for_flyte and job.status.job_status == "Successful"):
             await self._pods.patch(runner, {"spec": {"activeDeadlineSeconds": 1}})
         else:
             await self._pods.delete(runner)
-        return Result(expires_at)
 
 
 def _ready(job: Job, runner: Pod | None, cluster: Cluster | None, now: float) -> Condition:
@@ -200,7 +217,13 @@ def _ready(job: Job, runner: Pod | None, cluster: Cluster | None, now: float) ->
         found = find_condition(cluster.status.conditions, name) if cluster else None
         if found and found.status == "False":
             return condition("Ready", False, found.reason, f"its cluster: {found.message}")
-    return condition("Ready", True, "Running") if runner and runner.running else condition("Ready", False, "Starting")
+    if runner is None or not runner.running:
+        return condition("Ready", False, "Starting")
+    mains = manifests.main_containers(job)
+    advice = "name the one that has the work in the kubectl.kubernetes.io/default-container annotation, to end with it"
+    return condition(
+        "Ready", True, "Running", f"it ends with all of {some_of(mains, 5)}: {advice}" if mains[1:] else ""
+    )
 
 
 def _ending(status: JobStatus) -> Event:

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from dask_autoscaler.model.objects import ContainerStatus, Pod, instant
+from dask_autoscaler.model.objects import EPOCH, ContainerStatus, Pod, instant
 from dask_autoscaler.model.text import count
 from dask_operator.controllers.shared.conditions import condition
-from dask_operator.manifests.job import main_container, runner_key
+from dask_operator.manifests.job import main_containers, own_containers, runner_key
 from dask_operator.resources.job import STAGES, Job, JobStatus
 
-LONGEST_RETRY_DELAY = 360
+FIRST_RETRY_DELAY, LONGEST_RETRY_DELAY = 10, 360
 
 
 @dataclass(frozen=True)
@@ -52,13 +52,36 @@ def active_deadline(job: Job, status: JobStatus) -> float:
 def has_ended(job: Job, runner: Pod) -> bool:
     """Whether the main container has ended for good, whatever its sidecars do."""
     main = _main_status(job, runner)
-    ended = main.state.terminated if main else None
-    return runner.finished or (ended is not None and (not ended.exit_code or runner.spec.restart_policy == "Never"))
+    return runner.finished or (main is not None and _is_over(runner, main))
+
+
+def is_finishing_up(job: Job, runner: Pod) -> bool:
+    """Whether a container of the user's has yet to end."""
+    own = own_containers(job)
+    return any(each.name in own and not _is_over(runner, each) for each in runner.status.container_statuses)
+
+
+def _is_over(runner: Pod, container: ContainerStatus) -> bool:
+    ended = container.state.terminated
+    return ended is not None and (not ended.exit_code or runner.spec.restart_policy == "Never")
 
 
 def _main_status(job: Job, runner: Pod) -> ContainerStatus | None:
-    name = main_container(job)
-    return next((status for status in runner.status.container_statuses if status.name == name), None)
+    """Of several, the one that decides: one that has failed, else one that has not ended, else the last to end."""
+
+    def precedence(container: ContainerStatus) -> tuple[int, float]:
+        ended = container.state.terminated
+        if ended and not ended.exit_code:
+            return 2, -(ended.finished_at or EPOCH).timestamp()
+        return 0 if _has_just_failed(container) else 1, container.state.running is None
+
+    names = main_containers(job)
+    return min((each for each in runner.status.container_statuses if each.name in names), key=precedence, default=None)
+
+
+def _has_just_failed(container: ContainerStatus) -> bool:
+    ended = container.state.terminated or (container.state.waiting and container.last_state.terminated)
+    return bool(ended and ended.exit_code)
 
 
 def _succeeded(runner: Pod, main: ContainerStatus) -> bool:
@@ -78,21 +101,23 @@ def _find_failure(job: Job, runner: Pod | None, main: ContainerStatus | None) ->
     if runner is None or runner.deleting:
         return _Failure("RunnerDeleted", "the runner pod was deleted") if had_runner or runner else None
     ended = main and (main.state.terminated or main.last_state.terminated)
-    exit_message = f"the runner exited with code {ended.exit_code} ({ended.reason})" if ended else ""
+    exit_message = (
+        f"container {main.name} exited with code {ended.exit_code} ({ended.reason})" if main and ended else ""
+    )
     if has_ended(job, runner):
         return _Failure("RunnerFailed", runner.status.message or exit_message or "the runner pod failed")
     if _restarts(runner, main):
-        return _Failure("RunnerFailed", exit_message or "an init container failed", final=False)
+        return _Failure("RunnerFailed", exit_message or "a container beside the main one failed", final=False)
     return None
 
 
 def _restarts(runner: Pod | None, main: ContainerStatus | None) -> int:
-    """Failures within one pod, counting the one that it is about to be restarted for."""
+    """Failures of any of the pod's containers, counting the one that the main container has yet to be restarted for."""
     if runner is None or main is None:
         return 0
-    about_to = main.state.running is None and (main.state.terminated or main.last_state.terminated) is not None
     failing_inits = (each for each in runner.status.init_container_statuses if runner.status.phase == "Pending")
-    return main.restart_count + about_to + sum(each.restart_count for each in failing_inits)
+    restarted = (*runner.status.container_statuses, *failing_inits)
+    return sum(each.restart_count for each in restarted) + _has_just_failed(main)
 
 
 def _count_failure(
@@ -107,7 +132,7 @@ def _count_failure(
         return status
     if limit is None:
         return _finish(replace(status, failed=failures), "Failed", failure.reason, failure.message, now)
-    retry_time = instant(now + min(2 ** min(failures, 10), LONGEST_RETRY_DELAY))
+    retry_time = instant(now + min(FIRST_RETRY_DELAY * 2 ** min(failures - 1, 10), LONGEST_RETRY_DELAY))
     return _dismiss(replace(status, failed=failures, retry_time=retry_time), runner)
 
 

@@ -7,7 +7,7 @@ from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.model.objects import Key
 from dask_autoscaler.model.policy import SizingPolicy
 from dask_autoscaler.model.settings import InvalidSetting
-from dask_operator.controllers.shared.children import has_outlived
+from dask_operator.controllers.shared.membership import has_outlived
 from dask_operator.resources.autoscaler import Autoscaler
 from dask_operator.resources.cluster import Cluster
 

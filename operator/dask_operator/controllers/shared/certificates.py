@@ -5,7 +5,7 @@ import ssl
 from dask_autoscaler.kube.api import Api, ApiError
 from dask_autoscaler.kube.resources import SECRETS
 from dask_autoscaler.model.objects import Key
-from dask_autoscaler.scheduler.tls import client_context
+from dask_autoscaler.runtime.tls import client_context
 
 _KEYS = ("ca.crt", "tls.crt", "tls.key")
 

@@ -31,6 +31,7 @@ SECRET_REREAD = 30.0
 class _Route:
     pod: Key
     ip: str
+    node_ip: str
     ports: SchedulerPorts
     secret: str
 
@@ -118,7 +119,7 @@ class Schedulers:
         tls = await read_client_certificate(self._api, Key(route.pod.namespace, route.secret)) if route.secret else None
         host, comm, dashboard = route.ip, route.ports.comm, route.ports.dashboard
         async with AsyncExitStack() as stack:
-            if self._must_forward(route.ip):
+            if self._must_forward(route):
                 host = LOOPBACK
                 comm = await stack.enter_async_context(forward_port(self._api, route.pod, comm))
                 dashboard = await stack.enter_async_context(forward_port(self._api, route.pod, dashboard))
@@ -130,9 +131,9 @@ class Schedulers:
                     await anyio.sleep(SECRET_REREAD)
                 tasks.cancel_scope.cancel()
 
-    def _must_forward(self, pod_ip: str) -> bool:
+    def _must_forward(self, route: _Route) -> bool:
         if self._access == "auto":
-            return not (self._api.credentials.in_pod or shares_network_with(pod_ip))
+            return not (self._api.credentials.in_pod or shares_network_with(route.ip, route.node_ip))
         return self._access == "port-forward"
 
 
@@ -142,4 +143,4 @@ def _route_to(cluster: Cluster, pod: Pod | None) -> _Route | None:
         return None
     scheduler = cluster.spec.scheduler
     secret = scheduler.tls.secret_name if scheduler.tls else ""
-    return _Route(pod.key, pod.ips[0], scheduler_ports(pod.spec, scheduler.service), secret)
+    return _Route(pod.key, pod.ips[0], pod.status.host_ip, scheduler_ports(pod.spec, scheduler.service), secret)

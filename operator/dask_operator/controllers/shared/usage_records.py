@@ -158,7 +158,8 @@ class UsageRecords:
             return
         api = self._context.api
         stored = await api.get(USAGE_RECORDS, group)
-        ours = stored and stored.controller and stored.controller.uid == book.owner.uid  # and not an earlier namesake's
+        # One that was left as an orphan is taken over, and one of an earlier namesake is begun afresh.
+        ours = stored and (stored.controller is None or stored.controller.uid == book.owner.uid)
         record = reduce(with_entry, entries, stored.read() if stored and ours else Record())
         metadata: Json = {"labels": {CLUSTER_LABEL: book.cluster.name}, "ownerReferences": [book.owner]}
         spec = UsageSpec(book.cluster.name, as_json(record))

@@ -17,7 +17,7 @@ from dask_operator.resources.cluster import Cluster
 
 @dataclass(frozen=True)
 class Workloads:
-    """Their caches. That of pods is indexed by cluster."""
+    """Their caches. Pods are indexed by cluster, and so are Deployments that have no controller."""
 
     deployments: Cache[Deployment]
     replica_sets: Cache[ReplicaSet]
@@ -26,7 +26,13 @@ class Workloads:
     @classmethod
     def watched_in(cls, api: Api, namespaces: Sequence[str]) -> "Workloads":
         return cls(
-            Cache(api, DEPLOYMENTS, namespaces, labels=CLUSTER_LABEL),
+            Cache(
+                api,
+                DEPLOYMENTS,
+                namespaces,
+                labels=CLUSTER_LABEL,
+                index=lambda each: None if each.controller else cluster_of(each),
+            ),
             Cache(api, REPLICA_SETS, namespaces, labels=CLUSTER_LABEL),
             Cache(api, PODS, namespaces, labels=CLUSTER_LABEL, index=cluster_of),
         )
@@ -45,3 +51,8 @@ class Workloads:
         """Unless it has none, or that is terminating."""
         deployment = self.scheduler_deployment(cluster)
         return next((pod for pod in self.pods_of(deployment) if not pod.deleting), None) if deployment else None
+
+    def is_suspended(self, cluster: Cluster) -> bool:
+        """Whether `spec.suspend` has taken effect, which it does on the scheduler first."""
+        deployment = self.scheduler_deployment(cluster)
+        return cluster.spec.suspend and not (deployment and deployment.spec.replicas)

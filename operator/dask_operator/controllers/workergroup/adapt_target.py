@@ -16,6 +16,7 @@ from dask_operator.controllers.shared.hpas import hpa_on_group
 from dask_operator.controllers.shared.workloads import Workloads
 from dask_operator.controllers.workergroup.observe import deployments_of, observe_group
 from dask_operator.controllers.workergroup.published_target import TARGET_ANNOTATION, PublishedTarget
+from dask_operator.controllers.workergroup.reapplied import MANIFEST_REPLICAS, count_change
 from dask_operator.resources.autoscaler import AUTOSCALERS
 from dask_operator.resources.common import API_GROUP
 from dask_operator.resources.workergroup import WORKER_GROUPS, WorkerGroup
@@ -51,14 +52,17 @@ class GroupTarget(Target, DelegatingFleet):
         return observe_group(group, group.policy(), None, self._workloads, now)
 
     async def scale(self, replicas: int) -> bool:
-        change = {"metadata": {"annotations": {TARGET_ANNOTATION: None}}, "spec": {"worker": {"replicas": replicas}}}
+        change = count_change(self._group, replicas)
+        change["metadata"].setdefault("annotations", {})[TARGET_ANNOTATION] = None
         self._group = await self._groups.patch(self._group, change, if_unchanged=True, manager=SIZING_MANAGER)
         return True
 
     async def ask_for(self, target: ScaleDownTarget, now: float) -> None:
         group, wanted = self._group, None
         # Also while pods outstay a count that was lowered for them, or the operator would take them for a request.
-        if target.size < max(group.spec.worker.replicas, len(deployments_of(group, self._workloads))):
+        shrinking = target.size < max(group.spec.worker.replicas, len(deployments_of(group, self._workloads)))
+        # And where a manifest could be applied again, the operator must know that the group adapts.
+        if shrinking or MANIFEST_REPLICAS in group.metadata.annotations:
             wanted = PublishedTarget(
                 **msgspec.structs.asdict(target),
                 until=instant(now + TARGET_LIFETIME),

@@ -11,9 +11,11 @@ from dask_autoscaler.engine.engine import Engine
 from dask_autoscaler.engine.removal import CheckedRemoval
 from dask_autoscaler.engine.values import Report
 from dask_autoscaler.kube.cache import Cache
+from dask_autoscaler.kube.ownership import reference_to
 from dask_autoscaler.model.event import Event
 from dask_autoscaler.model.objects import Key, Untyped
 from dask_autoscaler.runtime.accountant import ACCOUNTING_INTERVAL, Accountant
+from dask_autoscaler.runtime.concurrency import for_each
 from dask_autoscaler.runtime.metrics import Series
 from dask_autoscaler.runtime.queue import DONE, Result
 from dask_autoscaler.runtime.reporter import GroupReporter
@@ -21,8 +23,9 @@ from dask_autoscaler.scheduler.monitor import Monitor
 from dask_autoscaler.scheduler.port import SchedulerPort
 from dask_autoscaler.sizing.pools import Pool
 from dask_operator.controllers.shared.base import DEBOUNCE, PROBLEM_RECHECK, Context, Controller
-from dask_operator.controllers.shared.children import find_cluster, join_cluster, owned_child, set_finalizer
+from dask_operator.controllers.shared.children import adopt, is_orphan, owned_child, set_finalizer
 from dask_operator.controllers.shared.conditions import Blocked, checking_spec
+from dask_operator.controllers.shared.membership import find_cluster, is_left_behind, join_cluster, joined_clusters
 from dask_operator.controllers.shared.scheduler_update import address_in_force, awaits_scheduler
 from dask_operator.controllers.shared.stuck_pods import StuckPods
 from dask_operator.controllers.shared.summaries import GroupSummary, SizingSummary
@@ -32,16 +35,22 @@ from dask_operator.controllers.workergroup.assignment import Assigner
 from dask_operator.controllers.workergroup.fleet import DELETIONS_PER_LOOK, GroupFleet
 from dask_operator.controllers.workergroup.join_timeout import JoinTimeouts
 from dask_operator.controllers.workergroup.observe import deployments_of
-from dask_operator.controllers.workergroup.status import describe_group, describe_refusal, stored_request
+from dask_operator.controllers.workergroup.reapplied import count_to_restore
+from dask_operator.controllers.workergroup.status import (
+    describe_group,
+    describe_refusal,
+    describe_suspension,
+    stored_request,
+)
 from dask_operator.controllers.workergroup.workers import GroupWorkers
-from dask_operator.manifests.metadata import identity
+from dask_operator.manifests.metadata import GROUP_LABEL, identity
 from dask_operator.manifests.scheduler import SchedulerAddress, scheduler_address, scheduler_key
 from dask_operator.manifests.workers import WorkerTemplate
 from dask_operator.options import Options
 from dask_operator.resources.autoscaler import AUTOSCALERS, Autoscaler
-from dask_operator.resources.cluster import CLUSTERS, Cluster
+from dask_operator.resources.cluster import Cluster
 from dask_operator.resources.job import JOBS
-from dask_operator.resources.workergroup import WorkerGroup, WorkerPolicy
+from dask_operator.resources.workergroup import WORKER_GROUPS, WorkerGroup, WorkerPolicy
 
 
 @dataclass(frozen=True)
@@ -93,6 +102,9 @@ class WorkerGroupController(Controller[WorkerGroup]):
 
     def forget(self, key: Key) -> None:
         self._summaries.pop(key, None)
+        self._stop_engine(key)
+
+    def _stop_engine(self, key: Key) -> None:
         if parts := self._parts.pop(key, None):
             parts.scheduler.close()
             parts.accountant.close(self.context.clock())
@@ -100,6 +112,9 @@ class WorkerGroupController(Controller[WorkerGroup]):
             parts.metrics.forget()
 
     async def reconcile(self, group: WorkerGroup) -> Result:
+        if is_left_behind(group, self._clusters, self.cache):
+            await self.cache.delete(group, if_unchanged=True)
+            return DONE
         try:
             cluster = self._cluster_of(group)
             with checking_spec():
@@ -120,6 +135,10 @@ class WorkerGroupController(Controller[WorkerGroup]):
         if not group.deleting:
             group = await join_cluster(self.cache, group, cluster, identity(cluster.name, "workergroup"))
 
+            await self._adopt_orphans(group)
+        if self._workloads.is_suspended(cluster):
+            await self._suspend(group)
+            return DONE
         parts = self._parts_of(group, monitor)
         assignment, autoscaler = self._assigner.assign(cluster, group, policy, self.context.clock())
         assert assignment.drain
@@ -138,6 +157,8 @@ class WorkerGroupController(Controller[WorkerGroup]):
             autoscaler=None if autoscaler and autoscaler.spec.recommends_only else autoscaler,
             may_add=has_scheduler or not for_job,  # workers must not use up the quota that a job's scheduler needs
         )
+        if (fleet.autoscaler or assignment.target) and not await self._undo_reapplied_count(fleet):
+            return DONE  # the autoscaler has changed, which runs us again
         report = await parts.engine.run_pass(fleet, assignment, self._reporter(group, autoscaler, parts))
         upkeep = min(
             self._account(cluster, fleet, report, parts.accountant),
@@ -158,10 +179,34 @@ class WorkerGroupController(Controller[WorkerGroup]):
         recheck_at = self.context.clock() + PROBLEM_RECHECK if report.problem or deaths else math.inf
         return min(Result(report.requeue_at), Result(recheck_at), upkeep)
 
+    async def _adopt_orphans(self, group: WorkerGroup) -> None:
+        deployments, labels = self._workloads.deployments, identity(group.spec.cluster, "worker")
+        for each in deployments.under(group.cluster_key):
+            if each.metadata.labels.get(GROUP_LABEL) == group.name and is_orphan(each, labels):
+                await adopt(deployments, each, reference_to(WORKER_GROUPS, group))
+
+    async def _suspend(self, group: WorkerGroup) -> None:
+        """With the scheduler gone there is nothing to drain. The count stays as it is."""
+        self._stop_engine(group.key)
+        await for_each(deployments_of(group, self._workloads).values(), self._workloads.deployments.delete)
+        self._publish(await set_finalizer(self.cache, group, False), GroupSummary(describe_suspension(group)))
+
+    async def _undo_reapplied_count(self, fleet: GroupFleet) -> bool:
+        applied = fleet.group.spec.worker.replicas
+        if (size := count_to_restore(fleet.group, deployments_of(fleet.group, self._workloads).values())) is None:
+            return True
+        if restored := await fleet.scale(size):
+            advice = "leave it out of the manifest, and use kubectl scale to ask for a size"
+            self.notify(
+                fleet.group,
+                Event("ReplicasIgnored", f"The group adapts, so replicas: {applied} was not taken: {advice}"),
+            )
+        return restored
+
     def _cluster_of(self, group: WorkerGroup) -> Cluster:
-        for owner in group.metadata.owner_references:
-            if owner.kind == CLUSTERS.kind and owner.name != group.spec.cluster:
-                fix = f"set spec.cluster back to {owner.name}, and create another group for {group.spec.cluster}"
+        for joined in joined_clusters(group):
+            if joined != group.spec.cluster:
+                fix = f"set spec.cluster back to {joined}, and create another group for {group.spec.cluster}"
                 raise Blocked("ClusterChanged", f"workers cannot move between clusters: {fix}")
         return find_cluster(self._clusters, group, group.spec.cluster)
 

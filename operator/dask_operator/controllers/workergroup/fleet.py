@@ -15,6 +15,7 @@ from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.runtime.concurrency import for_each
 from dask_operator.controllers.shared.workloads import Workloads
 from dask_operator.controllers.workergroup.observe import observe_group
+from dask_operator.controllers.workergroup.reapplied import count_change
 from dask_operator.controllers.workergroup.workers import GroupWorkers
 from dask_operator.manifests.workers import WorkerTemplate
 from dask_operator.resources.autoscaler import AUTOSCALERS, Autoscaler
@@ -57,7 +58,7 @@ class GroupFleet(DrainedFleet):
                 or (live.uid, live.metadata.generation) != (seen.uid, seen.metadata.generation)
             ):
                 return False
-        change = {"spec": {"worker": {"replicas": replicas}}}
+        change = count_change(self.group, replicas)
         self.group = await self.groups.patch(self.group, change, if_unchanged=True, manager=SIZING_MANAGER)
         return True
 

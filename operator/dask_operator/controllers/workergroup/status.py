@@ -41,6 +41,17 @@ def describe_refusal(group: WorkerGroup, deployments: int, blocked: Blocked) -> 
     )
 
 
+def describe_suspension(group: WorkerGroup) -> WorkerGroupStatus:
+    return WorkerGroupStatus(
+        replicas=0,
+        joined_replicas=0,
+        selector=group_selector(group.name),
+        startup_seconds=group.status.startup_seconds,
+        shape=group.status.shape,
+        conditions=(accepted(None), condition("WorkersReady", False, "Suspended", "its cluster is suspended")),
+    )
+
+
 def describe_group(
     template: WorkerTemplate,
     report: Report,

@@ -1,0 +1,26 @@
+"""Tells a manifest that is applied again, with its old `replicas`, from a request to scale. Nothing here does I/O."""
+
+from collections.abc import Iterable
+
+from dask_autoscaler.model.drain import Cause, Drain
+from dask_autoscaler.model.objects import Deployment, Json
+from dask_operator.resources.workergroup import WorkerGroup
+
+# The manifest's count, as it was when the autoscaler wrote its own over it.
+MANIFEST_REPLICAS = "autoscaler.dask.org/manifest-replicas"
+
+
+def count_change(group: WorkerGroup, replicas: int) -> Json:
+    """The patch with which an autoscaler sets a count."""
+    noted = {MANIFEST_REPLICAS: str(group.spec.worker.replicas)} if group.metadata.count_is_a_manifests else {}
+    return {"metadata": {"annotations": noted} if noted else {}, "spec": {"worker": {"replicas": replicas}}}
+
+
+def count_to_restore(group: WorkerGroup, deployments: Iterable[Deployment]) -> int | None:
+    """For a group that adapts. A manifest that we have not seen before may raise the count, but not lower it."""
+    if not group.metadata.count_is_a_manifests:
+        return None
+    applied, noted = group.spec.worker.replicas, group.metadata.annotations.get(MANIFEST_REPLICAS)
+    size = sum(drain is None or drain.cause is Cause.IDLE for drain in map(Drain.recorded_on, deployments))
+    is_repeat = applied < size if noted is None else noted == str(applied)
+    return size if is_repeat and size != applied else None

@@ -1,0 +1,1 @@
+worker: {replicas: 1}

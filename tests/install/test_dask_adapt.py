@@ -1,0 +1,60 @@
+"""charts/dask-adapt, beside a release that has the official chart's shape."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import yaml
+
+from dask_sandbox.binaries import ensure_kubernetes
+from harness.specs import ROOT
+from harness.waiting import until
+from tests.support import chart
+from tests.support.work import finish, lost
+
+ADAPT, DASK = ROOT / "charts/dask-adapt", Path(__file__).with_name("dask-shaped")
+
+
+def test_it_scales_the_release_and_an_upgrade_of_that_neither_fails_nor_removes_a_worker(space, gate):
+    def upgrade(*flags):
+        env = {"KUBECONFIG": str(space.sandbox.kubeconfig), "PATH": f"{ensure_kubernetes()}:{os.environ['PATH']}"}
+        command = [ADAPT / "upgrade-dask.sh", space.name, "my", DASK, *flags]
+        done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+
+    where = (f"--namespace={space.name}", f"--kubeconfig={space.sandbox.kubeconfig}")
+    assert chart.helm("install", "my", DASK, *where).returncode == 0
+    client = space.connect(1, labels="component=scheduler")
+    values = {
+        "daskRelease": "my",
+        "settings": {"maximum": 3, "targetDuration": "1s", "scaleDownDelay": 1, "dataScaleDownDelay": 1},
+    }
+    assert chart.helm("install", "adapt", ADAPT, *where, values=values).returncode == 0
+    tasks = gate.submit(client, 30)
+    until("three at work", lambda: gate.starts == 3)
+    pods = space.names("pods", "component=worker")
+    assert "conflict" in chart.helm("upgrade", "my", DASK, *where).stderr
+
+    upgrade()
+    upgrade("--server-side=false")  # as Helm 3 does it
+    assert space.names("pods", "component=worker") == pods
+    finish(gate, tasks)
+    until("one worker", lambda: len(space.names("pods", "component=worker")) == 1)
+    assert (gate.starts, lost(client, tasks)) == (30, 0)
+
+
+def test_settings_become_flags_and_a_misspelt_one_is_refused():
+    def render(**settings):
+        return chart.helm(
+            "template", ADAPT, "--kube-version=1.34.0", "-stemplates/deployment.yaml", values={"settings": settings}
+        )
+
+    made = yaml.safe_load(render(workerMemory=4_000_000_000, workerResources={"GPU": 1}, optimizeFor="Cost").stdout)
+    assert made["spec"]["template"]["spec"]["containers"][0]["args"][2:] == [
+        "--scheduler=tcp://dask-scheduler:8786",
+        "--target=deployment/dask-worker",
+        "--optimize-for=Cost",
+        "--worker-memory=4000000000",
+        "--worker-resources=GPU=1",
+    ]
+    assert "maximun" in render(maximun=3).stderr
