@@ -33,6 +33,12 @@ def test_a_benchmark_stays_within_its_limits(name):
     assert bill.busiest_share <= 0.3
 
 
+def test_a_chain_is_timed_by_its_own_calls_and_not_by_earlier_graphs():
+    fresh = BENCHMARKS["stages"]._replace(warm_up=lambda: graphs.flat("step", 1, 4))
+    misled = fresh._replace(warm_up=lambda: graphs.flat("step", 1, 0.5))
+    assert play(misled).pod_seconds == pytest.approx(play(fresh).pod_seconds, abs=5)
+
+
 def test_short_rounds_get_pods_only_if_they_keep_coming():
     def peak(rounds, pause):
         return play(

@@ -47,8 +47,8 @@ spec:
                   removes the newest pods, `Never` waits.'
                 enum: [LIFO, Never]
               minimum: {type: integer, description: The fewest pods., default: 0, minimum: 0, maximum: 10000}
-              maximum: {type: integer, description: 'The most pods. If unset: 100, or `minimum` if that is more.', minimum: 0,
-                maximum: 10000}
+              maximum: {type: integer, description: 'The most pods, up to 10,000. If unset: 100, or `minimum` if that is more.',
+                minimum: 0}
               minimumWhileConnected: {type: integer, description: 'The fewest pods while a client is connected. At 1, `scatter`
                   works on an empty cluster.', minimum: 0, maximum: 10000}
               optimizeFor:

@@ -17,14 +17,14 @@ spec:
     served: true
     storage: true
     additionalPrinterColumns:
-    - {name: Workers, type: integer, jsonPath: .spec.worker.replicas}
+    - {name: Workers, type: integer, jsonPath: .status.replicas}
     - {name: Status, type: string, jsonPath: .status.phase}
     - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
     - {name: Ready, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].status'}
     - {name: Joined, type: integer, jsonPath: .status.joinedReplicas}
     subresources:
       status: {}
-      scale: {specReplicasPath: .spec.worker.replicas, statusReplicasPath: .status.replicas, labelSelectorPath: .status.selector}
+      scale: {specReplicasPath: .spec.scale, statusReplicasPath: .status.replicas, labelSelectorPath: .status.selector}
     schema:
       openAPIV3Schema:
         type: object
@@ -4576,6 +4576,8 @@ spec:
                                 storagePolicyName: {type: string}
                                 volumePath: {type: string}
                     description: A Kubernetes pod spec.
+                  restartedAt: {type: string, description: 'Any change replaces the workers as an edit would, such as after
+                      a Secret has changed. Usually a time.'}
                   maxSurge:
                     x-kubernetes-int-or-string: true
                     description: 'Extra pods during a rollout: a number, or a percentage rounded up. Default: `25%`.'
@@ -4610,15 +4612,23 @@ spec:
                 description: The default worker group.
               idleTimeout:
                 x-kubernetes-int-or-string: true
-                description: Delete the cluster once no task has run or waited for this long. 0 is never.
+                description: Take `idleAction` once no task has run or waited for this long. 0 is never.
                 default: 0
                 minimum: 0
                 x-kubernetes-validations:
                 - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write a duration
                     like 90, 90s, 5m or 1h30m'}
+              idleAction:
+                type: string
+                description: 'Whether `idleTimeout` deletes the cluster, or sets `suspend`. Default: `Delete`.'
+                enum: [Delete, Suspend]
+              suspend: {type: boolean, description: 'While true, the cluster has no pods. Its tasks and results are lost;
+                  its sizes stay.'}
+              scale: {type: integer, description: 'The default group''s count, kept by the operator for `kubectl scale`. Leave
+                  it out.', minimum: 0, maximum: 10000}
               shutdownGracePeriod:
                 x-kubernetes-int-or-string: true
-                description: How long deleting the cluster waits for running work. 0 is not at all.
+                description: How long deleting or suspending the cluster waits for running work. 0 is not at all.
                 minimum: 0
                 x-kubernetes-validations:
                 - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write a duration
@@ -4646,7 +4656,8 @@ spec:
               replicas: {type: integer, description: Worker Deployments of the default group.}
               joinedReplicas: {type: integer, description: Pods of all groups whose workers have joined.}
               selector: {type: string, description: 'Selects the default group''s pods, for the scale subresource.'}
-              idleDeletionTime: {type: string, format: date-time, description: When `idleTimeout` will delete the cluster.}
+              idleDeletionTime: {type: string, format: date-time, description: When `idleTimeout` will delete or suspend the
+                  cluster.}
               scheduler:
                 type: object
                 properties:

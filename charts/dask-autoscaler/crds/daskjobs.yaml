@@ -2263,6 +2263,13 @@ spec:
                                 storagePolicyName: {type: string}
                                 volumePath: {type: string}
                     description: A Kubernetes pod spec.
+                  sidecarGracePeriod:
+                    x-kubernetes-int-or-string: true
+                    description: 'How long the pod''s other containers may go on after the main one has ended. Default: `5m`.'
+                    minimum: 0
+                    x-kubernetes-validations:
+                    - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write a
+                        duration like 90, 90s, 5m or 1h30m'}
                 description: The runner pod. Its `restartPolicy` is `OnFailure` if unset.
               cluster:
                 type: object
@@ -6824,6 +6831,8 @@ spec:
                                         storagePolicyName: {type: string}
                                         volumePath: {type: string}
                             description: A Kubernetes pod spec.
+                          restartedAt: {type: string, description: 'Any change replaces the workers as an edit would, such
+                              as after a Secret has changed. Usually a time.'}
                           maxSurge:
                             x-kubernetes-int-or-string: true
                             description: 'Extra pods during a rollout: a number, or a percentage rounded up. Default: `25%`.'
@@ -6859,15 +6868,23 @@ spec:
                         description: The default worker group.
                       idleTimeout:
                         x-kubernetes-int-or-string: true
-                        description: Delete the cluster once no task has run or waited for this long. 0 is never.
+                        description: Take `idleAction` once no task has run or waited for this long. 0 is never.
                         default: 0
                         minimum: 0
                         x-kubernetes-validations:
                         - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write
                             a duration like 90, 90s, 5m or 1h30m'}
+                      idleAction:
+                        type: string
+                        description: 'Whether `idleTimeout` deletes the cluster, or sets `suspend`. Default: `Delete`.'
+                        enum: [Delete, Suspend]
+                      suspend: {type: boolean, description: 'While true, the cluster has no pods. Its tasks and results are
+                          lost; its sizes stay.'}
+                      scale: {type: integer, description: 'The default group''s count, kept by the operator for `kubectl scale`.
+                          Leave it out.', minimum: 0, maximum: 10000}
                       shutdownGracePeriod:
                         x-kubernetes-int-or-string: true
-                        description: How long deleting the cluster waits for running work. 0 is not at all.
+                        description: How long deleting or suspending the cluster waits for running work. 0 is not at all.
                         minimum: 0
                         x-kubernetes-validations:
                         - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write
@@ -6897,8 +6914,8 @@ spec:
                       removes the newest pods, `Never` waits.'
                     enum: [LIFO, Never]
                   minimum: {type: integer, description: The fewest pods., default: 0, minimum: 0, maximum: 10000}
-                  maximum: {type: integer, description: 'The most pods. If unset: 100, or `minimum` if that is more.', minimum: 0,
-                    maximum: 10000}
+                  maximum: {type: integer, description: 'The most pods, up to 10,000. If unset: 100, or `minimum` if that
+                      is more.', minimum: 0}
                   minimumWhileConnected: {type: integer, description: 'The fewest pods while a client is connected. At 1,
                       `scatter` works on an empty cluster.', minimum: 0, maximum: 10000}
                   optimizeFor:

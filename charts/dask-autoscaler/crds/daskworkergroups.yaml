@@ -2279,6 +2279,8 @@ spec:
                                 storagePolicyName: {type: string}
                                 volumePath: {type: string}
                     description: A Kubernetes pod spec.
+                  restartedAt: {type: string, description: 'Any change replaces the workers as an edit would, such as after
+                      a Secret has changed. Usually a time.'}
                   maxSurge:
                     x-kubernetes-int-or-string: true
                     description: 'Extra pods during a rollout: a number, or a percentage rounded up. Default: `25%`.'

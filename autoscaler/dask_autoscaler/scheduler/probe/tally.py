@@ -55,7 +55,8 @@ class Tally:
     def clear(self) -> None:
         self.cohorts: dict[tuple[Any, ...], Cohort] = {}
         self._levels: dict[Any, int] = {}
-        self._timed_chains: set[Any] = set()
+        # For a group whose tasks depend on each other: how long those of its latest level have taken.
+        self._chain_seconds: dict[Any, float | None] = {}
         self._shards: list[dict[Any, tuple[Cohort, str]]] = [{} for _ in range(_SHARDS)]
 
     def note(self, task: Any, seconds: float | None = None, now: float = 0) -> tuple[Cohort | None, Cohort | None]:
@@ -80,12 +81,12 @@ class Tally:
                 cohort.add_duration(seconds)
                 self.task_seconds += seconds
                 if cohort.group in cohort.group.dependencies:
-                    self._timed_chains.add(cohort.key[0])
+                    self._chain_seconds[cohort.key[0]] = cohort.seconds
             if not cohort.counts[before[1]] and not any(cohort.counts.values()):
                 del self.cohorts[cohort.key]
             if not self.cohorts:
                 self._levels.clear()
-                self._timed_chains.clear()
+                self._chain_seconds.clear()
         return before[0] if before else None, shard[key][0] if key in shard else None
 
     def cohort_of(self, key: Any) -> Cohort | None:
@@ -101,12 +102,17 @@ class Tally:
         places: dict[Any, dict[int, int]] = {}
         for place, cohort in enumerate(cohorts):
             places.setdefault(cohort.key[0], {})[place] = cohort.level
-        being_timed = {cohort.key[0] for cohort in elapsed if cohort} - self._timed_chains - {None}
+        being_timed = {cohort.key[0] for cohort in elapsed if cohort} - self._chain_seconds.keys() - {None}
         return [
             _describe(cohort, elapsed.get(cohort, []), places, shuffling, now)
-            | {"speculative": cohort.level > 1 and cohort.key[0] in being_timed}
+            | {"seconds": self._seconds_of(cohort), "speculative": cohort.level > 1 and cohort.key[0] in being_timed}
             for cohort in cohorts
         ]
+
+    def _seconds_of(self, cohort: Cohort) -> float | None:
+        """The nearest evidence. Dask's average for a name also has the calls of earlier graphs in it."""
+        evidence = (cohort.seconds, self._chain_seconds.get(cohort.key[0]), cohort.prefix.duration_average)
+        return next((float(each) for each in evidence if each is not None and each >= 0), None)
 
     def _level_of(self, task: Any) -> int:
         """Along one line of parents. The scheduler may come to those later, so their levels are kept until then."""
@@ -153,7 +159,7 @@ def _describe(
     cohort: Cohort, elapsed: list[float | None], places: dict[Any, dict[int, int]], shuffling: bool, now: float
 ) -> dict[str, Any]:
     name, pinned, _, level = cohort.key
-    counts, average = cohort.counts, cohort.prefix.duration_average
+    counts = cohort.counts
     running = [min(seconds, max(now - cohort.held_until, 0)) for seconds in elapsed if seconds is not None]
     stranded = counts["no-worker"] if pinned else 0
     parents = [None] if name is None else [each.name for each in itertools.islice(cohort.group.dependencies, 200)]
@@ -170,7 +176,6 @@ def _describe(
         "ready": max(counts["queued"] + counts["no-worker"] + counts["processing"] - stranded - len(elapsed), 0),
         "running": len(running),
         "stranded": stranded,
-        "seconds": cohort.seconds if cohort.seconds is not None else float(average) if average >= 0 else None,
         "elapsed": statistics.median_low(running) if running else 0.0,
         "resources": {str(resource): amount for resource, amount in cohort.resources.items()},
         "pinned": pinned,

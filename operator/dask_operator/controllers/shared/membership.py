@@ -4,7 +4,7 @@ from typing import TypeVar
 
 from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.ownership import reference_to
-from dask_autoscaler.model.objects import Key, Object
+from dask_autoscaler.model.objects import Json, Key, Object, OwnerReference
 from dask_operator.controllers.shared.children import is_lingering
 from dask_operator.controllers.shared.conditions import Blocked
 from dask_operator.manifests.default_group import default_group_key
@@ -26,14 +26,13 @@ async def join_cluster(cache: Cache[Member], member: Member, cluster: Cluster, l
     joined = (is_owned, noted) == ((False, cluster.name) if by_annotation else (True, None))
     if cluster.deleting or (joined and labels.items() <= metadata.labels.items()):
         return member
-    others = [each for each in references if (each.api_version, each.kind) != (CLUSTERS.api_version, CLUSTERS.kind)]
-    ours = (
-        []
-        if by_annotation
-        else [reference_to(CLUSTERS, cluster, controller=not any(each.controller for each in others))]
-    )
+    others: list[OwnerReference] = [
+        each for each in references if (each.api_version, each.kind) != (CLUSTERS.api_version, CLUSTERS.kind)
+    ]
+    ours: Json = reference_to(CLUSTERS, cluster, controller=not any(each.controller for each in others))
+    owners: list[Json] = as_json(others) if by_annotation else [*as_json(others), ours]
     annotations = {MEMBER_OF: cluster.name if by_annotation else None}
-    change = {"ownerReferences": [*as_json(others), *ours], "labels": labels, "annotations": annotations}
+    change = {"ownerReferences": owners, "labels": labels, "annotations": annotations}
     return await cache.patch(member, {"metadata": change}, if_unchanged=True)
 
 
