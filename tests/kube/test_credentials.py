@@ -137,7 +137,7 @@ async def test_a_client_key_needs_neither_a_file_nor_memfd(tmp_path, monkeypatch
     await Login(Source(write(tmp_path / "config", a=(place("a")[0], user)))).read()
     assert list(scratch.iterdir()) == []
     user["client-key-data"] = base64.b64encode(trustme.CA().private_key_pem.bytes()).decode()
-    with pytest.raises(SetupError, match="KEY_VALUES_MISMATCH"):
+    with pytest.raises(SetupError, match="are not a pair"):
         await Login(Source(write(tmp_path / "config", a=(place("a")[0], user)))).read()
 
 

@@ -17,7 +17,10 @@ def client_context(authority: bytes, certificate: bytes, key: bytes) -> ssl.SSLC
 
 def load_identity(context: ssl.SSLContext, certificate: bytes, key: bytes) -> None:
     with _as_path(certificate) as certificate_path, _as_path(key) as key_path:
-        context.load_cert_chain(certificate_path, key_path, password=b"")
+        try:
+            context.load_cert_chain(certificate_path, key_path, password=b"")
+        except OSError as error:  # after reading a pipe, OpenSSL's own reason is lost
+            raise ValueError("the certificate and the key are not a pair in PEM, or the key has a password") from error
 
 
 @contextmanager

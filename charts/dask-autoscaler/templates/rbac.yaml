@@ -52,9 +52,10 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, list, watch, create, patch, delete]
+  # Under OwnerReferencesPermissionEnforcement, only one who may delete an orphaned Service may adopt it.
   - apiGroups: [""]
     resources: [services]
-    verbs: [get, list, watch, create, patch]
+    verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
