@@ -10,7 +10,7 @@ import ssl
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from dask_autoscaler.runtime.errors import SetupError
-from dask_operator.resources.crds import DEFINITIONS
+from dask_operator.resources.crds import DEFINITIONS, Definition
 from dask_sandbox.binaries import ensure_kubernetes
 from dask_sandbox.processes import Process, free_port, kill_tree, running, spawn, wait_until_up
 
@@ -75,13 +75,13 @@ class Sandbox:
         self.kubectl("apply", "--server-side", "--force-conflicts", "-f", "-", stdin=crds)
         self.wait_for_crds()
 
-    def wait_for_crds(self) -> None:
+    def wait_for_crds(self, definitions: Sequence[Definition] = DEFINITIONS) -> None:
         """Not with `kubectl wait`, which fails on a CRD that has no conditions yet."""
         assert self._api_server
         with self.client() as client:
 
             def served() -> bool:
-                return all(client.get(each.resource.path()).is_success for each in DEFINITIONS)
+                return all(client.get(each.resource.path()).is_success for each in definitions)
 
             wait_until_up("CRDs", served, self._api_server, self.directory / "kube-apiserver.log")
 

@@ -11,7 +11,7 @@ def test_a_cluster_becomes_ready_and_then_costs_no_request_even_across_a_restart
     space.wait_for("daskclusters", "c", "WorkersReady", True)
     space.wait_for_reason("the minimum is")
     assert space.status()["phase"] == "Running"
-    assert space.status()["observedGeneration"] == 1
+    assert space.status()["observedGeneration"] == space.get("daskclusters", "c")["metadata"]["generation"]
     space.wait_until_quiet()
 
     before = len(space.requests())

@@ -53,7 +53,7 @@ def test_every_watch_goes_wrong(story, fault, space, proxy, operator):
     def switch_on():
         proxy.fault_for = fault_for
         operator.restart()  # so that its watches are opened afresh
-        until("every watch", lambda: len(spoilt) == 8)
+        until("every watch", lambda: len(spoilt) == 10)
 
     play(story, space, switch_on)
 
@@ -102,6 +102,7 @@ def test_the_operator_follows_etcd_back_to_a_backup(space, start_operator):
     until("two Deployments", lambda: len(space.deployments()) == 2)
 
 
+@pytest.mark.soak  # it takes a minute to fail
 def test_healthz_fails_while_the_watches_cannot_recover(space, proxy, operator):
     proxy.fault_for = lambda request: fail(500) if request.is_watch else None
     operator.restart()

@@ -6,6 +6,7 @@ import sys
 
 import yaml
 
+from dask_operator.resources.crds import DEFINITIONS
 from dask_sandbox.control_plane import open_sandbox
 from dask_sandbox.processes import running
 from harness import incumbent
@@ -53,7 +54,7 @@ def test_every_field_and_column_of_theirs_is_kept():
         assert [each for each in dropped if not each.endswith(REMOVED_FROM_KUBERNETES)] == []
         columns = [[each["name"] for each in version.get("additionalPrinterColumns", ())] for version in (old, new)]
         assert columns[1][: len(columns[0])] == columns[0]
-    assert not ours
+    assert list(ours) == ["daskusagerecords.kubernetes.dask.org"]
 
 
 def test_takeover_restarts_nothing_and_can_be_undone(tmp_path):
@@ -61,7 +62,7 @@ def test_takeover_restarts_nothing_and_can_be_undone(tmp_path):
         start = ("operator", f"--kubeconfig={sandbox.kubeconfig}")
         assert "CRDs are not installed: run `dask-autoscaler crds |" in complaint(*start, "--listen=127.0.0.1:0")
         sandbox.kubectl("apply", "--server-side", "-f", str(incumbent.crds()))
-        sandbox.wait_for_crds()
+        sandbox.wait_for_crds([each for each in DEFINITIONS if each.resource.kind != "DaskUsageRecord"])
         with Space(sandbox) as space:
             with running(incumbent.COMMAND, tmp_path / "kopf.log", incumbent.environment(space)):
                 client, results = set_the_scene(space, tmp_path / "released")

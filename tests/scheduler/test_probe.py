@@ -56,6 +56,14 @@ async def test_it_answers_when_work_is_submitted(read, client):
     assert [stage.ready for stage in (await waiting).stages] == [len(tasks)]
 
 
+async def test_the_answer_that_a_leaving_client_prompts_does_not_count_it(read, client):
+    assert (await read()).clients == 1
+    waiting = asyncio.ensure_future(read(wait=True))
+    assert not (await asyncio.wait([waiting], timeout=0.3))[0]
+    await client.close()
+    assert (await waiting).clients == 0
+
+
 async def test_tasks_from_before_it_came_are_counted_while_others_come_and_go(scheduler, read, client):
     stuck, doomed = client.map(abs, range(9000), resources={"GPU": 1}), client.map(str, range(3000))
     await submitted(scheduler, 12_000)

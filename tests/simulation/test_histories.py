@@ -22,9 +22,13 @@ def test_the_promises_hold(seeds):
 
 
 def test_a_seed_always_gives_the_same_history():
-    first, second = SeededHistory(7), SeededHistory(7)
-    assert first.play() == second.play()
-    assert first.world.journal.events == second.world.journal.events != []
+    def told(seed):
+        history = SeededHistory(seed)
+        return history.play(), history.world.journal.events
+
+    first, second = ([told(seed) for seed in range(5)] for _ in range(2))
+    assert first == second
+    assert any(events for _, events in first)
 
 
 def test_the_judge_notices_an_engine_that_retires_busy_pods(monkeypatch):

@@ -1,12 +1,14 @@
 """A worker's Deployment."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 
 from dask_autoscaler.kube.ownership import reference_to
 from dask_autoscaler.model.command import find_command
-from dask_autoscaler.model.objects import Json
+from dask_autoscaler.model.objects import Deployment, Json
 from dask_operator.manifests.metadata import (
+    GROUP_LABEL,
     NO_ISTIO,
     SPEC_HASH,
     WORKER_LABEL,
@@ -67,3 +69,9 @@ class WorkerTemplate:
     @property
     def _identity(self) -> dict[str, str]:
         return identity(self.cluster.name, "worker", self.group.name)
+
+
+def is_named_for(group: WorkerGroup, deployment: Deployment) -> bool:
+    """As ours and dask-kubernetes' are. Labels alone may have been copied onto somebody's own Deployment."""
+    is_labelled = deployment.metadata.labels.get(GROUP_LABEL) == group.name
+    return is_labelled and re.fullmatch(rf"{re.escape(group.name)}-worker-[0-9a-f]{{10}}", deployment.name) is not None

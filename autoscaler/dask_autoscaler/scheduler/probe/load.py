@@ -141,11 +141,13 @@ class LoadWatch(SchedulerPlugin):
     def _read(self) -> dict[str, Any]:
         scheduler, requests, now = self._scheduler, self._requests(), time.time()
         busy = {address: next(iter(each.processing)) for address, each in scheduler.workers.items() if each.processing}
+        # A client's comm outlasts the news that it has left.
+        connected = scheduler.client_comms.keys() & scheduler.clients.keys()
         return {
             "version": [self._events, self._transitions, bool(self._tally.cohorts), requests],
             "time": now,
             "stages": self._tally.read(self._running(now), bool(self._gate.active), now),
-            "clients": sum(not name.startswith("Client-worker-") for name in scheduler.client_comms),
+            "clients": sum(not name.startswith("Client-worker-") for name in connected),
             "busy": list(busy),
             "pinned": [each for each, task in busy.items() if task.worker_restrictions and not task.loose_restrictions],
             "submissions": self._submissions,

@@ -16,7 +16,7 @@ from dask_operator.controllers.shared.hpas import hpa_on_group
 from dask_operator.controllers.shared.workloads import Workloads
 from dask_operator.controllers.workergroup.observe import deployments_of, observe_group
 from dask_operator.controllers.workergroup.published_target import TARGET_ANNOTATION, PublishedTarget
-from dask_operator.controllers.workergroup.reapplied import MANIFEST_REPLICAS, count_change
+from dask_operator.controllers.workergroup.reapplied import MANIFEST_REPLICAS, count_change, count_to_restore
 from dask_operator.resources.autoscaler import AUTOSCALERS
 from dask_operator.resources.common import API_GROUP
 from dask_operator.resources.workergroup import WORKER_GROUPS, WorkerGroup
@@ -49,7 +49,10 @@ class GroupTarget(Target, DelegatingFleet):
 
     def observe(self, now: float) -> FleetView:
         group = self._group = self._groups.get(self._group.key) or self._group
-        return observe_group(group, group.policy(), None, self._workloads, now)
+        fleet = observe_group(group, group.policy(), None, self._workloads, now)
+        # The operator is about to put that count back. Until then, the manifest's must not become our target.
+        restored = count_to_restore(group, deployments_of(group, self._workloads).values())
+        return fleet if restored is None else replace(fleet, replicas=restored, count_is_ours=True)
 
     async def scale(self, replicas: int) -> bool:
         change = count_change(self._group, replicas)

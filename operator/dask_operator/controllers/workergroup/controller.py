@@ -43,9 +43,9 @@ from dask_operator.controllers.workergroup.status import (
     stored_request,
 )
 from dask_operator.controllers.workergroup.workers import GroupWorkers
-from dask_operator.manifests.metadata import GROUP_LABEL, identity
+from dask_operator.manifests.metadata import identity
 from dask_operator.manifests.scheduler import SchedulerAddress, scheduler_address, scheduler_key
-from dask_operator.manifests.workers import WorkerTemplate
+from dask_operator.manifests.workers import WorkerTemplate, is_named_for
 from dask_operator.options import Options
 from dask_operator.resources.autoscaler import AUTOSCALERS, Autoscaler
 from dask_operator.resources.cluster import Cluster
@@ -182,7 +182,7 @@ class WorkerGroupController(Controller[WorkerGroup]):
     async def _adopt_orphans(self, group: WorkerGroup) -> None:
         deployments, labels = self._workloads.deployments, identity(group.spec.cluster, "worker")
         for each in deployments.under(group.cluster_key):
-            if each.metadata.labels.get(GROUP_LABEL) == group.name and is_orphan(each, labels):
+            if is_named_for(group, each) and is_orphan(each, labels):
                 await adopt(deployments, each, reference_to(WORKER_GROUPS, group))
 
     async def _suspend(self, group: WorkerGroup) -> None:
