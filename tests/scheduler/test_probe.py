@@ -7,7 +7,7 @@ from contextlib import aclosing
 import anyio
 import dask.array
 import pytest
-from distributed import Client
+from distributed import Client, Event
 from distributed import Worker as DaskWorker
 
 from dask_autoscaler.model.calls import Interest
@@ -93,6 +93,23 @@ async def test_a_chain_is_told_link_by_link_and_a_wide_stage_depends_on_it(sched
     stages = (await read()).stages
     blocks = lay_out(stages, [1] * len(stages), [math.inf] * len(stages))
     assert sorted((each.start, each.width) for each in blocks) == [(0, 1), (1, 1), (2, 1), (3, 1), (4, 5)]
+
+
+async def test_a_chain_is_known_to_be_being_timed_before_any_heartbeat_says_so(scheduler, read, client):
+    def link(*_):
+        Event("go").wait()
+
+    await read()
+    async with DaskWorker(scheduler.address, nthreads=1, **LOOPBACK) as worker:
+        worker.periodic_callbacks["heartbeat"].stop()
+        head = None
+        for _ in range(4):
+            head = client.submit(link, head)
+        await submitted(scheduler, 4)
+        speculative = [stage.speculative for stage in (await read()).stages]
+        await Event("go").set()
+        await head
+    assert sorted(speculative) == [False, False, True, True]
 
 
 async def test_countless_task_groups_make_a_bounded_reply(scheduler, read, client):

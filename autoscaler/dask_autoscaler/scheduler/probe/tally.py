@@ -102,7 +102,9 @@ class Tally:
         places: dict[Any, dict[int, int]] = {}
         for place, cohort in enumerate(cohorts):
             places.setdefault(cohort.key[0], {})[place] = cohort.level
-        being_timed = {cohort.key[0] for cohort in elapsed if cohort} - self._chain_seconds.keys() - {None}
+        # Not by `running`, which lacks a task until its worker's next heartbeat.
+        assigned = {cohort.key[0] for cohort in cohorts if cohort.counts["processing"]}
+        being_timed = assigned - self._chain_seconds.keys() - {None}
         return [
             _describe(cohort, elapsed.get(cohort, []), places, shuffling, now)
             | {"seconds": self._seconds_of(cohort), "speculative": cohort.level > 1 and cohort.key[0] in being_timed}
