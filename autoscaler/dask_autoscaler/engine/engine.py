@@ -175,8 +175,10 @@ class Engine:
             await fleet.scale(actions.replicas)
         departures = {pod.uid: departure for pod, departure in actions.removals}
         idle: list[WorkerPod] = []
+        still_vacated = {pod.uid for pod in vacated}
 
         def done(pod: WorkerPod) -> None:
+            still_vacated.discard(pod.uid)
             if departure := departures.get(pod.uid):
                 idle.extend([pod] if departure.cause is Cause.IDLE else [])
                 self._retirement = after_removal(self._retirement, pod, departure.cause)
@@ -201,8 +203,9 @@ class Engine:
             # Also for a pod that seems empty: word of its results may be a heartbeat late.
             if isinstance(step, Record) and (warning := unlimited_memory(step.pod)):
                 reporter.pod_event(warning)
-        if actions.to_add:
-            await fleet.add(actions.to_add)
+        # A place that could not be given up may be filled after all, and its replacement would then be a surplus.
+        if (to_add := actions.to_add - len(still_vacated)) > 0:
+            await fleet.add(to_add)
 
     def _announce(self, resize: Resize, reporter: Reporter) -> None:
         reporter.resized(resize)

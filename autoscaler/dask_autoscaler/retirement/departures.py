@@ -35,7 +35,7 @@ def of_emptied(pod: WorkerPod, cause: Cause, calls: CallLog, situation: Situatio
     exits = snapshot.exits if snapshot else {}
     if losers := [each for each in progress.earlier if any(exits.get(each.address, ()))]:
         last_seen = replace(last_seen, workers=(*losers, *last_seen.workers))
-    dropped = _recorded_loss(last_seen, exits)
+    dropped = _recorded_loss(last_seen, progress, exits)
     overdue = pod.drain is not None and situation.now >= deadline_of(pod.drain, last_seen, situation.policy)
     if dropped is None and last_seen.joined and last_seen.described:
         dropped = _presumed_loss(last_seen, progress, overdue)
@@ -53,13 +53,14 @@ def of_refusals(steps: Sequence[Step], snapshot: Snapshot | None) -> list[Depart
     return [Departure(pod, pod.cause, Outcome.REFUSED, snapshot.transport) for pod in refused if pod.cause and snapshot]
 
 
-def _recorded_loss(pod: WorkerPod, exits: Mapping[str, Exit]) -> Dropped | None:
+def _recorded_loss(pod: WorkerPod, progress: Progress, exits: Mapping[str, Exit]) -> Dropped | None:
     if not pod.joined or not all(address in exits for address in pod.addresses):
         return None
     tasks = 0
     for worker in pod.workers:
         # Tasks that were assigned and had not started are no loss, and a cordoned worker starts none.
-        could_run = worker.running if worker.cordoned and not worker.silent else max(worker.running, worker.threads)
+        known = progress.heard_since_cordon and worker.cordoned and not worker.silent
+        could_run = worker.running if known else max(worker.running, worker.threads)
         tasks += min(exits[worker.address].assigned, could_run)
     return Dropped(tasks, sum(exits[address].lost_results for address in pod.addresses))
 

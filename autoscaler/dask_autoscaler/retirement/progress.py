@@ -33,7 +33,13 @@ class Progress(Struct, frozen=True):
     refusals: int = 0
     refused_at: float = -math.inf
     heartbeats: tuple[float, ...] = ()
+    # Those in a row in which it was cordoned, and in which it also ran nothing.
+    cordoned_heartbeats: int = 0
     quiet_heartbeats: int = 0
+
+    @property
+    def heard_since_cordon(self) -> bool:
+        return self.cordoned_heartbeats >= QUIET_HEARTBEATS
 
     @property
     def quiet(self) -> bool:
@@ -75,15 +81,15 @@ class Progress(Struct, frozen=True):
         return seen._counting_heartbeats(pod)
 
     def _counting_heartbeats(self, pod: WorkerPod) -> "Progress":
-        """Those in a row in which it was cordoned and ran nothing."""
         beats = tuple(worker.last_heartbeat for worker in pod.workers)
-        if pod.running_tasks or not all(worker.cordoned for worker in pod.workers):
-            return replace(self, heartbeats=(), quiet_heartbeats=0)
+        if not all(worker.cordoned for worker in pod.workers):
+            return replace(self, heartbeats=(), cordoned_heartbeats=0, quiet_heartbeats=0)
         if len(beats) != len(self.heartbeats):
-            return replace(self, heartbeats=beats, quiet_heartbeats=0)
-        if all(new > old for new, old in zip(beats, self.heartbeats, strict=True)):
-            return replace(self, heartbeats=beats, quiet_heartbeats=self.quiet_heartbeats + 1)
-        return self
+            return replace(self, heartbeats=beats, cordoned_heartbeats=0, quiet_heartbeats=0)
+        if not all(new > old for new, old in zip(beats, self.heartbeats, strict=True)):
+            return replace(self, quiet_heartbeats=0) if pod.running_tasks else self
+        quiet = 0 if pod.running_tasks else self.quiet_heartbeats + 1
+        return replace(self, heartbeats=beats, cordoned_heartbeats=self.cordoned_heartbeats + 1, quiet_heartbeats=quiet)
 
     def recently_refused(self, pod: WorkerPod, now: float) -> bool:
         """Asking again pauses the worker for a moment, so back off until it holds nothing."""

@@ -124,7 +124,8 @@ class SimDask:
         stranded = sum(all(each.hung_since < long_ago for each in others) for others in copied)
         begun = sum(task.started_at < worker.hung_since for task in worker.running)  # a hung worker begins none
         if lost or stranded or begun or shuffling:
-            able = any(not (each.cordoned or each.hung) and each.joined_at < long_ago for each in self.workers.values())
+            healthy = (each for each in self.workers.values() if not (each.cordoned or each.hung or each.stopping))
+            able = any(each.joined_at < long_ago for each in healthy)
             self.losses.append(Loss(now, worker.address, how, begun, len(lost), shuffling, stranded, able))
         for task in worker.results:
             del task.holders[worker]

@@ -33,30 +33,33 @@ class Judge:
         self._counts: list[tuple[float, int]] = []
 
     def note_count(self, replicas: int) -> None:
-        now, pods = self._world.timeline.now, len(self._world.kubernetes.deployments)
+        now = self._world.timeline.now
         self._counts.append((now, replicas))
         autoscaling = self._world.assignment.autoscaling
         allowed = min(replicas, autoscaling.policy.maximum) if autoscaling else replicas
         for request in self._requests:
             if request.to is not None and allowed >= request.origin:
                 request.until = min(request.until, now)
-        self.note_maximum(replicas, max(pods, self._world.kubernetes.replicas))
+        self.note_maximum(replicas)
 
-    def note_maximum(self, maximum: int, origin: int = 0) -> None:
+    def note_maximum(self, maximum: int) -> None:
+        if maximum < self._size:
+            self._requests.append(_Request(self._world.timeline.now, maximum, self._size))
+
+    @property
+    def _size(self) -> int:
         kubernetes = self._world.kubernetes
-        if maximum < (origin := origin or max(len(kubernetes.deployments), kubernetes.replicas)):
-            self._requests.append(_Request(self._world.timeline.now, maximum, origin))
+        return max(len(kubernetes.deployments) + len(kubernetes.being_created), kubernetes.replicas)
 
     def review_requests(self) -> None:
         kubernetes, now = self._world.kubernetes, self._world.timeline.now
-        outdated = any(each.revision != kubernetes.revision for each in kubernetes.deployments.values())
+        revisions = {*(each.revision for each in kubernetes.deployments.values()), *kubernetes.being_created}
+        outdated = bool(revisions - {kubernetes.revision})
+        # An evicted pod's Deployment goes a moment before its replacement's comes.
+        size = max(self._size, sum(pod.worker is not None for pod in kubernetes.pods))
         standing = [request for request in self._requests if request.until == math.inf]
         for request in standing:
-            met = (
-                not outdated
-                if request.to is None
-                else max(len(kubernetes.deployments), kubernetes.replicas) <= request.to
-            )
+            met = not outdated if request.to is None else size <= request.to
             request.until = now if met else math.inf
         if outdated and not any(request.to is None for request in standing):
             self._requests.append(_Request(now))
@@ -136,6 +139,8 @@ class Judge:
         if hung or not self._world.conditions.rpc or departure.outcome is Outcome.UNCONFIRMED:
             return None
         losses = [loss for loss in dask.losses if loss.address in addresses]
+        if any(start <= loss.at <= end for loss in losses for start, end in self._world.scheduler.outages):
+            return None
         return Dropped(sum(loss.tasks for loss in losses), sum(loss.results for loss in losses))
 
     def _unmet_goals(self) -> Iterator[str]:

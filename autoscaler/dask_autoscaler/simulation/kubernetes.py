@@ -79,6 +79,8 @@ class SimKubernetes(DrainedFleet):
     def __init__(self, timeline: Timeline, conditions: Conditions, dask: SimDask, chance: Random) -> None:
         self.replicas, self.count_is_ours, self.revision, self.generation = 0, False, 0, 0
         self.deployments: dict[str, SimDeployment] = {}
+        # The revision of each Deployment whose creation is on its way.
+        self.being_created: list[int] = []
         self.pods: list[SimPod] = []
         self.every_pod: list[SimPod] = []
         self.on_change: Callable[[], None] = lambda: None
@@ -146,7 +148,11 @@ class SimKubernetes(DrainedFleet):
         return True
 
     async def add(self, pods: int) -> None:
-        await self._write(partial(self._create, pods, self.revision))
+        self.being_created = [self.revision] * pods
+        try:
+            await self._write(partial(self._create, pods, self.revision))
+        finally:
+            self.being_created = []
 
     async def record(self, pod: WorkerPod, drain: Drain | None) -> None:
         def store() -> bool:
@@ -239,6 +245,7 @@ class SimKubernetes(DrainedFleet):
         self.on_change()
 
     def _stop_worker(self, worker: SimWorker, grace_period: float) -> None:
+        worker.stopping = True
         if self._conditions.hands_over:
             self._timeline.spawn(hand_over(self._timeline, self._dask, worker, grace_period, self.is_claimed))
             self._timeline.after(grace_period, partial(self._dask.remove, worker, "killed"))

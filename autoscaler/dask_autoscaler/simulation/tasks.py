@@ -71,6 +71,8 @@ class SimWorker:
     name: str
     joined_at: float
     cordoned: bool = False
+    # Whether the kubelet has begun to stop it.
+    stopping: bool = False
     hung_since: float = math.inf
     running: dict[SimTask, None] = field(default_factory=dict)
     # Ready tasks that only this worker may run.

@@ -112,7 +112,7 @@ def _for_work_on_arrival(outlook: Outlook) -> Claim:
     pods = bisect.bisect(range(1, MOST_REPLICAS + 1), False, key=is_too_many) if forecast.on_arrival.segments else 0
     if policy.target_duration is not None:
         pods = min(pods, math.ceil(round(forecast.profile.work / policy.target_duration - forecast.outside, 6)))
-    if (pods := max(pods, forecast.indispensable)) <= 0:
+    if (pods := max(pods, int(forecast.indispensable))) <= 0:
         return _NONE
     if policy.target_duration is not None:
         why = f"{_work(outlook)} to run within {format_duration(policy.target_duration)}"
