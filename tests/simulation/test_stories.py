@@ -118,3 +118,32 @@ def test_in_a_rollout_results_go_to_new_pods_and_not_to_the_next_that_will_leave
     assert world.dask.losses == []
     assert {worker: worker.held_bytes for worker in old} == held
     assert not set(old) & set(world.dask.workers.values())
+
+
+def test_an_eviction_while_the_scheduler_cannot_be_reached_leaves_no_surplus_for_lifo():
+    world = start(1, hands_over=False)
+    world.scheduler.cut_off(45)
+    world.kubernetes.evict(world.kubernetes.pods[0])
+    world.timeline.run(60)
+    assert (reasons(world), len(world.kubernetes.every_pod)) == ([], 2)
+
+
+def test_a_pod_that_timed_out_is_reported_so_though_the_count_is_raised_at_once():
+    world = start(1, queue_delay=2)
+    world.dask.scatter(*world.dask.workers.values(), 1000)
+    world.timeline.run(5)
+    world.kubernetes.set_replicas(0)
+    world.timeline.run(60, until=lambda: world.dask.losses)
+    world.kubernetes.set_replicas(1)
+    world.timeline.run(30)
+    assert reasons(world) == ["DrainTimedOut"]
+
+
+def test_a_task_that_no_heartbeat_has_shown_yet_counts_as_dropped():
+    world = start(2, heartbeat_interval=2)
+    occupy(world, 20)
+    world.kubernetes.evict(pod := world.kubernetes.pods[0])
+    world.timeline.run(0.1)
+    world.dask.remove(pod.worker, "crashed")
+    world.timeline.run(5)
+    assert reasons(world) == ["WorkerLost"]

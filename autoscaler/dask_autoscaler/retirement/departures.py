@@ -41,7 +41,7 @@ def of_emptied(pod: WorkerPod, cause: Cause, calls: CallLog, situation: Situatio
         dropped = _presumed_loss(last_seen, progress, overdue)
     if dropped == _NOTHING or (dropped is None and progress.retired and not overdue):
         outcome = Outcome.RETIRED
-    elif last_seen.joined and overdue:
+    elif last_seen.joined and (overdue or progress.timed_out):  # its request may have been taken back since
         outcome = Outcome.TIMED_OUT
     else:
         outcome = Outcome.LOST if dropped else Outcome.ALREADY_GONE

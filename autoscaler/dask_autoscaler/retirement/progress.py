@@ -22,6 +22,8 @@ class Progress(Struct, frozen=True):
     call: Call | None = None
     called_at: float = -math.inf
     expelled: bool = False
+    # Whether any worker of its was expelled, in this run of its container or an earlier one.
+    timed_out: bool = False
     # The pod as it was when it last had workers.
     last_seen: WorkerPod | None = None
     # Workers that left it during the drain, after which the kubelet started others.
@@ -55,8 +57,8 @@ class Progress(Struct, frozen=True):
         return self.retired_by is not None or (self.call is not None and self.call.action is Action.RETIRE)
 
     def after_calling(self, pod: WorkerPod, call: Call, now: float, delegated: Cause | None) -> "Progress":
-        expelled = self.expelled or call.action is Action.EXPEL
-        return replace(self, call=call, called_at=now, expelled=expelled, last_seen=pod, delegated=delegated)
+        called = replace(self, call=call, called_at=now, last_seen=pod, delegated=delegated)
+        return replace(called, expelled=True, timed_out=True) if call.action is Action.EXPEL else called
 
     def after_reply(self, pod: WorkerPod, reply: Reply, now: float) -> "Progress":
         if reply.call is not self.call:
@@ -74,7 +76,8 @@ class Progress(Struct, frozen=True):
         """`pod` has workers, and `silent` has every worker of the scheduler's that is."""
         if self.retired_by or (self.last_seen and set(pod.addresses).isdisjoint(self.last_seen.addresses)):
             # The kubelet has restarted its worker, so its drain starts again.
-            return Progress(last_seen=pod, earlier=(*self.earlier, *(self.last_seen.workers if self.last_seen else ())))
+            earlier = (*self.earlier, *(self.last_seen.workers if self.last_seen else ()))
+            return Progress(timed_out=self.timed_out, last_seen=pod, earlier=earlier)
         # A worker that has fallen silent since may be holding the call up, as a partner in it or as a recipient.
         held_up = self.call is not None and not pod.silent and not silent <= set(self.call.silent)
         seen = replace(self, last_seen=pod, call=None, called_at=-math.inf) if held_up else replace(self, last_seen=pod)

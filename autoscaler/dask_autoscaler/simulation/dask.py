@@ -147,6 +147,7 @@ class SimDask:
         self.on_worker_change()
         preferred, silent = (call.recipients, call.silent) if call and call.recipients else ((), ())
         while worker.address in self.workers:
+            worker.cordoned = True  # another call for it may have been refused meanwhile
             able = [each for each in self.workers.values() if not each.cordoned]
             steered = [each for each in able if each.address in preferred]
             if not (only_copies := [task for task in worker.results if _is_only_copy(task, silent if steered else ())]):

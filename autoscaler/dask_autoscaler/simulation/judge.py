@@ -21,6 +21,8 @@ class _Request:
     to: int | None = None
     origin: int = 0
     until: float = math.inf
+    # The generation of the group with which it was taken back.
+    called_off_in: int = 0
 
 
 class Judge:
@@ -37,9 +39,12 @@ class Judge:
         self._counts.append((now, replicas))
         autoscaling = self._world.assignment.autoscaling
         allowed = min(replicas, autoscaling.policy.maximum) if autoscaling else replicas
+        kubernetes = self._world.kubernetes
         for request in self._requests:
-            if request.to is not None and allowed >= request.origin:
-                request.until = min(request.until, now)
+            if request.called_off_in > kubernetes.observed_generation:
+                request.until, request.called_off_in = math.inf, 0  # the count that called it off was never seen
+            if request.to is not None and allowed >= request.origin and request.until == math.inf:
+                request.until, request.called_off_in = now, kubernetes.generation + 1
         self.note_maximum(replicas)
 
     def note_maximum(self, maximum: int) -> None:
@@ -56,7 +61,9 @@ class Judge:
         revisions = {*(each.revision for each in kubernetes.deployments.values()), *kubernetes.being_created}
         outdated = bool(revisions - {kubernetes.revision})
         # An evicted pod's Deployment goes a moment before its replacement's comes.
-        size = max(self._size, sum(pod.worker is not None for pod in kubernetes.pods))
+        workers = [pod.worker for pod in kubernetes.pods if pod.worker]
+        # A cordon cannot be undone, so such a pod has still to go.
+        size = math.inf if any(each.cordoned for each in workers) else max(self._size, len(workers))
         standing = [request for request in self._requests if request.until == math.inf]
         for request in standing:
             met = not outdated if request.to is None else size <= request.to
@@ -86,7 +93,7 @@ class Judge:
         since = pod.terminating_since
         if since is not None and (pod.evicted or loss.at > since + 1) and self._excuses_eviction(loss, since):
             return True
-        decided_at = loss.at if pod.terminating_since is None else pod.terminating_since
+        decided_at = min(loss.at, pod.terminating_since or math.inf)
         slack = world.conditions.write_delay * 2 + 0.1  # a removal may be on its way when its request ends
         standing = [each for each in self._requests if each.since <= decided_at <= each.until + slack]
         overdue = any(decided_at >= request.since + world.assignment.drain.timeout for request in standing)
@@ -124,7 +131,8 @@ class Judge:
         for at, departure in self._world.journal.departures:
             names = {each.name for each in departure.pod.objects}
             named = departure.pod.addresses
-            ours = ((loss, pod) for loss, pod in losses if named or not pod.stopped_at)
+            # Only the scheduler's record of exits can tell of a container that the kubelet has stopped.
+            ours = ((loss, pod) for loss, pod in losses if (named and self._world.conditions.rpc) or not pod.stopped_at)
             in_pod = (loss for loss, pod in ours if pod.shown.name in names and loss.at <= at + 1)
             lost = [loss for loss in in_pod if (loss.address in named or not named) and (loss.tasks or loss.results)]
             if lost and departure.outcome in (Outcome.RETIRED, Outcome.NEVER_JOINED):

@@ -89,7 +89,7 @@ class SimKubernetes(DrainedFleet):
         flags = f"--nthreads={conditions.threads}", f"--memory-limit={conditions.memory}"
         self._spec = PodSpec((Container(name="worker", args=("dask", "worker", *flags)),))
         self._numbers = itertools.count()
-        self._observed_generation = 0
+        self.observed_generation = 0
         self._paid = self._paid_until = 0.0
         dask.on_exit = self._on_worker_exit
 
@@ -119,7 +119,7 @@ class SimKubernetes(DrainedFleet):
             self._start_pod(pod.deployment)
 
     def observe(self, now: float) -> FleetView:
-        self._observed_generation, conditions = self.generation, self._conditions
+        self.observed_generation, conditions = self.generation, self._conditions
         live = {pod.deployment: (pod.shown,) for pod in self.pods if not pod.shown.deleting}
         pods = [
             WorkerPod(
@@ -135,13 +135,13 @@ class SimKubernetes(DrainedFleet):
         return FleetView(self.replicas, self.count_is_ours, self._spec, pods, {}, True, surge, unavailable)
 
     async def scale(self, replicas: int) -> bool:
-        generation = self._observed_generation
+        generation = self.observed_generation
 
         def store() -> bool:
             if generation != self.generation:
                 return False
             self._store_count(replicas, ours=True)
-            self._observed_generation = self.generation
+            self.observed_generation = self.generation
             return True
 
         await self._write(store)
