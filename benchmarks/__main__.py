@@ -29,6 +29,7 @@ BENCHMARKS: dict[str, Callable[[], dict[str, Figures]]] = {
     "many": partial(compare, comparisons.many),
     "quiet": partial(compare, comparisons.quiet),
     **{name: partial(compare, workload) for name, workload in workloads.WORKLOADS.items()},
+    "cold_speed": partial(alone, workloads.cold_speed),
     "crowd": partial(compare, comparisons.crowd),
     "tuning": tuning,
     "simulation": simulation_speed,

@@ -142,6 +142,6 @@ def _with_replay(workload: Callable[[Stage], Figures], stage: Stage) -> Figures:
 
 
 WORKLOADS: dict[str, Callable[[Stage], Figures]] = {
-    **{each.__name__: partial(_with_replay, each) for each in (dataframe, shuffle, stages, brief, straggler, cold)},
-    "cold_speed": partial(_with_replay, partial(cold, optimizeFor="Speed")),
+    each.__name__: partial(_with_replay, each) for each in (dataframe, shuffle, stages, brief, straggler, cold)
 }
+cold_speed = partial(_with_replay, partial(cold, optimizeFor="Speed"))

@@ -121,7 +121,8 @@ def _group(group: GroupUsage) -> Iterator[Block]:
     yield Table(("pods", "time", "share", ""), states, range(1, 3))
     if totals.queuing_seconds >= 1:
         number = totals.task_waiting_seconds / totals.queuing_seconds
-        yield f"For {format_duration(totals.queuing_seconds)}, tasks waited for a worker, {number:,.0f} of them on average."
+        queuing = format_duration(totals.queuing_seconds)
+        yield f"For {queuing}, tasks waited for a worker, {number:,.0f} of them on average."
     else:
         yield "No task was seen waiting for a worker."
     if group.decisions:
