@@ -75,6 +75,8 @@ class _PodIndex:
         if len(named) > 1:
             named = [pod for pod in named if worker.host in pod.ips] or named
         if len(named) > 1 and len({pod.controller for pod in named}) == 1:
+            if worker.age < POD_STATUS_LAG and not all(pod.ips for pod in named):
+                return None  # it may be the replacement's, whose address we have yet to hear of
             # A ReplicaSet's replacement is refused for as long as the pod that is leaving has their name.
             named = [pod for pod in named if pod.deleting]
         return named[0] if len(named) == 1 else None

@@ -166,7 +166,9 @@ def headroom_share(pod: WorkerPod, cause: Cause, situation: Situation, usual: fl
     rules = rules_for(cause)
     if rules.limit is Limit.NONE:
         return usual
-    if rules.insists_on_headroom or any(each.arriving for each in situation.pods):
+    grace_ends = pod.drain.since + pod.drain.grace_period if pod.drain and not rules.ours_to_remove else math.inf
+    has_time = situation.now + seconds_to_move(pod.held_bytes) < grace_ends
+    if rules.insists_on_headroom or (has_time and any(each.arriving for each in situation.pods)):
         return max(usual, as_full_as(pod))
     return math.inf
 

@@ -37,7 +37,7 @@ def _continue_drains(situation: Situation, counts: ReplicaCounts) -> list[Step]:
     leaving = [pod for pod in situation.pods if pod.drain]
     headroom = Headroom.left_by(leaving, situation.snapshot.workers if situation.snapshot and leaving else ())
     cancelled = {pod.uid for pod in counts.cancelled if not situation.progress_of(pod).calling}
-    revised = revised_drains(leaving, situation.goal, situation.now)
+    revised = revised_drains(leaving, situation.goal, counts.surplus > 0, situation.now)
 
     def step_for(pod: WorkerPod, drain: Drain) -> Step:
         if pod.uid in cancelled:

@@ -22,8 +22,11 @@ def current_request(
     return None
 
 
-def revised_drains(pods: Sequence[WorkerPod], goal: Goal, now: float) -> dict[str, Drain]:
-    """New terms, by pod UID, for drains whose request has been taken back or made anew."""
+def revised_drains(pods: Sequence[WorkerPod], goal: Goal, has_surplus: bool, now: float) -> dict[str, Drain]:
+    """New terms, by pod UID, for drains whose request has been taken back or made anew.
+
+    A count below the recorded one may be a raise from an unrecorded one, so only a surplus renews a called-off drain.
+    """
     revised = {}
     called_off = 0
     for pod in pods:
@@ -35,7 +38,7 @@ def revised_drains(pods: Sequence[WorkerPod], goal: Goal, now: float) -> dict[st
             if not drain.called_off and called_off < goal.replicas - drain.replicas:
                 called_off += 1
                 terms = replace(terms, called_off=True)
-            elif drain.called_off and goal.replicas < drain.replicas and _is_requested(goal):
+            elif goal.replicas < drain.replicas and _is_requested(goal) and (has_surplus or not drain.called_off):
                 terms = replace(terms, since=now, called_off=False)
             revised[pod.uid] = terms
     return revised

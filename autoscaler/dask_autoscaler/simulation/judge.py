@@ -40,16 +40,25 @@ class Judge:
         autoscaling = self._world.assignment.autoscaling
         allowed = min(replicas, autoscaling.policy.maximum) if autoscaling else replicas
         kubernetes = self._world.kubernetes
+        self.note_maximum(replicas)
         for request in self._requests:
-            if request.called_off_in > kubernetes.observed_generation:
-                request.until, request.called_off_in = math.inf, 0  # the count that called it off was never seen
             if request.to is not None and allowed >= request.origin and request.until == math.inf:
                 request.until, request.called_off_in = now, kubernetes.generation + 1
-        self.note_maximum(replicas)
 
     def note_maximum(self, maximum: int) -> None:
         if maximum < self._size:
+            self._renew_unheard_requests()
             self._requests.append(_Request(self._world.timeline.now, maximum, self._size))
+
+    def _renew_unheard_requests(self) -> None:
+        """A count that is raised and lowered again before that could be seen, or stored, has called nothing off."""
+        kubernetes, conditions = self._world.kubernetes, self._world.conditions
+        drains = (each.drain for each in kubernetes.deployments.values() if each.drain)
+        unstored = (conditions.write_failures or conditions.write_delay) and not all(each.called_off for each in drains)
+        for request in self._requests:
+            if request.called_off_in and (unstored or request.called_off_in > kubernetes.observed_generation):
+                request.until = math.inf
+            request.called_off_in = 0
 
     @property
     def _size(self) -> int:
@@ -98,9 +107,11 @@ class Judge:
         standing = [each for each in self._requests if each.since <= decided_at <= each.until + slack]
         overdue = any(decided_at >= request.since + world.assignment.drain.timeout for request in standing)
         blind = any(start + _LIFO_AFTER <= decided_at <= end + slack + 2 for start, end in world.scheduler.outages)
-        # Without RPC there is no cordon, so a task may start just as its worker is retired.
-        uncordoned = not world.conditions.rpc and not loss.results and loss.how == "retired"
-        return overdue or uncordoned or (blind and bool(standing))
+        return overdue or self._is_uncordoned(loss) or (blind and bool(standing))
+
+    def _is_uncordoned(self, loss: Loss) -> bool:
+        """Without RPC there is no cordon, so a task may start, unseen, just as its worker is retired."""
+        return not self._world.conditions.rpc and not loss.results and loss.how == "retired"
 
     def _excuses_eviction(self, loss: Loss, since: float) -> bool:
         """Kubernetes set the time. Two thirds of it at least are for tasks, and the rest is enough for results."""
@@ -135,7 +146,7 @@ class Judge:
             ours = ((loss, pod) for loss, pod in losses if (named and self._world.conditions.rpc) or not pod.stopped_at)
             in_pod = (loss for loss, pod in ours if pod.shown.name in names and loss.at <= at + 1)
             lost = [loss for loss in in_pod if (loss.address in named or not named) and (loss.tasks or loss.results)]
-            if lost and departure.outcome in (Outcome.RETIRED, Outcome.NEVER_JOINED):
+            if not all(map(self._is_uncordoned, lost)) and departure.outcome in (Outcome.RETIRED, Outcome.NEVER_JOINED):
                 yield f"{at - START:.2f}: {departure.pod.name} was reported as {departure.outcome}, despite {lost}"
             if (truth := self._dropped_by(departure)) and departure.dropped not in (None, truth):
                 yield f"{at - START:.2f}: {departure.pod.name} was said to drop {departure.dropped}, not {truth}"
