@@ -147,3 +147,26 @@ def test_a_task_that_no_heartbeat_has_shown_yet_counts_as_dropped():
     world.dask.remove(pod.worker, "crashed")
     world.timeline.run(5)
     assert reasons(world) == ["WorkerLost"]
+
+
+def test_a_further_scale_down_has_the_whole_timeout_for_a_pod_that_is_already_leaving():
+    world = start(3)
+    tasks = occupy(world, 60)
+    world.kubernetes.set_replicas(2)
+    world.timeline.run(30)
+    world.kubernetes.set_replicas(1)
+    world.timeline.run(60)
+    assert ([task.starts for task in tasks], len(world.dask.workers)) == ([1, 1, 1], 1)
+
+
+def test_results_that_take_long_to_move_do_not_wait_for_headroom_in_a_short_grace_period():
+    world = World(Conditions(startup=60, grace_period=45))
+    world.kubernetes.set_replicas(2)
+    world.timeline.run(120)
+    for worker in world.dask.workers.values():
+        for _ in range(5):
+            world.dask.scatter(worker, 400_000_000)
+    world.timeline.run(5)
+    world.kubernetes.evict(world.kubernetes.pods[0])
+    world.timeline.run(60)
+    assert (world.dask.losses, reasons(world)) == ([], ["WorkerRetired"])

@@ -53,3 +53,11 @@ def test_a_terminating_pod_does_not_claim_another_pods_worker_at_its_old_address
     stuck = replace(stuck, metadata=replace(stuck.metadata, deletion_timestamp=instant(0)))
     assert place_workers([Worker("tcp://10.0.0.1:1", "other")], [stuck]).by_pod == {}
     assert list(place_workers([Worker("tcp://10.0.0.1:1", "stuck")], [stuck]).by_pod) == ["stuck"]
+
+
+def test_a_young_worker_is_not_an_evicted_namesakes_while_the_replacement_has_no_address():
+    evicted = pod("evicted", "10.0.0.1", named("w"), metadata={"deletionTimestamp": instant(0)})
+    replacement = pod("replacement", None, named("w"), phase="Pending")
+    young, old = (Worker("tcp://10.0.0.2:1", "w", age=age) for age in (1, 100))
+    assert place_workers([young], [evicted, replacement]).might_hide_in(replacement)
+    assert list(place_workers([old], [evicted, replacement]).by_pod) == ["evicted"]
