@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from dask_autoscaler.model.departure import Departure, Dropped, Outcome
 from dask_autoscaler.simulation.dask import NOTICEABLE, Loss
 from dask_autoscaler.simulation.kubernetes import PROBE_GRACE_PERIOD, STRANGER, SimPod
+from dask_autoscaler.simulation.scheduler import POLL_INTERVAL
 from dask_autoscaler.simulation.world import START, World
 
 _LIFO_AFTER = 30.0
@@ -106,8 +107,15 @@ class Judge:
         slack = world.conditions.write_delay * 2 + 0.1  # a removal may be on its way when its request ends
         standing = [each for each in self._requests if each.since <= decided_at <= each.until + slack]
         overdue = any(decided_at >= request.since + world.assignment.drain.timeout for request in standing)
-        blind = any(start + _LIFO_AFTER <= decided_at <= end + slack + 2 for start, end in world.scheduler.outages)
+        blind = any(start + _LIFO_AFTER <= decided_at <= end + slack + 2 for start, end in self._outages_as_polled())
         return overdue or self._is_uncordoned(loss) or (blind and bool(standing))
+
+    def _outages_as_polled(self) -> Iterator[tuple[float, float]]:
+        """A gap between two that no poll need fall into is none."""
+        since = ended = -math.inf
+        for start, end in self._world.scheduler.outages:
+            since, ended = (since if start < ended + POLL_INTERVAL else start), end
+            yield since, end
 
     def _is_uncordoned(self, loss: Loss) -> bool:
         """Without RPC there is no cordon, so a task may start, unseen, just as its worker is retired."""
