@@ -18,6 +18,7 @@ from distributed import Client
 
 from benchmarks.stage import Figures, Stage
 from benchmarks.work import naps, wait_for_all
+from dask_autoscaler.runtime.accountant import ACCOUNTING_INTERVAL
 from harness import incumbent
 from harness.bill import PodBill
 from harness.program import run
@@ -130,6 +131,7 @@ def cold(stage: Stage, **settings: Any) -> Figures:
 def _with_replay(workload: Callable[[Stage], Figures], stage: Stage) -> Figures:
     """Adds how `report` replays the whole life of the group, where there is a record of it."""
     figures = workload(stage)
+    time.sleep(ACCOUNTING_INTERVAL + 2)  # for the last tasks to be accounted for
     stage.operator.terminate()  # it writes its records as it stops
     until("the operator to stop", lambda: stage.operator.status() == psutil.STATUS_ZOMBIE)
     if not stage.space.list("daskusagerecords"):
