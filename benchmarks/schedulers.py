@@ -15,8 +15,12 @@ from distributed import Scheduler
 from benchmarks.stage import Figures, Meter, open_stage
 from dask_sandbox.processes import running
 from harness.space import Space
-from harness.specs import pod, unplaced_workers
+from harness.specs import scheduler, unplaced_workers
 from harness.waiting import until
+
+_ENV = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+_LEFT_ALONE = {"schedulerName": "nobody"}
+_SERVING = "every scheduler is serving"
 
 
 def live_schedulers() -> dict[str, Figures]:
@@ -26,13 +30,15 @@ def live_schedulers() -> dict[str, Figures]:
 def _measure(size: int) -> Figures:
     with open_stage() as stage:
         space, waits = stage.space, []
-        for number in range(size):  # the pod only lends its address
-            space.cluster(unplaced_workers(0), {"spec": pod("scheduler", ["sleep", "3600"])}, name=f"c{number}")
+        hosts = [f"{space.sandbox.network}.{number // 250}.{number % 250 + 2}" for number in range(size)]
+        log = space.sandbox.directory / "schedulers.log"
+        space.enter_context(running([sys.executable, "-m", __name__, *hosts], log, _ENV))
+        for number in range(size):
+            space.cluster(unplaced_workers(0), scheduler(pod_fields=_LEFT_ALONE), name=f"c{number}")
             space.autoscale(0, 1, name=f"c{number}", cluster=f"c{number}")
-        hosts = [space.scheduler_ip(f"c{number}") for number in range(size)]
-        space.enter_context(
-            running([sys.executable, "-m", __name__, *hosts], space.sandbox.directory / "crowd.log", _ENV)
-        )
+        until("the schedulers", lambda: _SERVING in log.read_text(), seconds=600)
+        for number, host in enumerate(hosts):
+            _report_running(space, f"c{number}", host)
         until("every scheduler", lambda: _ready(space) == size, seconds=900, every=3)
         time.sleep(15)
         meter = Meter(stage)
@@ -49,6 +55,14 @@ def _measure(size: int) -> Figures:
         }
 
 
+def _report_running(space: Space, cluster: str, ip: str) -> None:
+    """In place of the sandbox's node, which polls each of its pods and could not keep up with so many."""
+    (pod,) = until("the scheduler's pod", partial(space.scheduler_pods, cluster), seconds=600)
+    ready = [{"type": "Ready", "status": "True"}]
+    status = {"phase": "Running", "podIP": ip, "podIPs": [{"ip": ip}], "conditions": ready}
+    space.patch("pods", f"{pod['metadata']['name']}/status", {"status": status})
+
+
 def _ready(space: Space) -> int:
     return sum("no task" in each.get("status", {}).get("reason", "") for each in space.list("daskautoscalers"))
 
@@ -56,13 +70,12 @@ def _ready(space: Space) -> int:
 async def _serve(hosts: Sequence[str]) -> None:
     logging.disable(logging.WARNING)
     for host in hosts:
-        scheduler = await Scheduler(host=host, port=8786, dashboard_address=f"{host}:8787", dashboard=False)
-        for housekeeping in scheduler.periodic_callbacks.values():  # 500 of each would take all the CPU that there is
+        server = await Scheduler(host=host, port=8786, dashboard_address=f"{host}:8787", dashboard=False)
+        for housekeeping in server.periodic_callbacks.values():  # 500 of each would take all the CPU that there is
             housekeeping.stop()
+    print(_SERVING, flush=True)
     await asyncio.Event().wait()
 
-
-_ENV = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
 
 if __name__ == "__main__":
     with dask.config.set({"distributed.worker.profile.enabled": False}):
