@@ -9,6 +9,7 @@ from contextlib import aclosing
 from functools import partial
 from typing import Any
 
+import anyio.lowlevel
 from distributed import Client, Scheduler
 from distributed import Worker as DaskWorker
 
@@ -35,7 +36,7 @@ async def _measure(tasks: int) -> Figures:
         Client(scheduler.address, asynchronous=True) as client,
         aclosing(SchedulerClient(Endpoint("127.0.0.1", scheduler.port))) as ours,
     ):
-        await ours.snapshot(detailed=True)
+        await anyio.lowlevel.checkpoint()  # its first use imports its backend, which is the reader's cost
         gc.disable()  # its pauses are the scheduler's own, and far longer than ours
         began = time.process_time()
         held = client.map(abs, range(tasks), resources={"GPU": 1}, batch_size=50_000)
@@ -44,20 +45,27 @@ async def _measure(tasks: int) -> Figures:
         submitting = time.process_time() - began
 
         read = partial(ours.load, Interest(load=True), 0.5, SchedulerView)
-        began = time.process_time()
+        began, trickle = time.process_time(), asyncio.ensure_future(_come_and_go(client))
         first = await _longest_block(read)
         counting = time.process_time() - began
-        assert (await read()).stages[0].ready == tasks
+        trickle.cancel()
+        assert max(stage.ready for stage in (await read()).stages) == tasks
         figures = {
             "longest block while first counting, ms": first * 1000,
             "longest block of a reading, ms": 1000 * max([await _longest_block(read) for _ in range(20)]),
-            "counting each task once, % of submitting it": 100 * counting / submitting,
+            "first counting, % of the CPU that submitting took": 100 * counting / submitting,
             "a waiting drain, % of a core": 100
             * await _cpu_of(partial(ours.snapshot, detailed=True))
             / DRAINING_INTERVAL,
         }
         gc.enable()
         return figures
+
+
+async def _come_and_go(client: Client) -> None:
+    """Each change to the scheduler's tasks costs whoever is walking through them their place."""
+    while True:
+        await client.submit(round, 1, pure=False)
 
 
 async def _longest_block(act: Callable[[], Awaitable[object]]) -> float:

@@ -64,11 +64,16 @@ async def test_the_answer_that_a_leaving_client_prompts_does_not_count_it(read, 
     assert (await waiting).clients == 0
 
 
-async def test_tasks_from_before_it_came_are_counted_while_others_come_and_go(scheduler, read, client):
-    stuck, doomed = client.map(abs, range(9000), resources={"GPU": 1}), client.map(str, range(3000))
-    await submitted(scheduler, 12_000)
+@pytest.mark.parametrize("order", [{str: 3000, abs: 9000}, {abs: 9000, str: 3000}], ids=["oldest go", "newest go"])
+async def test_tasks_from_before_it_came_are_counted_while_others_come_and_go(scheduler, read, client, order):
+    tasks = {}
+    for function, count in order.items():
+        tasks[function] = client.map(function, range(count), resources={"GPU": 1})
+        await submitted(scheduler, sum(map(len, tasks.values())))
+    stuck, doomed = tasks[abs], tasks[str]
     first = asyncio.ensure_future(read())
     await eventually(lambda: NAME in scheduler.plugins, every=0)
+    await asyncio.sleep(0)  # one slice more, so that both ends have been begun
     for task in doomed:
         scheduler.client_releases_keys([task.key], client.id, stimulus_id="test")
     await first

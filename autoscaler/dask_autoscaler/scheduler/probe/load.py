@@ -19,7 +19,7 @@ from dask_autoscaler.scheduler.probe.tally import Tally
 REQUEST_KEY = "dask-autoscaler"
 # Counting stops once nobody has asked for this long, and starts afresh when somebody does.
 _ABANDONED_AFTER = 300.0
-_TASKS_PER_SLICE = 2000
+_TASKS_PER_SLICE = 500
 _SHUFFLE_INTERVAL = 0.05
 
 
@@ -125,18 +125,23 @@ class LoadWatch(SchedulerPlugin):
             self._meter.interrupt()
 
     async def _count_earlier_tasks(self) -> None:
-        """In slices, between which the scheduler goes on, and may add and forget tasks."""
-        tasks, done, total = self._scheduler.tasks, 0, len(self._scheduler.tasks)
-        remaining, seen = iter(tasks.values()), (len(tasks), self._forgotten, self._submissions)
-        while done < total:
-            if (current := (len(tasks), self._forgotten, self._submissions)) != seen:
-                # New tasks come last, and each forgotten one may have moved the rest forward by a place.
-                done, seen = max(done - (self._forgotten - seen[1]), 0), current
-                remaining = itertools.islice(tasks.values(), done, None)
-            for task in itertools.islice(remaining, _TASKS_PER_SLICE):
+        """In slices, between which the scheduler goes on, and may add and forget tasks.
+
+        No iterator survives that, so each slice skips to its place. Working from both ends halves the longest skip.
+        """
+        tasks, front, back = self._scheduler.tasks.values(), 0, 0
+        while front + back < len(tasks):
+            if front <= back:
+                rest, front = itertools.islice(tasks, front, None), front + _TASKS_PER_SLICE
+            else:
+                rest, back = itertools.islice(reversed(tasks), back, None), back + _TASKS_PER_SLICE
+            for task in itertools.islice(rest, _TASKS_PER_SLICE):
                 self._meter.moved(*self._tally.note(task), None, "")
-            done += _TASKS_PER_SLICE
+            size, forgotten = len(tasks), self._forgotten
             await asyncio.sleep(0)
+            # A forgotten task may have stood at either end. New ones come last, and their transitions count them.
+            front = max(front - (self._forgotten - forgotten), 0)
+            back = max(back + len(tasks) - size, 0)
 
     def _read(self) -> dict[str, Any]:
         scheduler, requests, now = self._scheduler, self._requests(), time.time()
