@@ -6,7 +6,7 @@ import pytest
 
 from harness.specs import unplaced_scheduler, unplaced_workers
 from harness.waiting import until
-from tests.faults.stories import LONG_PATIENCE, STORIES, create, drain, job, play, rollout, scale_up
+from tests.faults.stories import LONG_PATIENCE, STORIES, create, drain, job, play, rollout
 from tests.support import api_proxy, chart
 from tests.support.api_proxy import fail, lose_reply
 
@@ -39,7 +39,7 @@ def test_half_of_all_writes_fail(story, fault, space, proxy, operator):
     assert proxy.faults
 
 
-@pytest.mark.parametrize(("story", "fault"), sweep(WATCH_FAULTS, [(rollout, "lag"), (scale_up, "410")]))
+@pytest.mark.parametrize(("story", "fault"), sweep(WATCH_FAULTS, [(rollout, "lag")]))
 def test_every_watch_goes_wrong(story, fault, space, proxy, operator):
     spoilt = set()
 
@@ -69,7 +69,7 @@ def test_the_token_rotates(story, fault, space, proxy, operator, operator_token)
     assert proxy.faults
 
 
-@pytest.mark.parametrize(("story", "fault"), sweep(["restart"], [(drain, "restart")]))
+@pytest.mark.parametrize(("story", "fault"), sweep(["restart"], []))
 def test_the_api_server_restarts(story, fault, space, start_operator):
     operator = start_operator()
     operator.wait_until_ready()

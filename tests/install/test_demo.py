@@ -44,6 +44,7 @@ def test_it_grows_shrinks_and_checks_its_result(demo):
     assert "Result checked" in output
 
 
+@pytest.mark.soak  # it starts a second demo
 def test_ctrl_c_leaves_nothing_behind(demo):
     assert any("Submitting" in line for line in demo.stdout)
     demo.send_signal(signal.SIGINT)
