@@ -2,7 +2,7 @@
 
 from harness.specs import workers
 from harness.waiting import stays, until
-from tests.support.work import finish, lost, scatter
+from tests.support.work import finish, lost, scatter, wait_for_polls
 
 PATIENT = {"terminationGracePeriodSeconds": 600}
 
@@ -81,9 +81,10 @@ def test_the_grace_period_is_a_limit(space):
 def test_the_idle_timeout_spares_a_busy_cluster_and_warns_of_held_results(space, gate):
     space.cluster(workers(1))
     client = space.connect(1)
+    wait_for_polls(client, 3)  # which find it idle for longer than the timeout to come
     tasks = gate.occupy(client)
-    space.edit(idleTimeout=4)
-    stays("the cluster", lambda: space.list("daskclusters"), seconds=6)
+    space.edit(idleTimeout=1)
+    stays("the cluster", lambda: space.list("daskclusters"), seconds=3)
     assert "idleDeletionTime" not in space.status()
     assert client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.idle_timeout) is None
 

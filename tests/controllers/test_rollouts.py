@@ -2,7 +2,7 @@
 
 from harness.specs import IMAGE, MISSING_IMAGE, env_of, scheduler, workers
 from harness.waiting import until
-from tests.support.work import finish, lost, scatter
+from tests.support.work import finish, lost, scatter, wait_for_polls
 
 CLUSTER = ("daskclusters", "c")
 
@@ -61,6 +61,21 @@ def test_a_scheduler_is_replaced_only_when_idle_and_its_workers_wait_for_it(spac
 
     until("both on the new image", replaced)
     assert space.connect(1).submit(abs, -1).result() == 1
+
+
+def test_a_task_that_comes_as_the_trial_ends_keeps_the_scheduler(space, tmp_path):
+    space.cluster(workers(0))
+    client, (working,) = space.connect(0), space.names("pods")
+    changed, ready = scheduler(), tmp_path / "ready"
+    changed["spec"]["containers"][0]["readinessProbe"] = {"exec": {"command": ["test", "-e", str(ready)]}}
+    space.edit(scheduler=changed)
+    space.wait_for(*CLUSTER, "UpToDate", False, "SchedulerUpdatePending", "a trial pod")
+    wait_for_polls(client, 3)
+    task = client.submit(abs, -1)
+    until("the task", lambda: client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)))
+    ready.touch()
+    space.wait_for(*CLUSTER, "UpToDate", False, "SchedulerUpdatePending", "tasks are running")
+    assert (task.status, space.scheduler_pods()[0]["metadata"]["name"]) == ("pending", working)
 
 
 def test_the_update_policy_can_wait_for_clients_or_for_nothing(space):

@@ -1,10 +1,11 @@
 """Work whose loss or repetition can be counted."""
 
+import asyncio
 import os
 import time
 import uuid
 
-from harness.waiting import until
+from harness.waiting import PATIENCE, until
 
 
 class Gate:
@@ -66,6 +67,19 @@ def lost(client, futures):
 def finish(gate, tasks):
     gate.open()
     until("the tasks to end", lambda: all(task.done() for task in tasks))
+
+
+def wait_for_polls(client, count):
+    """Returns just after a poll, so that what the test does next is not in the operator's snapshot."""
+
+    async def wait(dask_scheduler):
+        polls, check_idle = asyncio.Semaphore(0), dask_scheduler.check_idle
+        dask_scheduler.handlers["check_idle"] = lambda: polls.release() or check_idle()
+        for _ in range(count):
+            await asyncio.wait_for(polls.acquire(), PATIENCE)
+        dask_scheduler.handlers["check_idle"] = check_idle
+
+    client.run_on_scheduler(wait)
 
 
 class Churn:

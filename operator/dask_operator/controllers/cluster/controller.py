@@ -12,6 +12,7 @@ from dask_autoscaler.model.calls import Interest
 from dask_autoscaler.model.event import Event
 from dask_autoscaler.model.objects import Condition, Key, Untyped, instant
 from dask_autoscaler.model.problems import find_problem
+from dask_autoscaler.model.snapshot import SchedulerView
 from dask_autoscaler.model.text import format_duration
 from dask_autoscaler.runtime.metrics import SCHEDULERS_LOST
 from dask_autoscaler.runtime.queue import DONE, Result
@@ -44,6 +45,10 @@ _GRACE_SKIPPED = Event(
     "resources-finalizer.argocd.argoproj.io/background",
     warning=True,
 )
+
+
+def _pending(why: str) -> Obstacle:
+    return Obstacle("SchedulerUpdatePending", f"{why}; spec.scheduler.updatePolicy: Immediate replaces it now")
 
 
 class ClusterController(Controller[Cluster]):
@@ -151,8 +156,11 @@ class ClusterController(Controller[Cluster]):
         if not broken and (obstacle := await self._obstacle_to_replacing(cluster, monitor, now)):
             return condition("UpToDate", False, *obstacle)
         await self._trials.end(cluster)
-        await children.replace_scheduler(deployment)
         state.replaceable_since = None
+        careful = not broken and policy != "Immediate"
+        if careful and (why := scheduler_update.reason_to_keep(policy, await self._last_look(monitor))):
+            return condition("UpToDate", False, *_pending(why))
+        await children.replace_scheduler(deployment)
         message = f"Replacing the scheduler for generation {cluster.metadata.generation}"
         self.notify(cluster, Event("SchedulerReplaced", message))
         return None
@@ -165,19 +173,23 @@ class ClusterController(Controller[Cluster]):
             obstacle = await self._trials.obstacle(cluster, insist=immediate)
             if obstacle and not (delay and obstacle.reason == "SchedulerUpdatePending"):
                 return obstacle
-        fix = "spec.scheduler.updatePolicy: Immediate replaces it now"
-        return Obstacle("SchedulerUpdatePending", f"{delay}; {fix}") if delay else None
+        return _pending(delay) if delay else None
 
     def _reason_to_keep_scheduler(self, cluster: Cluster, monitor: Monitor, now: float) -> str:
         state, policy = self._activities[cluster.key], cluster.spec.scheduler.update_policy
-        if why := scheduler_update.blocker_to_replacing(policy, monitor.view.snapshot, monitor.view.load):
+        if why := scheduler_update.reason_to_keep(policy, monitor.view):
             state.replaceable_since = None
-            return f"the scheduler is not replaced while {why}"
+            return why
         state.replaceable_since = state.replaceable_since or now
         if activity.heard_since(monitor.view, state.replaceable_since + activity.QUIET_CONFIRMATION):
             return ""
         self._look_again(cluster, monitor, within=0.5)
         return "the scheduler is about to be replaced"
+
+    async def _last_look(self, monitor: Monitor) -> SchedulerView:
+        """For just before a scheduler is ended: a task may have come since the latest snapshot, however recent."""
+        with self.queue.stepping_aside():
+            return await monitor.look()
 
     def _look_again(self, cluster: Cluster, monitor: Monitor, within: float) -> None:
         monitor.refresh(self, partial(self.queue.add, cluster.key), within)
@@ -210,11 +222,9 @@ class ClusterController(Controller[Cluster]):
             message = f"A client still holds results; idleTimeout ends the cluster and them at {instant(due)}"
             self.notify(cluster, Event("IdleWithResults", message, warning=True))
             state.spared_until = now + min(notice_period, RECHECK)  # where the Warning comes late, it still comes first
-        if now < (due := max(due, state.spared_until)):
-            return Result(due)
-        # Only on a look taken just now: the last one may be seconds old.
-        if not activity.heard_since(monitor.view, max(due, now - 0.5)):
-            self._look_again(cluster, monitor, within=0)
+        if now < (ends_at := max(due, state.spared_until)):
+            return Result(ends_at)
+        if activity.idle_deletion_time(cluster, (await self._last_look(monitor)).snapshot) != due:
             return Result(now + RECHECK)
         idle = f"after {format_duration(cluster.spec.idle_seconds)} idle"
         if cluster.spec.idle_action == "Suspend":

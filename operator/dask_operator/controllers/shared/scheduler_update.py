@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from dask_autoscaler.model.load import Load
 from dask_autoscaler.model.objects import Deployment, Pod, PodSpec, Untyped
-from dask_autoscaler.model.snapshot import Outage, Snapshot
+from dask_autoscaler.model.snapshot import Outage, SchedulerView, Snapshot
 from dask_autoscaler.retirement.situation import LIFO_AFTER
 from dask_operator.manifests.metadata import SPEC_HASH
 from dask_operator.manifests.ports import scheduler_ports
@@ -53,7 +53,13 @@ def is_broken(pod: Pod | None, outage: Outage | None, now: float) -> bool:
     return stopped or (now >= outage.since + LIFO_AFTER and (outage.down or not pod.ready))
 
 
-def blocker_to_replacing(policy: str, snapshot: Snapshot | None, load: Load | None) -> str:
+def reason_to_keep(policy: str, scheduler: SchedulerView) -> str:
+    """Empty if replacing the scheduler would lose nothing that the policy protects."""
+    blocker = _blocker(policy, scheduler.snapshot, scheduler.load)
+    return blocker and f"the scheduler is not replaced while {blocker}"
+
+
+def _blocker(policy: str, snapshot: Snapshot | None, load: Load | None) -> str:
     if snapshot is None:
         return "it does not answer, and may have work"
     if snapshot.busy:
