@@ -127,16 +127,17 @@ class LoadWatch(SchedulerPlugin):
     async def _count_earlier_tasks(self) -> None:
         """In slices, between which the scheduler goes on, and may add and forget tasks.
 
-        No iterator survives that, so each slice skips to its place. Working from both ends halves the longest skip.
+        No iterator survives that, so each slice skips to its place. Working from both ends halves the longest skip, and
+        so does skipping keys, which lie closer together in memory than tasks do.
         """
-        tasks, front, back = self._scheduler.tasks.values(), 0, 0
+        tasks, front, back = self._scheduler.tasks, 0, 0
         while front + back < len(tasks):
             if front <= back:
                 rest, front = itertools.islice(tasks, front, None), front + _TASKS_PER_SLICE
             else:
                 rest, back = itertools.islice(reversed(tasks), back, None), back + _TASKS_PER_SLICE
-            for task in itertools.islice(rest, _TASKS_PER_SLICE):
-                self._meter.moved(*self._tally.note(task), None, "")
+            for key in itertools.islice(rest, _TASKS_PER_SLICE):
+                self._meter.moved(*self._tally.note(tasks[key]), None, "")
             size, forgotten = len(tasks), self._forgotten
             await asyncio.sleep(0)
             # A forgotten task may have stood at either end. New ones come last, and their transitions count them.

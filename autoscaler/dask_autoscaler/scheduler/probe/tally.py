@@ -13,8 +13,9 @@ _UNFINISHED = ("waiting", "queued", "no-worker", "processing")
 MOST_COHORTS = 400
 MOST_DEPENDENCIES = 50
 _MOST_RUNNING = 2000
-# One dictionary of a million tasks would stop the scheduler each time that it had to grow.
-_SHARDS = 64
+# One dictionary of a million tasks would stop the scheduler each time that it had to grow. So would a few
+# large ones, which fill at one rate and grow together.
+_SHARDS = 512
 _DURATIONS_AVERAGED = 20
 # Calls of one function are one group, however they depend on each other, so such a group is counted by depth. The last
 # level has all that lie deeper.
