@@ -2,10 +2,9 @@
 
 import statistics
 import time
-from functools import partial
 
 from benchmarks.stage import Figures, Meter, Stage
-from benchmarks.work import adaptive_cluster, naps, wait_for_all
+from benchmarks.work import adaptive_cluster, naps, seconds_to_react, wait_for_all
 from harness import incumbent
 from harness.bill import PodBill
 from harness.specs import unplaced_scheduler, unplaced_workers, workers
@@ -19,10 +18,7 @@ def reaction(stage: Stage) -> Figures:
         name = f"c{number}"
         client = adaptive_cluster(space, name, unplaced_workers(0), maximum=4)
         time.sleep(6 + 1.1 * number)  # so that each falls at another point of a polling cycle
-        tasks, began = naps(client, 1, 100), time.monotonic()
-        until("a Deployment", partial(space.deployments, f"{name}-default"), every=0.02)
-        waits.append(time.monotonic() - began)
-        client.cancel(tasks)
+        waits.append(seconds_to_react(space, name, client))
     return {"seconds": statistics.median(waits)}
 
 
@@ -34,11 +30,7 @@ def crowd(stage: Stage) -> Figures:
     time.sleep(15)
     for number in range(9):
         time.sleep(0.37 * number)
-        client = space.connect(0, f"c{number}")
-        tasks, began = naps(client, 1, 100), time.monotonic()
-        until("a Deployment", partial(space.deployments, f"c{number}-default"), every=0.02)
-        waits.append(time.monotonic() - began)
-        client.cancel(tasks)
+        waits.append(seconds_to_react(space, f"c{number}", space.connect(0, f"c{number}")))
     return {"seconds": statistics.median(waits)}
 
 

@@ -13,6 +13,8 @@ import dask.config
 from distributed import Scheduler
 
 from benchmarks.stage import Figures, Meter, open_stage
+from benchmarks.work import seconds_to_react
+from dask_sandbox.network import pod_address
 from dask_sandbox.processes import running
 from harness.space import Space
 from harness.specs import scheduler, unplaced_workers
@@ -29,8 +31,8 @@ def live_schedulers() -> dict[str, Figures]:
 
 def _measure(size: int) -> Figures:
     with open_stage() as stage:
-        space, waits = stage.space, []
-        hosts = [f"{space.sandbox.network}.{number // 250}.{number % 250 + 2}" for number in range(size)]
+        space = stage.space
+        hosts = [pod_address(space.sandbox.network, number) for number in range(size)]
         log = space.sandbox.directory / "schedulers.log"
         space.enter_context(running([sys.executable, "-m", __name__, *hosts], log, _ENV))
         for number in range(size):
@@ -44,12 +46,7 @@ def _measure(size: int) -> Figures:
         meter = Meter(stage)
         time.sleep(60)
         idle = meter.read()
-        for number in range(9):
-            client = space.connect(0, f"c{number}")
-            tasks, began = client.map(abs, range(100)), time.monotonic()
-            until("a Deployment", partial(space.deployments, f"c{number}-default"), every=0.02)
-            waits.append(time.monotonic() - began)
-            client.cancel(tasks)
+        waits = [seconds_to_react(space, f"c{number}", space.connect(0, f"c{number}")) for number in range(9)]
         return {f"{name} in an idle minute": value for name, value in idle.items()} | {
             "seconds to react, median": statistics.median(waits)
         }

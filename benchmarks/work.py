@@ -26,5 +26,14 @@ def naps(client: Client, seconds: float, count: int, **options: Any) -> "list[Fu
     return list(client.map(nap, range(count), pure=False, **options))
 
 
+def seconds_to_react(space: Space, cluster: str, client: Client) -> float:
+    """From submitting work to an empty cluster until a worker's Deployment exists."""
+    tasks, began = naps(client, 1, 100), time.monotonic()
+    until("a Deployment", lambda: space.deployments(f"{cluster}-default"), every=0.02)
+    seconds = time.monotonic() - began
+    client.cancel(tasks)
+    return seconds
+
+
 def wait_for_all(tasks: "list[Future[None]]") -> None:
     until("a round to end", lambda: all(task.done() for task in tasks), seconds=400, every=0.05)

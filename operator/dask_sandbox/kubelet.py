@@ -21,7 +21,7 @@ from dask_autoscaler.kube.resources import NODES, PODS, SERVICES
 from dask_autoscaler.model.objects import Json, Key, Untyped, instant
 from dask_autoscaler.runtime.queue import DONE, Result, WorkQueue
 from dask_sandbox.container import Container
-from dask_sandbox.network import pod_environment, publish_service
+from dask_sandbox.network import pod_address, pod_environment, publish_service
 
 NODE = "sandbox"
 STATUS_INTERVAL = 0.1
@@ -47,7 +47,7 @@ class Kubelet:
 
     def __init__(self, api: Api, tasks: TaskGroup, kubeconfig: Path, network: str) -> None:
         self._api, self._tasks, self._kubeconfig = api, tasks, kubeconfig
-        self._ips = (f"{network}.{number // 250}.{number % 250 + 2}" for number in itertools.count())
+        self._ips = (pod_address(network, number) for number in itertools.count())
         self._pods = Cache(api, PODS.read_as(Untyped), index=lambda pod: pod.spec.get("nodeName") and pod.namespace)
         self._services = Cache(api, SERVICES, index=lambda service: service.namespace)
         self._queue = WorkQueue("pod")

@@ -10,6 +10,10 @@ from pathlib import Path
 from dask_autoscaler.model.objects import Json, Untyped
 
 
+def pod_address(network: str, number: int) -> str:
+    return f"{network}.{number // 250}.{number % 250 + 2}"
+
+
 def pod_environment(sandbox: Path, ip: str, namespace: str) -> dict[str, str]:
     """What a process needs to be on the pod network, and to find the programs installed beside us."""
     return {
