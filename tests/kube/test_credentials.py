@@ -67,6 +67,13 @@ async def test_a_context_can_be_chosen(tmp_path):
         await Login(Source(path, "c")).read()
 
 
+async def test_an_entry_with_no_name_is_not_offered_as_a_choice(tmp_path):
+    path = write(tmp_path / "config", a=place("a"))
+    path.write_text(path.read_text().replace("name: a", "name:", 1))
+    with pytest.raises(SetupError, match="no cluster 'a': it has none"):
+        await Login(Source(path)).read()
+
+
 async def test_of_several_files_we_choose_what_kubectl_does(tmp_path, monkeypatch):
     files = [
         tmp_path / "absent",

@@ -137,8 +137,9 @@ def _read(path: Path) -> tuple[str, dict[str, dict[str, Json]]]:
         }
         return str(config.get("current-context", "")), {
             kind: {
-                str(each.get("name")): _anchored(msgspec.convert(each.get(kind, {}), Json), path.absolute().parent)
+                str(each["name"]): _anchored(msgspec.convert(each.get(kind, {}), Json), path.absolute().parent)
                 for each in listed
+                if "name" in each
             }
             for kind, listed in lists.items()
         }
