@@ -15,7 +15,7 @@ from dask_autoscaler.sizing.decision import History, decide
 from dask_autoscaler.sizing.pools import Pool
 from dask_autoscaler.sizing.stats import GroupStats, learn
 from dask_autoscaler.sizing.step import SizingInputs, SizingState, size
-from tests.support.values import GB, NOW, joined, pod_spec, snapshot
+from tests.support.values import GB, NOW, joined, pod_spec, snapshot, unjoined
 
 POLICY = SizingPolicy(0, 100)
 PLAIN = Pool("plain", Shape(threads=1), 0, 100, is_default=True)
@@ -111,6 +111,11 @@ def test_the_dial_sets_how_bold_the_guess_for_untimed_tasks_is():
     policies = [replace(POLICY, boldness=boldness) for boldness in OPTIMIZE_FOR.values()]
     assert [needed([Stage(ready=16)], policy=policy) for policy in policies] == [1, 4, 16]
     assert [needed([Stage(ready=16)], pods=WARM, policy=policy) for policy in policies] == [1, 1, 16]
+
+
+def test_pods_that_came_for_untimed_tasks_stay_until_those_are_timed():
+    pods = [*WARM, *(unjoined(name, NOW - 19) for name in "abc")]
+    assert [needed([Stage(ready=16, seconds=each)], pods=pods) for each in (None, 0.01)] == [4, 1]
 
 
 def test_pinned_tasks_buy_no_pod_and_are_named():

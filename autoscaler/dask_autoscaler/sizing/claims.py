@@ -66,6 +66,7 @@ def largest_claim(outlook: Outlook) -> Claim:
         _one_first_if_unknown(for_tasks, outlook),
         _for_work_at_hand(outlook),
         _for_running_tasks(outlook),
+        _while_timing(outlook),
         _for_memory(outlook),
         _for_requests(outlook),
         _for_leaving_holders(outlook),
@@ -164,6 +165,15 @@ def _for_work_at_hand(outlook: Outlook) -> Claim:
     pods = min(max(useful, 0), sum(pod.staying for pod in outlook.pods))
     another = f"another pod would take {format_duration(outlook.startup)} to start, and then have too little to do"
     return Claim(pods, "Load", f"{_work(outlook)} in hand; {another}")
+
+
+def _while_timing(outlook: Outlook) -> Claim:
+    """The first pod to join has yet to say how long the tasks take, so the others are not called off. It adds none."""
+    forecast = outlook.forecast
+    if not (forecast.timing and forecast.untimed_width) or outlook.policy.target_duration is not None:
+        return _NONE
+    pods = min(math.ceil(forecast.ready_width - forecast.outside), forecast.present + len(forecast.arriving))
+    return Claim(max(pods, 0), "Load", f"{count(forecast.tasks, 'task')} to run, which are being timed")
 
 
 def _for_running_tasks(outlook: Outlook) -> Claim:
