@@ -13,7 +13,7 @@ test: $(VENV)/has-dev $(OTHERS)
 	$(BIN)/python -m dask_sandbox.binaries
 	$(BIN)/pytest --numprocesses 4 -m "not soak"
 
-soak: $(VENV)/has-dev
+soak: $(VENV)/has-dev $(OTHERS)
 	$(BIN)/pytest --numprocesses 4 -m soak
 
 bench: $(VENV)/has-dev $(OTHERS)

@@ -1,6 +1,7 @@
 """Each test process has one sandbox. Each test has a namespace, and an operator with the chart's permissions."""
 
 import itertools
+import os
 
 import pytest
 from hypothesis import settings
@@ -13,6 +14,8 @@ from tests.support.work import Gate
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# Several control planes share the cores. One thread each, and fewer collections, save about a quarter of their CPU.
+os.environ |= {"GOMAXPROCS": "1", "GOGC": "400", "GOMEMLIMIT": "900MiB"}
 
 
 @pytest.hookimpl(wrapper=True)

@@ -50,7 +50,7 @@ time.sleep(600)
 """
 
 
-@pytest.fixture(params=["2024.1.0", "2025.1.0", "installed"])
+@pytest.fixture(params=["2024.1.0", pytest.param("2025.1.0", marks=pytest.mark.soak), "installed"])
 def start(request, tmp_path):
     """Three workers with a result each; the first runs a task until `opened` exists."""
     older = {} if request.param == "installed" else {"PYTHONPATH": str(other_release(f"distributed-{request.param}"))}

@@ -2,7 +2,6 @@
 
 import re
 
-import pytest
 import yaml
 
 from harness.program import run
@@ -10,9 +9,10 @@ from harness.specs import CHART, ROOT
 from tools.generate import generated_files
 
 
-@pytest.mark.parametrize("path", generated_files(), ids=lambda path: path.name)
-def test_generated_files_match_the_code(path):
-    assert path.read_text() == generated_files()[path], "run `make generate`"
+def test_generated_files_match_the_code():
+    generated = generated_files()
+    assert generated
+    assert [path for path, text in generated.items() if path.read_text() != text] == [], "run `make generate`"
 
 
 def test_the_command_prints_the_charts_crds():
