@@ -28,14 +28,33 @@ FIRST_CLAIM, NEXT_CLAIM = 2, 5
 SILENCE, NO_RECIPIENT = 15, 30
 # How long Dask gets to exit after SIGTERM, which it does not do while a task runs.
 EXIT = 25
+# How long to wait for a connection before checking that the worker still has one; and for a reply.
+CONNECT, REPLY = 2, 60
+
+
+def is_connected(ports: list[int]) -> bool:
+    """Whether this pod has a connection to the scheduler."""
+    tables = (Path(each) for each in ("/proc/net/tcp", "/proc/net/tcp6"))
+    return any(f":{port:04X} 01 " in table.read_text() for table in tables if table.exists() for port in ports)
+
+
+def connect(address: str, ports: list[int]) -> socket.socket:
+    """Nothing answers at the address of a Service that has been deleted, not even to refuse."""
+    host, _, port = address.rpartition("://")[2].rpartition(":")
+    while True:
+        try:
+            return socket.create_connection((host.strip("[]"), int(port)), timeout=CONNECT)
+        except socket.timeout:
+            if not is_connected(ports):
+                raise
 
 
 class Scheduler:
     """One connection, in Dask's wire format."""
 
-    def __init__(self, address: str, tls_files: list[str]) -> None:
-        host, _, port = address.rpartition("://")[2].rpartition(":")
-        self.socket = socket.create_connection((host.strip("[]"), int(port)), timeout=60)
+    def __init__(self, address: str, ports: list[int], tls_files: list[str]) -> None:
+        self.socket = connect(address, ports)
+        self.socket.settimeout(REPLY)
         if address.startswith("tls"):
             import dask.config
 
@@ -127,14 +146,10 @@ def end_container_soon() -> None:
 if __name__ == "__main__":
     settings = json.loads(sys.argv[1])
     try:
-        hand_over(
-            Scheduler(os.environ["DASK_SCHEDULER_ADDRESS"], settings["tls"]), settings["name"], settings["seconds"]
-        )
+        scheduler = Scheduler(os.environ["DASK_SCHEDULER_ADDRESS"], settings["ports"], settings["tls"])
+        hand_over(scheduler, settings["name"], settings["seconds"])
     except (OSError, struct.error):
         # The scheduler is gone, or only out of reach of a new connection.
-        tables = (Path(each) for each in ("/proc/net/tcp", "/proc/net/tcp6"))
-        if any(
-            f":{port:04X} 01 " in table.read_text() for table in tables if table.exists() for port in settings["ports"]
-        ):
+        if is_connected(settings["ports"]):
             raise
     end_container_soon()
