@@ -120,6 +120,19 @@ def test_in_a_rollout_results_go_to_new_pods_and_not_to_the_next_that_will_leave
     assert not set(old) & set(world.dask.workers.values())
 
 
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_rollout_that_waits_for_a_pod_keeps_its_clock_while_the_scheduler_is_unheard(restarts):
+    world = start(1, rpc=False)
+    occupy(world, 1000)
+    world.kubernetes.set_revision(1)
+    for _ in range(4):
+        world.timeline.run(20)
+        world.scheduler.cut_off(5)
+        if restarts:
+            world.kill_operator(1)
+    assert reasons(world) == ["DrainTimedOut"]
+
+
 def test_an_eviction_while_the_scheduler_cannot_be_reached_leaves_no_surplus_for_lifo():
     world = start(1, hands_over=False)
     world.scheduler.cut_off(45)

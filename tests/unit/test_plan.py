@@ -8,12 +8,13 @@ from dask_autoscaler.model.departure import Outcome
 from dask_autoscaler.model.drain import Cause, Drain
 from dask_autoscaler.model.goal import Goal, ScaleDownTarget
 from dask_autoscaler.model.policy import DrainPolicy
-from dask_autoscaler.model.snapshot import Outage, Transport, Worker
+from dask_autoscaler.model.snapshot import Outage, SchedulerView, Transport, Worker
 from dask_autoscaler.retirement.counts import count_replicas
 from dask_autoscaler.retirement.headroom import Headroom
 from dask_autoscaler.retirement.phases import Phase, next_step, phase_of
 from dask_autoscaler.retirement.progress import Progress
 from dask_autoscaler.retirement.situation import Situation
+from dask_autoscaler.retirement.step import RetirementInputs, RetirementState, retire
 from dask_autoscaler.retirement.steps import Remove
 from tests.support.values import GB, NOW, joined, plan, snapshot, unjoined
 
@@ -154,3 +155,12 @@ def test_only_a_cause_with_a_deadline_ever_removes_a_pod_that_has_workers(cause,
     assert phase_of(pod, long_overdue) is phase
     step = next_step(pod, Drain(cause, 0), long_overdue, Headroom([], GB))
     assert isinstance(step, Remove) == (phase is Phase.EMPTY or cause in (Cause.ORDER, Cause.ROLLOUT))
+
+
+def test_a_drain_is_looked_at_as_soon_as_the_scheduler_answers():
+    unheard = [unjoined("a", running=True, drain=REQUESTED)]
+    inputs = RetirementInputs(unheard, Goal(0), DrainPolicy(), SchedulerView(), looked=True)
+    state, _ = retire(RetirementState(), inputs, NOW)
+    heard = [joined("a", drain=REQUESTED)]
+    state, _ = retire(state, replace(inputs, pods=heard, scheduler=SchedulerView(snapshot(heard)), looked=False), NOW)
+    assert state.look_at == NOW

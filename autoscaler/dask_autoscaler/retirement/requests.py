@@ -11,7 +11,7 @@ from dask_autoscaler.retirement.counts import ReplicaCounts
 
 
 def current_request(
-    before: Request | None, pods: Sequence[WorkerPod], counts: ReplicaCounts, now: float
+    before: Request | None, pods: Sequence[WorkerPod], counts: ReplicaCounts, sees_workers: bool, now: float
 ) -> Request | None:
     """It lasts while pods are still to be chosen, or while one that was chosen may yet be refused and stay."""
     for cause, unchosen in ((Cause.ORDER, counts.surplus), (Cause.ROLLOUT, counts.replaceable)):
@@ -19,7 +19,14 @@ def current_request(
         if unchosen or undecided:
             same = before and before.cause is cause and (cause is Cause.ROLLOUT or counts.replicas >= before.replicas)
             return Request(cause, counts.replicas, before.since if before and same else now)
-    return None
+    return before if before and not sees_workers and _may_stand(before, pods, counts) else None
+
+
+def _may_stand(request: Request, pods: Sequence[WorkerPod], counts: ReplicaCounts) -> bool:
+    """Without the scheduler's word no pod seems to have joined, which is no sign that a request has been met."""
+    if request.cause is Cause.ROLLOUT:
+        return any(pod.outdated for pod in pods)
+    return counts.replicas == request.replicas and any(pod.cause is Cause.ORDER for pod in pods)
 
 
 def revised_drains(pods: Sequence[WorkerPod], goal: Goal, has_surplus: bool, now: float) -> dict[str, Drain]:

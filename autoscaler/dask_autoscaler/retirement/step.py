@@ -69,20 +69,20 @@ class Actions(Struct, frozen=True):
 
 def retire(state: RetirementState, inputs: RetirementInputs, now: float) -> tuple[RetirementState, Actions]:
     pods, counts = inputs.pods, count_replicas(inputs.pods, inputs.goal)
-    leaving = [pod for pod in pods if pod.drain]
+    leaving, sees_workers = [pod for pod in pods if pod.drain], inputs.scheduler.snapshot is not None
     # Without the scheduler there is no telling which drains could be cancelled.
-    to_add = counts.to_add if inputs.scheduler.snapshot else max(counts.to_add - len(leaving), 0)
+    to_add = counts.to_add if sees_workers else max(counts.to_add - len(leaving), 0)
     no_steps = Actions(counts.replicas, to_add)
 
     calls = state.calls
     for reply in inputs.replies:
         calls = calls.after_reply(reply, now)
-    state = replace(state, calls=calls, request=current_request(state.request, pods, counts, now))
+    state = replace(state, calls=calls, request=current_request(state.request, pods, counts, sees_workers, now))
     delegating = any(each.delegated and (each.calling or each.retired_by) for each in calls.progress.values())
     if not (leaving or counts.wants_removal or delegating or state.evicted):
         return replace(state, waits=(), look_at=math.inf, subject=None), no_steps
 
-    subject = (inputs.goal, len(pods), [pod.uid for pod in leaving], counts.replaceable)
+    subject = (inputs.goal, len(pods), [pod.uid for pod in leaving], counts.replaceable, sees_workers)
     if not inputs.looked:
         return (state if subject == state.subject else replace(state, look_at=now)), no_steps
     if inputs.scheduler.snapshot and not inputs.scheduler.snapshot.detailed:  # it has only just come back
