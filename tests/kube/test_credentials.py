@@ -134,6 +134,21 @@ async def test_requests_go_through_a_socks_proxy(sandbox, tmp_path):
     assert asked == [int(sandbox.server.rpartition(":")[2])]
 
 
+@pytest.mark.parametrize(
+    ("variables", "proxy"),
+    [
+        ({"HTTPS_PROXY": "proxy.invalid:3128"}, "http://proxy.invalid:3128"),
+        ({"ALL_PROXY": "socks5://proxy.invalid:1080", "NO_PROXY": "b.invalid"}, "socks5://proxy.invalid:1080"),
+        ({"HTTPS_PROXY": "http://proxy.invalid", "NO_PROXY": "localhost, .invalid"}, None),
+        ({"HTTP_PROXY": "http://proxy.invalid"}, None),
+    ],
+)
+async def test_the_environment_names_the_proxy_where_the_kubeconfig_does_not(variables, proxy, tmp_path, monkeypatch):
+    others = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+    monkeypatch.setattr(os, "environ", others | variables)
+    assert (await Login(Source(write(tmp_path / "config", a=place("a")))).read()).proxy == proxy
+
+
 async def test_a_client_key_needs_neither_a_file_nor_memfd(tmp_path, monkeypatch):
     issued, scratch = trustme.CA().issue_cert("me"), tmp_path / "scratch"
     scratch.mkdir()

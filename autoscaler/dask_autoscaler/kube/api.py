@@ -1,8 +1,8 @@
 """Requests to the API server. Each has a time limit, and each failure is an `ApiError`."""
 
 import ssl
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager, suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
 
@@ -10,7 +10,7 @@ import anyio
 import httpx
 import msgspec
 
-from dask_autoscaler.kube.credentials import Credentials, Login
+from dask_autoscaler.kube.credentials import Body, Credentials, Login, Params
 from dask_autoscaler.kube.decoding import Unreadable, decode_object
 from dask_autoscaler.kube.kubeconfig import Source
 from dask_autoscaler.kube.resources import Resource, T
@@ -23,8 +23,6 @@ REQUEST_TIMEOUT = 20.0
 CREDENTIALS_LIFETIME = 600.0
 ATTEMPTS = 4
 LONGEST_RETRY_AFTER = 10.0
-
-Params = Mapping[str, str | int]
 
 
 class ApiError(TransientError):
@@ -73,7 +71,7 @@ class Api:
         self._read_at = anyio.current_time()
         self._renewing = anyio.Lock()
         self._slots = anyio.Semaphore(connections, fast_acquire=True)
-        self._spare: list[tuple[httpx.AsyncClient, Credentials]] = []
+        self._spare: list[tuple[httpx.AsyncHTTPTransport, Credentials]] = []
 
     @classmethod
     @asynccontextmanager
@@ -122,7 +120,7 @@ class Api:
             attempts_left -= 1
             credentials = await self._current_credentials()
             sent_at = self.clock.own()
-            reply = await self._send(credentials, method, path, body, params)
+            reply = await self._send(credentials, credentials.request(method, path, params, _encode(method, body)))
             self._set_clock(reply, sent_at)
             if reply.is_success:
                 return reply.content
@@ -139,8 +137,8 @@ class Api:
         credentials, sent_at = await self._current_credentials(), self.clock.own()
         try:
             async with (
-                credentials.open_client() as client,
-                client.stream("GET", path, params=params, extensions=credentials.request_extensions()) as reply,
+                credentials.open_connection() as connection,
+                aclosing(await connection.handle_async_request(credentials.request("GET", path, params))) as reply,
             ):
                 self._set_clock(reply, sent_at)
                 if reply.status_code == 401:
@@ -151,40 +149,33 @@ class Api:
         except (httpx.HTTPError, ssl.SSLError) as error:
             raise _unreachable(credentials, error) from error
 
-    async def _send(
-        self, credentials: Credentials, method: str, path: str, body: Any, params: Params | None
-    ) -> httpx.Response:
+    async def _send(self, credentials: Credentials, request: httpx.Request) -> httpx.Response:
         async with self._slots:
-            client = await self._take_client(credentials)
+            connection = await self._take_connection(credentials)
             try:
                 # Checked after the wait for a slot, during which a lease can run out.
-                if method != "GET" and not self.may_write():
+                if request.method != "GET" and not self.may_write():
                     raise ApiError(0, "this replica no longer holds the leader lease")
                 with anyio.fail_after(REQUEST_TIMEOUT):
-                    return await client.request(
-                        method,
-                        path,
-                        params=params,
-                        content=None if body is None else msgspec.json.encode(body),
-                        headers={"Content-Type": _content_type(method, body), "Accept-Encoding": "identity"},
-                        extensions=credentials.request_extensions(),
-                    )
+                    async with aclosing(await connection.handle_async_request(request)) as reply:
+                        await reply.aread()
+                        return reply
             except (httpx.HTTPError, ssl.SSLError, TimeoutError) as error:
                 raise _unreachable(credentials, error) from error
             finally:
-                self._spare.append((client, credentials))
+                self._spare.append((connection, credentials))
 
     def _set_clock(self, reply: httpx.Response, sent_at: float) -> None:
         with suppress(KeyError, ValueError):
             self.clock.note_reply(parsedate_to_datetime(reply.headers["Date"]).timestamp(), sent_at)
 
-    async def _take_client(self, credentials: Credentials) -> httpx.AsyncClient:
+    async def _take_connection(self, credentials: Credentials) -> httpx.AsyncHTTPTransport:
         while self._spare:
-            client, opened_with = self._spare.pop()
+            connection, opened_with = self._spare.pop()
             if opened_with is credentials:
-                return client
-            await client.aclose()
-        return credentials.open_client()
+                return connection
+            await connection.aclose()
+        return credentials.open_connection()
 
     async def _current_credentials(self) -> Credentials:
         if anyio.current_time() - self._read_at > CREDENTIALS_LIFETIME:
@@ -209,10 +200,10 @@ def _read(body: bytes, resource: Resource[T]) -> T:
     return found
 
 
-def _content_type(method: str, body: Any) -> str:
-    if method != "PATCH":
-        return "application/json"
-    return "application/json-patch+json" if isinstance(body, list) else "application/merge-patch+json"
+def _encode(method: str, body: Any) -> Body | None:
+    patch_type = "application/json-patch+json" if isinstance(body, list) else "application/merge-patch+json"
+    content_type = patch_type if method == "PATCH" else "application/json"
+    return None if body is None else Body(content_type, msgspec.json.encode(body))
 
 
 def _retry_after(reply: httpx.Response) -> float:

@@ -3,10 +3,13 @@
 import os
 import re
 import ssl
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import urlencode
+from urllib.request import getproxies, proxy_bypass
 
 import httpx
 from msgspec.structs import replace
@@ -17,6 +20,15 @@ from dask_autoscaler.runtime.errors import SetupError
 from dask_autoscaler.runtime.tls import load_identity
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+
+Params = Mapping[str, str | int]
+
+
+class Body(NamedTuple):
+    """What a request sends."""
+
+    content_type: str
+    content: bytes
 
 
 @dataclass(frozen=True)
@@ -34,16 +46,18 @@ class Credentials:
     def request_extensions(self) -> dict[str, str]:
         return {"sni_hostname": self.tls_server_name} if self.tls_server_name else {}
 
-    def open_client(self) -> httpx.AsyncClient:
-        """A client of one connection: httpx's pool costs more CPU with each connection that it holds."""
-        return httpx.AsyncClient(
-            base_url=self.server,
-            headers=[("User-Agent", "dask-autoscaler"), *self.headers],
-            verify=self.tls,
-            proxy=self.proxy,
-            trust_env=not self.in_pod,
-            limits=httpx.Limits(max_connections=1, keepalive_expiry=60),
-            timeout=None,
+    def open_connection(self) -> httpx.AsyncHTTPTransport:
+        """One connection, and no client around it: a client's cookies and a pool's choices both cost CPU."""
+        limits = httpx.Limits(max_connections=1, keepalive_expiry=60)
+        return httpx.AsyncHTTPTransport(verify=self.tls, proxy=self.proxy, limits=limits)
+
+    def request(self, method: str, path: str, params: Params | None = None, body: Body | None = None) -> httpx.Request:
+        return httpx.Request(
+            method,
+            f"{self.server}{path}?{urlencode(params)}" if params else self.server + path,
+            headers=[*self.headers, ("Content-Type", body.content_type)] if body else self.headers,
+            content=body.content if body else None,
+            extensions=self.request_extensions(),
         )
 
 
@@ -98,22 +112,32 @@ async def _credentials_for(selection: Selection) -> Credentials:
     if cluster.proxy_url and not re.match("(https?|socks5h?)://", cluster.proxy_url):
         raise ValueError("proxy-url must begin with http://, https:// or socks5://")
     headers = [
+        ("User-Agent", "dask-autoscaler"),
         ("Authorization", token and f"Bearer {token}"),
         ("Impersonate-User", user.as_user),
         ("Impersonate-Uid", user.as_uid),
     ]
     headers += [("Impersonate-Group", group) for group in user.as_groups]
+    server = (cluster.server if "://" in cluster.server else f"https://{cluster.server}").rstrip("/")
     credentials = Credentials(
-        server=cluster.server if "://" in cluster.server else f"https://{cluster.server}",
+        server=server,
         namespace=selection.namespace,
         headers=[(name, value) for name, value in headers if value],
         tls=_tls_context(cluster, certificate, key),
         tls_server_name=cluster.tls_server_name,
-        proxy=cluster.proxy_url or None,
+        proxy=cluster.proxy_url or (_proxy_from_environment(httpx.URL(server)) if selection.context else None),
         in_pod=not selection.context,
     )
-    await credentials.open_client().aclose()  # a URL that cannot be used is found now, and not by a request
+    await credentials.open_connection().aclose()  # a URL that cannot be used is found now, and not by a request
     return credentials
+
+
+def _proxy_from_environment(server: httpx.URL) -> str | None:
+    proxies = getproxies()
+    proxy = proxies.get(server.scheme) or proxies.get("all")
+    if not proxy or proxy_bypass(server.netloc.decode()) or proxy_bypass(server.host):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
 
 
 def _token_of(user: UserEntry) -> str:

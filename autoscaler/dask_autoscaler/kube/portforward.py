@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import anyio
+import httpx
 import httpx_ws
 from anyio.abc import SocketAttribute, SocketStream
 
@@ -60,13 +61,14 @@ async def forward_port(api: Api, pod: Key, port: int) -> AsyncIterator[int]:
 
 async def _relay(api: Api, pod: Key, port: int, local: SocketStream) -> None:
     remote: httpx_ws.AsyncWebSocketSession
+    credentials = api.credentials
     async with (
-        api.credentials.open_client() as client,
+        httpx.AsyncClient(transport=credentials.open_connection(), headers=credentials.headers, timeout=None) as client,
         httpx_ws.aconnect_ws(
-            PODS.path(*pod, "portforward"),
+            credentials.server + PODS.path(*pod, "portforward"),
             client,
             params={"ports": port},
-            extensions=api.credentials.request_extensions(),
+            extensions=credentials.request_extensions(),
             keepalive_ping_interval_seconds=None,
         ) as remote,
         anyio.create_task_group() as tasks,
