@@ -16,6 +16,7 @@ Role = Literal["worker", "scheduler"]
 
 _SHELL_COMMAND_FLAG = re.compile(r"-[a-z]*c")
 _SHELL_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?-([^}]*))?\})")
+_ASSIGNMENT = re.compile(r"\w+=")
 _SEPARATORS = {";", "&", "&&", "|", "||"}
 # Longer commands are read only this far, so that none can tie up the operator.
 _LONGEST_WORD = 20_000
@@ -46,7 +47,7 @@ def find_command(spec: PodSpec, role: Role, pod_name: str = "") -> Command:
         words = _unwrap_shell([_expand(word, env) for word in (*container.command, *container.args)], env)
         start = _find_program(words, role)
         if start is not None:
-            assigned = dict(word.split("=", 1) for word in words[:start] if re.match(r"\w+=", word))
+            assigned = dict(word.split("=", 1) for word in words[:start] if _ASSIGNMENT.match(word))
             return Command(container, _flags(words[start + 1 :]), env | assigned, _variant(words[: start + 1]))
         guesses.append(Command(container, _flags(words), env))
     return next((guess for guess in guesses if role in guess.container.name), guesses[0])
@@ -105,6 +106,8 @@ def _split_script(script: str, env: Mapping[str, str]) -> list[str]:
 
 def _expand(text: str, env: Mapping[str, str]) -> str:
     """Kubernetes' own `$(NAME)` substitution."""
+    if "$(" not in text:
+        return text[:_LONGEST_WORD]
     expanded = re.sub(r"\$\(([\w.-]+)\)", lambda match: env.get(match[1], match[0]), text[:_LONGEST_WORD])
     return expanded[:_LONGEST_WORD]
 

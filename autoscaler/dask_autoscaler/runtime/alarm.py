@@ -1,26 +1,38 @@
 """A sleep that others can cut short."""
 
+import asyncio
 import math
-
-import anyio
 
 
 class Alarm:
-    """One task waits on it; any may bring it forward, also before the wait begins."""
+    """One task waits on it; any may bring it forward, also before the wait begins.
+
+    It is the loop's own timer, since a cancel scope costs several times as much each time that it ends a sleep.
+    """
 
     def __init__(self) -> None:
         self._due = self._earliest = math.inf
-        self._sleep: anyio.CancelScope | None = None
+        self._rung = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
 
     def ring_within(self, seconds: float) -> None:
-        self._due = min(self._due, anyio.current_time() + seconds)
-        if self._sleep:
-            self._sleep.deadline = max(self._due, self._earliest)
+        due = asyncio.get_running_loop().time() + seconds
+        if due < self._due:
+            self._due = due
+            self._set_timer()
 
     async def wait(self, at_least: float = 0) -> None:
-        self._earliest = anyio.current_time() + at_least
+        self._earliest = asyncio.get_running_loop().time() + at_least
+        self._set_timer()
         try:
-            with anyio.CancelScope(deadline=max(self._due, self._earliest)) as self._sleep:
-                await anyio.sleep_forever()
+            await self._rung.wait()
         finally:
-            self._due, self._sleep = math.inf, None
+            self._due = self._earliest = math.inf
+            self._set_timer()
+            self._rung.clear()
+
+    def _set_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        rings_at = max(self._due, self._earliest)
+        self._timer = asyncio.get_running_loop().call_at(rings_at, self._rung.set) if rings_at < math.inf else None

@@ -14,6 +14,7 @@ from anyio.abc import TaskGroup
 
 from dask_autoscaler.model.clock import Clock
 from dask_autoscaler.model.objects import Key
+from dask_autoscaler.runtime.alarm import Alarm
 from dask_autoscaler.runtime.clock import wall_clock
 from dask_autoscaler.runtime.errors import TransientError
 
@@ -53,7 +54,7 @@ class WorkQueue:
         self._running: set[Key] = set()
         self._again: set[Key] = set()
         self._failures: dict[Key, int] = {}
-        self._alarm = anyio.CancelScope()
+        self._alarm = Alarm()
         self._started: deque[float] = deque(maxlen=CALM_RUNS_PER_SECOND * LONGEST_STRETCH)
 
     def add(self, key: Key, after: float = 0) -> None:
@@ -62,8 +63,7 @@ class WorkQueue:
         if due < self._due.get(key, math.inf):
             self._due[key] = due
             heapq.heappush(self._timers, (due, key))
-            if due < self._alarm.deadline:
-                self._alarm.cancel()
+            self._alarm.ring_within(after)
 
     def debounce(self, key: Key, least: float) -> None:
         """Run `key` once more changes have had time to arrive. The busier we are, the more one run should serve."""
@@ -74,7 +74,7 @@ class WorkQueue:
         """For a run that waits on something which only its own key depends on: another may start meanwhile."""
         self._at_once += 1
         if self._ready:
-            self._alarm.cancel()
+            self._alarm.ring_within(0)
         try:
             yield
         finally:
@@ -85,8 +85,9 @@ class WorkQueue:
             while True:
                 self._promote_due()
                 self._start_ready(tasks, reconcile)
-                with anyio.CancelScope(deadline=self._timers[0][0] if self._timers else math.inf) as self._alarm:
-                    await anyio.sleep_forever()
+                if self._timers:
+                    self._alarm.ring_within(self._timers[0][0] - anyio.current_time())
+                await self._alarm.wait()
         raise AssertionError("unreachable")
 
     def _recent_runs(self) -> int:
@@ -130,7 +131,8 @@ class WorkQueue:
             self._ready.setdefault(key.namespace, {})[key] = None
         else:
             self.add(key, after)
-        self._alarm.cancel()
+        if self._ready:
+            self._alarm.ring_within(0)
 
     def _back_off(self, key: Key, error: Exception) -> float:
         failures = self._failures[key] = self._failures.get(key, 0) + 1
