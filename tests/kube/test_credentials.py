@@ -21,6 +21,12 @@ from dask_sandbox.binaries import ensure_kubernetes
 pytestmark = pytest.mark.anyio
 
 
+@pytest.fixture(params=[False, True], ids=["asyncio", "uvloop"])
+def anyio_backend(request):
+    """Plugins and proxies go through the event loop, and the operator's is not that of the other commands."""
+    return "asyncio", {"use_uvloop": request.param}
+
+
 def write(path, current="a", **contexts):
     """Each context is (cluster, user), and they have its name."""
     config = {"current-context": current, "preferences": None, "clusters": [], "users": [], "contexts": []}

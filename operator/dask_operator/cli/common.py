@@ -70,10 +70,10 @@ def checked_name(what: str, name: str) -> str:
     return name
 
 
-def run(main: Callable[[], Awaitable[None]]) -> None:
+def run(main: Callable[[], Awaitable[None]], *, use_uvloop: bool = False) -> None:
     """Run to the end. What a person must fix is one line, and not a traceback."""
     try:
-        anyio.run(main)
+        anyio.run(main, backend_options={"use_uvloop": use_uvloop})
     except* (SetupError, ApiError) as errors:
         first: BaseException = errors
         while isinstance(first, BaseExceptionGroup):

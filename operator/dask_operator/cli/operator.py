@@ -50,4 +50,4 @@ def operator(
     watched = tuple(sorted(names)) or ALL_NAMESPACES
     lease = leader_lease and checked_name("--leader-lease", leader_lease)
     options = Options(kubeconfig, watched, lease, scheduler_access, worker_batch_size, worker_batch_delay)
-    run(partial(run_service, listen, partial(run_operator, options)))
+    run(partial(run_service, listen, partial(run_operator, options)), use_uvloop=True)
