@@ -1,0 +1,5 @@
+"""Stands in for uvloop in a pod. The real one resolves and connects in C, past the network of `sitecustomize`."""
+
+from asyncio import new_event_loop
+
+__all__ = ["new_event_loop"]
