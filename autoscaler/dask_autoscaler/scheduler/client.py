@@ -106,7 +106,7 @@ class SchedulerClient:
     async def make(self, call: Call) -> Reply:
         if not call.recipients:
             return await self._make(call)
-        # Copying goes on during the call, since the scheduler drops copies that it takes for spare.
+        # Copying goes on during the call, since tasks give new results and recipients may pause.
         async with aclosing(Rpc(self._endpoint, CALL_TIMEOUT)) as rpc:
             copy = partial(self._copy_results, Probe(rpc), call)
             await copy()

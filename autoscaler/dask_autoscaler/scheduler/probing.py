@@ -17,7 +17,7 @@ from dask_autoscaler.scheduler.rpc import Rpc
 # How long to leave the probe alone after it failed twice in a row.
 RESPITE = 10.0
 
-_FILES = ("tally", "shuffles", "meter", "load", "drains", "install")
+_FILES = ("tally", "shuffles", "meter", "load", "drains", "copies", "install")
 _OWN_IMPORT = re.compile(r"^from (__future__|dask_autoscaler\S*) import .*$", re.MULTILINE)
 SOURCE = "from __future__ import annotations\n" + "".join(
     _OWN_IMPORT.sub("", files(__package__).joinpath("probe", f"{name}.py").read_text()) for name in _FILES

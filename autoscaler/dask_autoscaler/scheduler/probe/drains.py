@@ -1,8 +1,7 @@
-"""What a drain must know of each worker, and a way to choose who takes their results."""
+"""What a drain must know of each worker."""
 
 from __future__ import annotations
 
-import asyncio
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -10,8 +9,6 @@ from typing import Any
 # The preStop hook reads this, to learn whether anyone else is draining its worker.
 DRAINS_KEY = "dask-autoscaler-drains"
 MOST_EXITS = 500
-_BATCH_BYTES = 100_000_000
-_BATCH_KEYS = 1000
 
 
 def describe_workers(scheduler: Any, draining: Sequence[str]) -> dict[str, Any]:
@@ -39,30 +36,3 @@ def describe_workers(scheduler: Any, draining: Sequence[str]) -> dict[str, Any]:
             if isinstance(event, dict) and "lost-scattered-tasks" in event
         },
     }
-
-
-async def copy_results(
-    scheduler: Any, sources: Sequence[str], recipients: Sequence[str], silent: Sequence[str]
-) -> None:
-    """Copy whatever only `sources` and `silent` workers hold, each batch to the emptiest of `recipients`.
-
-    `retire_workers` would send it to the emptiest worker of all, be that hung or about to leave as well.
-    """
-    unsafe = {*sources, *silent}
-
-    def is_at_risk(task: Any) -> bool:
-        return not task.actor and all(each.address in unsafe or each not in scheduler.running for each in task.who_has)
-
-    async def copy_from(source: Any) -> None:
-        remaining = list(source.has_what)
-        while remaining and (able := [scheduler.workers[each] for each in recipients if each in scheduler.workers]):
-            batch, size = {}, 0
-            for _ in range(_BATCH_KEYS):
-                if remaining and size < _BATCH_BYTES and (task := remaining.pop()).who_has and is_at_risk(task):
-                    batch[task.key], size = [source.address], size + task.get_nbytes()
-            recipient = min(able, key=lambda each: (each not in scheduler.running, each.nbytes))
-            await (scheduler.gather_on_worker(recipient.address, batch) if batch else asyncio.sleep(0))
-
-    for address in sources:
-        if address in scheduler.workers:
-            await copy_from(scheduler.workers[address])

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from dask_autoscaler.scheduler.probe.drains import copy_results, describe_workers
+from dask_autoscaler.scheduler.probe.copies import copy_results
+from dask_autoscaler.scheduler.probe.drains import describe_workers
 from dask_autoscaler.scheduler.probe.load import LoadWatch
 
 
