@@ -4,16 +4,15 @@ BIN := $(VENV)/bin
 # Other releases, which the tests run beside the installed one.
 OTHERS := $(addprefix $(VENV)/others/,distributed-2024.1.0 distributed-2025.1.0 dask-kubernetes-2026.3.0)
 
-.PHONY: demo test soak bench lint generate
+.PHONY: demo test soak bench lint generate ready-to-test
 
 demo: $(VENV)/has-demo
 	@$(BIN)/dask-autoscaler demo
 
-test: $(VENV)/has-dev $(OTHERS)
-	$(BIN)/python -m dask_sandbox.binaries
+test: ready-to-test
 	$(BIN)/pytest --numprocesses 4 -m "not soak"
 
-soak: $(VENV)/has-dev $(OTHERS)
+soak: ready-to-test
 	$(BIN)/pytest --numprocesses 4 -m soak
 
 bench: $(VENV)/has-dev $(OTHERS)
@@ -28,6 +27,11 @@ lint: $(VENV)/has-dev
 
 generate: $(VENV)/has-dev
 	$(BIN)/python -m tools.generate --kubernetes
+
+# The tests start our command hundreds of times, and under PYTHONDONTWRITEBYTECODE each start would compile it anew.
+ready-to-test: $(VENV)/has-dev $(OTHERS)
+	$(BIN)/python -m dask_sandbox.binaries
+	$(BIN)/python -m compileall -q autoscaler operator
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON")'
