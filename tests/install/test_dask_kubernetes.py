@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import pytest
 import yaml
 
 from dask_operator.resources.crds import DEFINITIONS
@@ -57,6 +58,7 @@ def test_every_field_and_column_of_theirs_is_kept():
     assert list(ours) == ["daskusagerecords.kubernetes.dask.org"]
 
 
+@pytest.mark.soak  # it needs a control plane of its own
 def test_takeover_restarts_nothing_and_can_be_undone(tmp_path):
     with open_sandbox(crds=False) as sandbox:
         start = ("operator", f"--kubeconfig={sandbox.kubeconfig}")
