@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 # Other releases, which the tests run beside the installed one.
-OTHERS := $(addprefix $(VENV)/others/,distributed-2024.1.0 distributed-2025.1.0 dask-kubernetes-2026.3.0)
+OTHERS := $(addprefix $(VENV)/others/,distributed-2024.1.0 distributed-2025.1.0 dask-kubernetes-2026.3.0 python-3.9)
 
 # The tests mostly wait, so two cores can serve this many test processes.
 PROCESSES ?= 6
@@ -51,3 +51,8 @@ $(VENV)/others/distributed-%: | $(BIN)/pip
 
 $(VENV)/others/dask-kubernetes-%: | $(BIN)/pip
 	rm -rf $@.part && $(BIN)/pip install --quiet --target $@.part dask-kubernetes==$* && mv $@.part $@
+
+# The oldest Python that a scheduler may have, with the oldest Dask.
+$(VENV)/others/python-%: | $(VENV)/has-dev
+	rm -rf $@.part && "$$($(BIN)/python -m dask_sandbox.binaries python=$*)/python" -m venv $@.part
+	$@.part/bin/python -m pip install --quiet dask==2024.1.0 distributed==2024.1.0 'numpy<2' && mv $@.part $@

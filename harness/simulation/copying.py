@@ -23,7 +23,6 @@ class CopyingDask(IsolatingDask):
 
     def __init__(self, timeline: Timeline, heartbeat_interval: float) -> None:
         super().__init__(timeline, heartbeat_interval)
-        self.has_probe = True
         self.backups: dict[SimTask, SimWorker] = {}
         # The leaving workers, each with whether its first pass has ended.
         self._evacuated: dict[SimWorker, bool] = {}

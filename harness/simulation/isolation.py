@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -51,6 +51,7 @@ class IsolatingDask(FaultyDask):
         self.needs = Needs()
         self.deaths: list[Death] = []
         self._orders: dict[str, Orders] = {}
+        self._sizes: dict[str, Mapping[str, int]] = {}
         self._ordered_at = 0.0
         self._holds: dict[str, _Held] = {}
         self._kinds: dict[str, _KindRecord] = defaultdict(_KindRecord)
@@ -82,7 +83,7 @@ class IsolatingDask(FaultyDask):
     def isolate(self, orders: Sequence[Orders]) -> IsolationReport:
         self._ordered_at = self._timeline.now
         for own in orders:
-            self._orders[own.group] = own
+            self._orders[own.group], self._sizes[own.group] = own, own.workers
             for address, verdict in own.verdicts.items():
                 self._judge(address, own.group, *verdict)
             for name, (revision, memory) in own.eased.items():
@@ -157,7 +158,10 @@ class IsolatingDask(FaultyDask):
     def _describe(self, held: _Held) -> Hold:
         task = held.suspects[0]
         others = len(self._kinds[kind_of(task)].outliers - {task})
-        return Hold(task.name, len(held.suspects), 0, held.was_retry, task.prefix.duration_average >= 0, others)
+        finished = task.prefix.duration_average >= 0
+        return Hold(
+            task.name, len(held.suspects), 0, held.was_retry, like_tasks_finished=finished, other_outliers=others
+        )
 
     def _is_held(self, task: SimTask) -> bool:
         return any(task in held.suspects for held in self._holds.values())
@@ -187,7 +191,7 @@ class IsolatingDask(FaultyDask):
         self._alone = {worker: task for worker, task in self._alone.items() if task in worker.running}
         self._reserved = set(self._alone)
         waiting = [(need, task) for task in self._isolated if not self._is_held(task) and (need := self.needs.of(task))]
-        sizes = {address: size for each in self._orders.values() for address, size in each.workers.items()}
+        sizes = {address: size for each in self._sizes.values() for address, size in each.items()}
         for need, task in sorted(waiting, key=lambda each: (-each[0].memory, each[1].priority)):
             free = (each for each in self.workers.values() if self._is_running(each) and each not in self._reserved)
             suitable = (each for each in free if sizes.get(each.address, 0) >= need.memory)

@@ -1,4 +1,4 @@
-"""Fetches Kubernetes from conda-forge, once, into the user's cache."""
+"""Fetches Kubernetes, or the packages that its arguments name, from conda-forge, once, into the user's cache."""
 
 import fcntl
 import os
@@ -47,4 +47,5 @@ async def _install(specs: list[str], prefix: Path, downloads: Path) -> None:
 
 
 if __name__ == "__main__":
-    print(ensure_kubernetes())
+    wanted = sys.argv[1:]
+    print(ensure_packages("-".join(wanted).replace("=", "-"), wanted) if wanted else ensure_kubernetes())

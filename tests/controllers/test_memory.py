@@ -4,6 +4,7 @@ import os
 import signal
 import time
 
+import dask.array
 import pytest
 from distributed import KilledWorker
 
@@ -116,3 +117,47 @@ def test_a_task_fails_when_no_node_takes_its_larger_pod(space, gate):
     (warning,) = space.wait_for_events("MemoryExhausted")
     assert "no pod with 400M came within the pendingTimeout of 2s" in warning
     space.wait_for_size(1)
+
+
+def test_a_shuffle_whose_output_does_not_fit_fails_and_holds_up_no_later_one(space):
+    def shuffled(megabytes):
+        def hungry(block):
+            held = b"x" * (megabytes * MB)
+            time.sleep(0.6 if megabytes else 0)
+            return block + 0 * len(held)
+
+        with dask.config.set({"array.chunk-size": "16B"}):  # or the chunks would be merged before the shuffle
+            array = dask.array.ones((2, 2), chunks=(1, 2)).rechunk((2, 1), method="p2p")
+            return client.compute(array.map_blocks(hungry, meta=array._meta).sum())
+
+    space.cluster(workers(1, "--memory-limit", "400MB", nanny=True, maxMemory="2G"))
+    client = space.connect(1)
+    space.wait_for(*GROUP, "MemoryRecovery", True, "Ready")
+    client.run_on_scheduler(lambda dask_scheduler: setattr(dask_scheduler, "allowed_failures", 1))
+
+    assert ended([shuffled(400)]) == {"error"}
+    assert "a shuffle pins it to its worker" in space.wait_for_events("MemoryExhausted")[0]
+    assert (ended([shuffled(0)]), space.events("MemoryRaised")) == ({"finished"}, [])
+
+
+def test_a_remembered_need_whose_pod_gets_no_node_holds_up_no_task(space, gate):
+    spec = bounded(1, maxMemory="1G", pod_fields=space.on_scarce_node)
+    space.provide_node()
+    space.cluster(spec)
+    client = space.connect(1)
+    space.wait_for(*GROUP, "MemoryRecovery", True, "Ready")
+    assert ended(hogs(client, gate, 180)) == {"finished"}
+    client.close()
+    space.delete("daskclusters", "c")
+    until("its record", lambda: not space.list("pods") and "hungry" in str(space.list("daskusagerecords")))
+
+    space.cluster(spec)
+    client = space.connect(1)
+    until(
+        "the remembered need",
+        lambda: client.run_on_scheduler(lambda dask_scheduler: "is_rootish" in vars(dask_scheduler)),
+    )
+    space.withdraw_node()
+    tasks = hogs(client, gate, 1)
+    space.wait_for(*GROUP, "MemoryRecovery", True, "LargerPods")
+    assert ended(tasks) == {"finished"}

@@ -1,13 +1,10 @@
-"""The probe is replaced, shared and removed, in a real scheduler that runs real P2P shuffles.
-
-`first_release_probe.txt` is the source text that the first release sends to schedulers. It must never change.
-"""
+"""The probe is replaced and removed, in a real scheduler that runs real P2P shuffles."""
 
 import asyncio
-import hashlib
+import functools
 import logging
 import os
-import pickle
+import re
 import subprocess
 import sys
 from contextlib import AsyncExitStack, aclosing
@@ -22,17 +19,15 @@ from distributed import Worker as DaskWorker
 from dask_autoscaler.scheduler.endpoint import Endpoint
 from dask_autoscaler.scheduler.errors import Unsupported
 from dask_autoscaler.scheduler.probe.contract import NAME_PREFIX
-from dask_autoscaler.scheduler.probe.first_release import FIRST_RELEASE_NAME
-from dask_autoscaler.scheduler.probe.plugin import EVENT_TOPIC
-from dask_autoscaler.scheduler.probing import SOURCE, Installer, Probe, name_of
-from dask_autoscaler.scheduler.replies import Skipped
+from dask_autoscaler.scheduler.probe.part import EVENT_TOPIC
+from dask_autoscaler.scheduler.probing import SOURCE, Probe, name_of
 from dask_autoscaler.scheduler.rpc import Rpc
 from harness.specs import ROOT, other_release
 from harness.waiting import PATIENCE
 from tests.support.in_process import HOLD_FOR_EVER, LOOPBACK, eventually, probe_constants
 
 pytestmark = pytest.mark.anyio
-FIRST_RELEASE_SOURCE = Path(__file__).with_name("first_release_probe.txt").read_text()
+LAST_RELEASE = "ad8616e"
 
 
 class Autoscaler:
@@ -57,9 +52,6 @@ class Autoscaler:
         await self.meter()
         await self.call("workers", draining=[leaving])
         await self.call("copy", sources=[leaving], recipients=[staying], silent=[])
-        await self.use_later_handlers(leaving, staying)
-
-    async def use_later_handlers(self, leaving, staying):
         await self.call("steal", spared=[])
         await self.call("deaths")
         await self.call("tell", bulletins=[{"speaker": "g", "notices": [], "status": {"name": "g"}}], withdrawn=[])
@@ -73,21 +65,6 @@ class Autoscaler:
         while not (await self.load(verdict=(1, 3600)))["waiting_shuffle"]:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
         return shuffle
-
-
-class FirstRelease(Autoscaler):
-    """It installs its probe over each new connection."""
-
-    async def use_later_handlers(self, leaving, staying):
-        """It has none."""
-
-    async def install(self, rpc):
-        await rpc.call("run_function", Skipped, function=pickle.dumps(Installer(self.source, FIRST_RELEASE_NAME)))
-
-    async def call(self, handler, **arguments):
-        async with aclosing(Rpc(self.endpoint, PATIENCE)) as rpc:
-            await self.install(rpc)
-            return await rpc.call(f"{FIRST_RELEASE_NAME}_{handler}", dict | bool | None, **arguments)
 
 
 @pytest.fixture
@@ -119,11 +96,21 @@ def later(scheduler):
 
 
 @pytest.fixture
-def first_release(scheduler):
-    return FirstRelease(scheduler, FIRST_RELEASE_SOURCE + HOLD_FOR_EVER)
+def last_release(scheduler):
+    """Its source is put together as that release did."""
+
+    def released(path):
+        name = f"{LAST_RELEASE}:autoscaler/dask_autoscaler/scheduler/{path}"
+        shown = subprocess.run(["git", "show", name], cwd=ROOT, capture_output=True, text=True)
+        return pytest.skip(f"this checkout lacks {name}") if shown.returncode else shown.stdout
+
+    files = re.findall(r'^    "(\w+)",$', released("probing.py"), re.MULTILINE)
+    source = "".join(released(f"probe/{name}.py") for name in files)
+    source = re.sub(r"^from (__future__|dask_autoscaler\S*) import (\([^)]*\)|.*)$", "", source, flags=re.MULTILINE)
+    return Autoscaler(scheduler, f"from __future__ import annotations\n{source}{HOLD_FOR_EVER}")
 
 
-@pytest.fixture(params=["first_release", "later"])
+@pytest.fixture(params=["last_release", "later"])
 def other(request):
     return request.getfixturevalue(request.param)
 
@@ -138,12 +125,13 @@ def state_of(scheduler):
         "plugins": dict(scheduler.plugins),
         "policies": {policy: dict(vars(policy)) for policy in scheduler.extensions["amm"].policies},
         "metadata": dict(scheduler.task_metadata),
-        "attributes": set(vars(scheduler)),
+        # The last release leaves this inert attribute behind when it is replaced.
+        "attributes": set(vars(scheduler)) - {"dask_autoscaler_watches"},
     }
 
 
 def probes(scheduler):
-    return {name for name in scheduler.plugins if name.startswith((NAME_PREFIX, "dask_autoscaler"))}
+    return {name for name in scheduler.plugins if name.startswith(NAME_PREFIX)}
 
 
 async def shuffled(client):
@@ -163,10 +151,6 @@ async def long_poll(scheduler, autoscaler, verdict=None):
 async def remove_all(scheduler):
     for name in probes(scheduler):
         await scheduler.plugins[name].close()
-
-
-def test_the_fixture_is_the_text_that_the_first_release_names_its_handlers_by():
-    assert FIRST_RELEASE_NAME.endswith(hashlib.sha256(FIRST_RELEASE_SOURCE.encode()).hexdigest()[:8])
 
 
 @pytest.mark.parametrize("how", ["unregistered", "closed", "no longer called"])
@@ -238,55 +222,29 @@ async def test_it_takes_over_in_the_middle_of_everything(scheduler, client, ours
     assert state_of(scheduler) == before
 
 
-@pytest.mark.parametrize("state", ["never asked", "gone silent", "still counting", "polled"])
-async def test_it_takes_over_from_the_first_release_in_any_state(scheduler, client, ours, first_release, state):
-    before, poll = state_of(scheduler), None
-    if state == "never asked":
-        await first_release.call("workers", draining=[])
-    elif state == "gone silent":
-        first_release.source += "_ABANDONED_AFTER = 0\n"
-        await first_release.meter()
-        await eventually(lambda: not probes(scheduler))
-    elif state == "still counting":
-        first_release.source += "LoadWatch._count_earlier_tasks = lambda _: asyncio.Future()\n"
-        poll = asyncio.ensure_future(first_release.load())
-        await eventually(lambda: probes(scheduler))
-    else:
-        poll = await long_poll(scheduler, first_release, verdict=(1, 3600))
-    await ours.load(verdict=(0, 0))
-    assert poll is None or await poll is None
-    assert await shuffled(client)
-    await remove_all(scheduler)
-    assert state_of(scheduler) == before
-
-
-async def test_the_first_release_is_served_by_this_probe_and_later_by_its_own(scheduler, client, ours, first_release):
-    """This is a roll-back, or a sidecar that was not upgraded with the operator."""
-    expected = [set(await first_release.load()), set(await first_release.meter())]
+async def test_a_replaced_version_is_refused_until_its_successor_is_no_longer_called(scheduler, ours, later):
     await ours.load()
-    await first_release.use_everything(scheduler)
+    await later.load()
+    with pytest.raises(Unsupported, match="another version of dask-autoscaler"):
+        await ours.load()
+    assert probes(scheduler) == {later.name}
+
+    probe_constants(scheduler, later.name)["_IN_USE_FOR"] = 0
+    await ours.load()
     assert probes(scheduler) == {ours.name}
-    assert expected[0] <= set(await first_release.load())
-    assert expected[1] <= set(await first_release.meter())
-    shuffle = await first_release.hold_a_shuffle(client)
-    await first_release.load(verdict=(1, 0))
-    assert await shuffle
-
-    await remove_all(scheduler)
-    await first_release.load(verdict=(0, 0))
-    assert probes(scheduler) == {FIRST_RELEASE_NAME}
-    assert await shuffled(client)
 
 
-@pytest.mark.parametrize("leaving", ["ours", "later"])
-async def test_two_versions_that_are_both_in_use_settle_side_by_side(scheduler, client, ours, later, leaving):
+@pytest.mark.parametrize("leaves_first", ["ours", "last_release"])
+async def test_the_last_release_does_no_harm_when_it_comes_back(scheduler, client, ours, last_release, leaves_first):
     before = state_of(scheduler)
-    for autoscaler in (ours, later) * 3:
+    for autoscaler in (ours, last_release) * 3:
         await autoscaler.use_everything(scheduler)
     actions = [event["action"] for _, event in scheduler.get_events(EVENT_TOPIC)]
-    assert (actions.count("add-probe"), probes(scheduler)) == (3, {ours.name, later.name})
+    assert actions.count("add-probe") == 4  # they do not go on replacing each other
+    async with DaskWorker(scheduler.address, nthreads=1, **LOOPBACK) as newcomer:
+        assert await client.submit(abs, await client.scatter(-1), workers=[newcomer.address]) == 1
 
-    goes, stays = (ours, later) if leaving == "ours" else (later, ours)
+    goes, stays = (ours, last_release) if leaves_first == "ours" else (last_release, ours)
     shuffle = await stays.hold_a_shuffle(client)
     await scheduler.plugins[goes.name].close()
     assert (await stays.load(verdict=(1, 0)))["stages"]
@@ -353,6 +311,62 @@ async def test_a_failing_hook_logs_once_and_stops_only_its_own_part_for_a_while(
     assert [stage["ready"] for stage in (await ours.load())["stages"]] == [1]
 
 
+@pytest.mark.parametrize("method", ["is_rootish", "decide_worker_non_rootish", "check_idle_saturated"])
+async def test_a_method_with_one_more_argument_is_left_to_dask_and_reported(scheduler, client, ours, caplog, method):
+    orders = {"g": {"ceiling": 1, "workers": {}, "verdicts": {}, "eased": {}}}
+    dasks = getattr(scheduler, method)
+    setattr(scheduler, method, lambda *arguments, new=None, **more: dasks(*arguments, **more))
+    await ours.call("isolate", orders=orders)
+    wrapper = getattr(scheduler, method)
+    setattr(scheduler, method, functools.wraps(wrapper)(lambda *arguments: wrapper(*arguments, new=True)))
+
+    assert await client.gather(client.map(abs, [-1, -2])) == [1, 2]
+    if method != "check_idle_saturated":  # whose wrapper passes on any arguments
+        with pytest.raises(Unsupported, match="unexpected keyword argument 'new'"):
+            await ours.call("isolate", orders=orders)
+        assert scheduler.get_events(EVENT_TOPIC)[-1][1]["part"] == "Isolation"
+    caplog.clear()
+
+
+@pytest.mark.parametrize("broken", ["LoadCounter._count_if_waiting", "LoadCounter._note_scattered"])
+async def test_dasks_handler_runs_once_if_our_code_before_or_after_it_fails(scheduler, client, caplog, broken):
+    calls, scatter = [], scheduler.handlers["scatter"]
+
+    @functools.wraps(scatter)
+    async def counted(*comm, **arguments):
+        calls.append(arguments)
+        return await scatter(*comm, **arguments)
+
+    scheduler.handlers["scatter"] = counted
+    ours = Autoscaler(scheduler, f"{SOURCE}{broken} = lambda *_: 1 / 0\n")
+    await ours.load()
+    assert await (await client.scatter(7, direct=False)) == 7
+    assert len(calls) == 1
+    with pytest.raises(Unsupported, match="ZeroDivisionError"):
+        await ours.load()
+    caplog.clear()
+
+
+async def test_an_error_of_dasks_own_handler_reaches_the_client_and_stops_no_part(scheduler, client, ours, caplog):
+    await ours.load()
+    with pytest.raises(KeyError, match="tcp:"):
+        await client.scatter(7, workers=["tcp://127.0.0.1:1"], direct=False)
+    assert (await ours.load())["stages"] == []
+    caplog.clear()
+
+
+async def test_a_shuffle_leaves_out_a_cordoned_worker_that_still_runs_a_task(scheduler, client, ours):
+    await ours.load()
+    task = client.submit(lambda: Event("never").wait())
+    await eventually(lambda: task.key in scheduler.tasks and scheduler.tasks[task.key].processing_on)
+    cordoned = scheduler.tasks[task.key].processing_on
+    await scheduler.retire_workers([cordoned.address], close_workers=False, remove=False)
+    assert (await ours.call("workers", draining=[]))["shuffles_avoid_cordons"]
+    assert await shuffled(client)
+    assert not task.done()
+    await Event("never").set()
+
+
 async def test_a_version_that_cannot_start_leaves_the_running_one_alone(scheduler, ours):
     await ours.load()
     before = state_of(scheduler)
@@ -367,7 +381,7 @@ async def test_it_works_where_get_metadata_is_blocked(scheduler, ours):
 
 
 def test_takeover_and_removal_on_the_oldest_dask():
-    chosen = "middle_of_everything and first_release or unregistered or served_by or restart or scatter"
+    chosen = "middle_of_everything and last_release or unregistered or restart or scatter"
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", chosen]
     files = [__file__, Path(__file__).with_name("test_probe.py")]
     environment = os.environ | {"PYTHONPATH": str(other_release("distributed-2024.1.0"))}

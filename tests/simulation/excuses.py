@@ -31,7 +31,7 @@ class Excuse(StrEnum):
     NO_NOTICE = "no time: the node went with no notice"
     NOT_BARRED = "no time: a worker joined from a pod that was stopping, with no hook or no probe to bar it"
     OUTLASTED = "no time: a task or a shuffle outlasted the deadline"
-    SHUFFLE_AFTER_CORDON = "no time: a shuffle began after the cordon, which cannot be undone"
+    SHUFFLE_AFTER_CORDON = "no time: with no probe, a shuffle began after the cordon, which cannot be undone"
     UNSEEN_TASK = "no time: without RPC there is no cordon, and a task started as its worker was retired"
     HUNG = "no time: the worker stayed hung until the deadline"
     TOO_LATE = "no time: a recipient, the results or the notice came too late for the copy"
@@ -86,7 +86,7 @@ class Inquiry:
     def _excuse_for_shuffles(self) -> Excuse | None:
         """A cordon stalls a shuffle, so that is when the harm is done."""
         cordoned_at = self._log.cordoned.since(self._loss.at)
-        if all(cordoned_at <= began for began in self._loss.shuffles):
+        if not self._world.dask.has_probe and all(cordoned_at <= began for began in self._loss.shuffles):
             return Excuse.SHUFFLE_AFTER_CORDON
         return Excuse.OUTLASTED if self._is_overdue(min(cordoned_at, self._loss.at)) else None
 

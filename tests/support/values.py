@@ -44,7 +44,8 @@ def snapshot(pods, protected=(), others=()):
     workers = (*(worker for each in pods for worker in each.workers), *others)
     ranked = sorted(workers, key=lambda worker: (worker.busy, worker.held_bytes))
     ranking = tuple(worker.address for worker in ranked if worker.address not in protected)
-    return Snapshot(NOW, workers, busy=any(worker.busy for worker in workers), detailed=True, ranking=ranking)
+    busy = any(worker.busy for worker in workers)
+    return Snapshot(NOW, workers, busy=busy, detailed=True, ranking=ranking, shuffles_avoid_cordons=True)
 
 
 def plan(pods, goal, **fields):

@@ -46,6 +46,13 @@ def test_the_autoscaler_takes_no_busy_pod_but_a_request_cordons_one():
     assert steps(pods, 1) == [("RecordDrain", "a")]
 
 
+@pytest.mark.parametrize(("has_probe", "step"), [(True, "RecordDrain"), (False, "Wait")])
+def test_a_busy_pod_makes_way_only_where_its_cordon_would_stall_no_later_shuffle(has_probe, step):
+    pods = [joined("a", tasks=1), joined("b", tasks=1)]
+    goal = Goal(2, ScaleDownTarget(1, 1, 1, size_with_tasks=1))
+    assert steps(pods, goal, snapshot=replace(snapshot(pods), shuffles_avoid_cordons=has_probe)) == [(step, "a")]
+
+
 def test_a_shuffle_participant_is_passed_over_and_never_cordoned():
     pods = [joined("shuffling"), joined("b", held=GB)]
     assert steps(pods, 1, snapshot=snapshot(pods, protected=["shuffling"])) == [("RecordDrain", "b")]

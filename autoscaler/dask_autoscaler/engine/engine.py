@@ -13,6 +13,7 @@ from dask_autoscaler.memory.inputs import MemoryInputs
 from dask_autoscaler.memory.larger_pods import as_surplus
 from dask_autoscaler.memory.step import MemoryPlan, MemoryState, manage_memory
 from dask_autoscaler.model.clock import Clock
+from dask_autoscaler.model.declared_shape import worker_memory
 from dask_autoscaler.model.event import Event
 from dask_autoscaler.model.fleet import FleetView, with_workers
 from dask_autoscaler.model.goal import Goal, Request
@@ -23,7 +24,7 @@ from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.retirement.absences import Absences
 from dask_autoscaler.retirement.pauses import Pauses
 from dask_autoscaler.retirement.step import RetirementInputs
-from dask_autoscaler.sizing.allocation import Pool
+from dask_autoscaler.sizing.allocation import UNLIMITED, Pool
 from dask_autoscaler.sizing.decision import Decision
 from dask_autoscaler.sizing.inputs import SizingInputs
 from dask_autoscaler.sizing.stats import GroupStats, learn
@@ -65,7 +66,7 @@ class Engine:
 
         informed = replace(scheduler, load=scheduler.load and assignment.experience.informing(scheduler.load))
         sizing = self._sizing_inputs(assignment.autoscaling, pool, view, pods, informed, now)
-        memory = self._manage_memory(assignment, sizing, view, pods, scheduler, reporter, now)
+        memory = self._manage_memory(assignment, sizing, pool, view, pods, scheduler, reporter, now)
         decision = self._decide(sizing and memory.provision.for_ordinary_pods(sizing), reporter, now)
         drains = isinstance(fleet, DrainedFleet) and assignment.drain is not None
         interest = for_sizing(assignment, pods, self._sizing.verdict)
@@ -154,7 +155,8 @@ class Engine:
                 self._supply, self._stats.starts, ordinary, view.refusal, timeout, now, still_wanted
             )
         pool = Pool(assignment.name, self._stats.shape, view.is_default).with_pods(ordinary, self._supply)
-        return replace(pool, addresses=frozenset(address for pod in pods for address in pod.addresses))
+        addresses = frozenset(address for pod in pods for address in pod.addresses)
+        return replace(pool, addresses=addresses, pod_memory=worker_memory(view.pod_spec) or UNLIMITED)
 
     def _sizing_inputs(
         self,
@@ -189,6 +191,7 @@ class Engine:
         self,
         assignment: Assignment,
         sizing: SizingInputs | None,
+        pool: Pool,
         view: FleetView,
         pods: Sequence[WorkerPod],
         scheduler: SchedulerView,
@@ -201,6 +204,7 @@ class Engine:
             pods=pods,
             scheduler=scheduler,
             shape=self._stats.shape,
+            ordinary_size=pool.pod_memory,
             startup=self._startup(sizing, now),
             sizing=sizing if assignment.is_autoscaled else None,
             ordinary_load=(self._decision.load or 0) if self._decision and assignment.is_autoscaled else 0,

@@ -22,6 +22,7 @@ class MemoryInputs(Struct, frozen=True):
     scheduler: SchedulerView
     # Of an ordinary pod.
     shape: Shape
+    ordinary_size: int
     startup: float
     # None for a group of fixed size, or one that another process sizes.
     sizing: SizingInputs | None = None

@@ -10,9 +10,8 @@ from msgspec.structs import replace
 
 from dask_autoscaler.memory.inputs import MemoryInputs
 from dask_autoscaler.memory.larger_pods import can_begin, needs_by_size, pods_for_tasks, spare_pods, within_budget
-from dask_autoscaler.model.declared_shape import worker_memory
 from dask_autoscaler.model.load import Load
-from dask_autoscaler.model.memory import Need
+from dask_autoscaler.model.memory import ANY_SIZE, Need
 from dask_autoscaler.model.policy import SizingPolicy
 from dask_autoscaler.model.problems import GATED
 from dask_autoscaler.model.worker_pod import WorkerPod
@@ -24,6 +23,8 @@ from dask_autoscaler.sizing.startup import LONGEST_STARTUP
 _DEADLOCK_AFTER = 10.0
 # In a group of fixed size, one larger pod at a time is added, as in a rollout.
 _FIXED_SIZE = SizingPolicy(minimum=0, maximum=1)
+# A need that is only remembered may hold up its tasks for this many start-up times, and at least so many seconds.
+_HINT_STARTUPS, _LEAST_HINT_WAIT = 1.5, 10.0
 
 
 class Awaited(NamedTuple):
@@ -33,6 +34,13 @@ class Awaited(NamedTuple):
     deadline: float
 
 
+class Stall(NamedTuple):
+    """Since when none of the tasks with some need has started, and how many of them are ready."""
+
+    since: float
+    ready: int
+
+
 class ProvisionState(Struct, frozen=True):
     """Losing it only restarts the delays."""
 
@@ -40,6 +48,8 @@ class ProvisionState(Struct, frozen=True):
     needed: Mapping[int, Peaks] = {}
     awaited: Mapping[int, Awaited] = {}
     blocked_since: float = math.inf
+    # By the bytes that the tasks need.
+    stalls: Mapping[int, Stall] = {}
 
 
 class Provision(Struct, frozen=True):
@@ -54,6 +64,9 @@ class Provision(Struct, frozen=True):
     ordinary_needs: frozenset[Need] = frozenset()
     # The bytes of results in each larger pod that should leave, and has any.
     results_to_take: Sequence[int] = ()
+    # The needs, in bytes, whose tasks have waited too long: for any need, and for one that is only remembered.
+    stalled: tuple[int, ...] = ()
+    stalled_hints: tuple[int, ...] = ()
     review_at: float = math.inf
 
     def for_ordinary_pods(self, inputs: SizingInputs) -> SizingInputs:
@@ -76,15 +89,15 @@ def provide(
     load, sizing, present = inputs.scheduler.load, inputs.sizing, inputs.larger_pods
     staying = [pod for pod in present if pod.staying]
     if sizes and load is None:
-        return replace(state, awaited={}), Provision(places_taken=len(present))
+        return replace(state, awaited={}, stalls={}), Provision(places_taken=len(present))
     load = load or Load()
     if not (sizes or present or any(stage.need for stage in load.stages)):
         return ProvisionState(), Provision()
 
     # Where `adapt` sizes the group, the operator's process has the `maxMemory`, but this one buys the ordinary pods.
-    sizes = sizes or [worker_memory(inputs.fleet.pod_spec) or 0]
+    sizes = sizes or [inputs.ordinary_size]
     needs = needs_by_size(load, inputs.group, sizes)
-    ordinary_needs = frozenset(needs.pop(sizes[0], ()))
+    ordinary_needs = frozenset({*needs.pop(sizes[0], ()), *_needs_of_other_groups(load, inputs)})
     needed = {
         size: pods_for_tasks(sizing, each, [pod for pod in staying if pod.memory == size], now)
         if sizing
@@ -114,21 +127,47 @@ def provide(
     free_places += now >= deadlock_at
     first_of_each = sorted(missing.elements(), key=lambda size: (existing[size] > 0, -size))
     to_add = first_of_each[: max(free_places, 0)]
+    stalls = dict(_stalls(state.stalls, load, inputs, now))
+    patience = (policy.provision_timeout if sizing else 0) or inputs.policy.pending_timeout
+    hint_patience = min(max(_HINT_STARTUPS * inputs.startup, _LEAST_HINT_WAIT), patience)
+    deadlines = [deadlock_at, *(each.since + wait for each in stalls.values() for wait in (patience, hint_patience))]
     provision = Provision(
         to_add=to_add,
         spare=spare,
         places_taken=max(wanted.total(), len(present) + len(to_add), _taken_until_drained(inputs, policy.maximum)),
         ordinary_needs=ordinary_needs,
         results_to_take=[pod.held_bytes for pod in present if pod.holds_results and pod not in usable],
+        stalled=tuple(memory for memory, each in stalls.items() if now >= each.since + patience),
+        stalled_hints=tuple(memory for memory, each in stalls.items() if now >= each.since + hint_patience),
         review_at=min(
-            [deadlock_at if deadlock_at > now else math.inf, *(each.next_fall(now, delay) for each in peaks.values())]
+            [*(each for each in deadlines if each > now), *(each.next_fall(now, delay) for each in peaks.values())],
+            default=math.inf,
         ),
     )
     if not wanted and policy.maximum == 1 and any(pod.holds_results for pod in present):
         # The only pod can hand its results only to a second one, so it takes no place itself.
         provision = replace(provision, places_taken=len(present) - 1)
     awaited = dict(_awaited(state.awaited, usable, inputs.policy.pending_timeout, now))
-    return ProvisionState(peaks, awaited, blocked_since), provision
+    return ProvisionState(peaks, awaited, blocked_since, stalls), provision
+
+
+def _needs_of_other_groups(load: Load, inputs: MemoryInputs) -> Iterator[Need]:
+    """Tasks that only have to run alone are shared among groups, and fall back, as ordinary tasks do."""
+    ordinary_sizes = {pool.name: pool.pod_memory for pool in inputs.sizing.others} if inputs.sizing else {}
+    for need in (stage.need for stage in load.stages if stage.need and stage.need.group != inputs.group):
+        if need.memory <= min(ordinary_sizes.get(need.group, ANY_SIZE), inputs.ordinary_size):
+            yield need
+
+
+def _stalls(before: Mapping[int, Stall], load: Load, inputs: MemoryInputs, now: float) -> Iterator[tuple[int, Stall]]:
+    """Tasks are stalled while none with their need runs or ends, and no pod for them is starting on a node."""
+    starting = (pod.memory or inputs.ordinary_size for pod in inputs.pods if pod.arriving and pod.scheduled)
+    largest_starting = max(starting, default=0)
+    for need in sorted({stage.need for stage in load.stages if stage.need and stage.need.group == inputs.group}):
+        stages = [stage for stage in load.stages if stage.need == need]
+        ready, last = sum(stage.ready for stage in stages), before.get(need.memory)
+        if ready and need.memory > largest_starting and not any(stage.running for stage in stages):
+            yield need.memory, Stall(last.since if last and ready >= last.ready else now, ready)
 
 
 def _taken_until_drained(inputs: MemoryInputs, maximum: int) -> int:

@@ -16,7 +16,7 @@ from dask_autoscaler.memory.provision import Provision, ProvisionState, provide
 from dask_autoscaler.memory.sizes import pod_sizes
 from dask_autoscaler.memory.verdicts import ease, judge
 from dask_autoscaler.model.event import Event
-from dask_autoscaler.model.memory import Failure, IsolationReport, MemoryPolicy, Orders, Verdict
+from dask_autoscaler.model.memory import Failure, IsolationReport, Kind, MemoryPolicy, Orders, Verdict
 from dask_autoscaler.model.problems import Problem
 from dask_autoscaler.model.text import format_duration, format_memory, plain
 
@@ -64,6 +64,8 @@ def manage_memory(state: MemoryState, inputs: MemoryInputs, now: float) -> tuple
     policy, snapshot = inputs.policy, inputs.scheduler.snapshot
     report = (snapshot and snapshot.isolation) or IsolationReport()
     sizes, problem = pod_sizes(inputs.fleet.pod_spec, policy.max_memory)
+    if inputs.sizing and not inputs.sizing.policy.maximum:
+        sizes = ()  # no pod will come, so no task may wait for one
     if sizes and report.unsupported:
         problem = Problem("ProbeUnavailable", f"maxMemory has no effect for now: {report.unsupported}")
     shortage = _shortage(state, inputs, policy.pending_timeout, now)
@@ -72,7 +74,7 @@ def manage_memory(state: MemoryState, inputs: MemoryInputs, now: float) -> tuple
     remedy = _remedy(inputs, sizes, problem)
     state, deaths = _note_deaths(replace(state, shortage=shortage), inputs, remedy, now)
     diagnoses = {address: each for address, each in state.inquests.diagnoses.items() if address in report.holds}
-    verdicts = {address: _verdict(each, report, sizes) for address, each in diagnoses.items()}
+    verdicts = {address: _verdict(each, report, inputs, sizes) for address, each in diagnoses.items()}
     raises = _raises({each: verdicts[each] for each in verdicts.keys() - state.judged}, diagnoses, report, sizes)
     for_inputs = [each for each in _raises_for_inputs(inputs.group, report, sizes) if each not in state.told_of_inputs]
     failures = [each for each in report.failures if state.failures is not None and each not in state.failures]
@@ -88,7 +90,7 @@ def manage_memory(state: MemoryState, inputs: MemoryInputs, now: float) -> tuple
         shortage.until if shortage else math.inf,
         *(each.deadline for each in provision_state.awaited.values()),
     )
-    orders = _orders(inputs, report, sizes, verdicts)
+    orders = _orders(inputs, report, sizes, verdicts, provision)
     events = [*(death_event(each, remedy) for each in deaths), *raises, *for_inputs, *warnings]
     return state, MemoryPlan(orders, provision, events, deaths, problem, review_at)
 
@@ -131,18 +133,28 @@ def _is_worth_reporting(diagnosis: Diagnosis) -> bool:
     return diagnosis.pod.staying and (not diagnosis.death.closed or bool(diagnosis.detail))
 
 
-def _verdict(diagnosis: Diagnosis, report: IsolationReport, sizes: Sequence[int]) -> Verdict:
-    if not (sizes and diagnosis.exceeded_limit):
+def _verdict(diagnosis: Diagnosis, report: IsolationReport, inputs: MemoryInputs, sizes: Sequence[int]) -> Verdict:
+    hold = report.holds[diagnosis.death.address]
+    if not diagnosis.exceeded_limit:
         return Verdict()
-    return judge(report.holds[diagnosis.death.address], diagnosis.death, diagnosis.pod.memory or sizes[0], sizes)
+    if sizes:
+        return judge(hold, diagnosis.death, diagnosis.pod.memory or sizes[0], sizes)
+    # Another group had isolated the task, and can give it more than this group's pod had.
+    return Verdict(inputs.ordinary_size + 1) if hold.was_isolated and not hold.is_pinned else Verdict()
 
 
 def _raises(
     verdicts: Mapping[str, Verdict], diagnoses: Mapping[str, Diagnosis], report: IsolationReport, sizes: Sequence[int]
 ) -> Iterator[Event]:
     for address, (memory, of_like_tasks) in verdicts.items():
-        if memory in sizes and memory > (before := diagnoses[address].pod.memory or sizes[0]):
-            task = f"Task {plain(report.holds[address].task, 200)} ran out of memory alone in {format_memory(before)}"
+        if memory not in sizes:
+            continue
+        hold, before = report.holds[address], diagnoses[address].pod.memory or sizes[0]
+        task = f"Task {plain(hold.task, 200)} ran out of memory alone in {format_memory(before)}"
+        if hold.is_pinned:
+            why = "It cannot move to a larger pod, because workers= or a shuffle pins it to its worker"
+            yield Event("MemoryExhausted", f"{task}. {why}: raise the workers' memory limit, or split it", warning=True)
+        elif memory > before:
             who = "it and like tasks get pods" if of_like_tasks == memory else "it gets a pod"
             yield Event("MemoryRaised", f"{task}, so {who} with {format_memory(memory)}")
 
@@ -161,13 +173,32 @@ def _failure_event(failure: Failure, policy: MemoryPolicy, shortage: Shortage | 
 
 
 def _orders(
-    inputs: MemoryInputs, report: IsolationReport, sizes: Sequence[int], verdicts: Mapping[str, Verdict]
+    inputs: MemoryInputs,
+    report: IsolationReport,
+    sizes: Sequence[int],
+    verdicts: Mapping[str, Verdict],
+    provision: Provision,
 ) -> Orders | None:
-    if not sizes:  # another group's `maxMemory` may be holding this group's tasks, or its own may have been removed
-        return Orders(inputs.group, verdicts=verdicts) if verdicts or inputs.group in report.groups else None
-    workers = {address: pod.memory or sizes[0] for pod in inputs.pods if pod.staying for address in pod.addresses}
-    own_kinds = (kind for kind in report.kinds if kind.group == inputs.group)
-    smaller = ((kind, ease(kind, inputs.shape, sizes)) for kind in own_kinds)
-    eased = {kind.name: (kind.revision, size) for kind, size in smaller if size is not None}
-    remembered = {kind: min(memory, sizes[-1]) for kind, memory in inputs.remembered.items()}
-    return Orders(inputs.group, sizes[-1], workers, verdicts, eased, remembered)
+    if not (sizes or report.groups):
+        return None
+    staying = (pod for pod in inputs.pods if pod.staying)
+    workers = {address: pod.memory or inputs.ordinary_size for pod in staying for address in pod.addresses}
+    if not sizes:  # another group has `maxMemory`, or this one had until now
+        return Orders(inputs.group, workers=workers, verdicts=verdicts)
+
+    def smaller_size(kind: Kind) -> int | None:
+        holds_up_tasks = kind.is_remembered and kind.memory in provision.stalled_hints
+        return 0 if holds_up_tasks else ease(kind, inputs.shape, sizes)
+
+    smaller = ((kind, smaller_size(kind)) for kind in report.kinds if kind.group == inputs.group)
+    return Orders(
+        inputs.group,
+        ceiling=sizes[-1],
+        workers=workers,
+        verdicts=verdicts,
+        eased={kind.name: (kind.revision, size) for kind, size in smaller if size is not None},
+        remembered={kind: min(memory, sizes[-1]) for kind, memory in inputs.remembered.items()},
+        ordinary=sizes[0],
+        resources=None if inputs.shape.may_have_more_resources else inputs.shape.resources,
+        stalled=provision.stalled,
+    )

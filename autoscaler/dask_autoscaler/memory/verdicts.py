@@ -16,7 +16,7 @@ _MOST_DOUBLINGS = 4
 
 def judge(hold: Hold, death: Death, size: int, sizes: Sequence[int]) -> Verdict:
     """For a worker that ran out of memory in a pod of `size`. A task that gets more than any of `sizes` fails."""
-    if hold.suspects > 1:
+    if hold.suspects > 1 or hold.is_pinned:
         return Verdict(sizes[0], sizes[0])
     share_needed = max(death.process_bytes, hold.input_bytes) / (_KILLED_AT * death.memory_limit or size)
     larger = [each for each in sizes if each > size]

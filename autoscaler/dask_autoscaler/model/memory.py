@@ -12,6 +12,8 @@ from msgspec import Meta, Struct
 # These values are decoded straight from a scheduler's replies, so they carry their own limits.
 _Name = Annotated[str, Meta(max_length=1000)]
 _Count = Annotated[int, Meta(ge=0, le=2**62)]
+# The need of a task that must run alone, but for which a pod of any size will do. The probe has the same constant.
+ANY_SIZE = 1
 
 
 class Killer(StrEnum):
@@ -62,6 +64,10 @@ class Hold(Struct, frozen=True):
     input_bytes: _Count = 0
     # The task had the worker to itself, because it had been running at an earlier death.
     was_retry: bool = False
+    # The task had the worker to itself, for its own sake or its kind's.
+    was_isolated: bool = False
+    # The only suspect is restricted to particular workers, so it cannot move to a larger pod.
+    is_pinned: bool = False
     like_tasks_finished: bool = False
     # How many like tasks have been found to need more memory than the rest.
     other_outliers: _Count = 0
@@ -80,6 +86,8 @@ class Kind(Struct, frozen=True, array_like=True):
     # What a worker takes with no task, and what each of the tasks since the last revision added to that.
     idle_bytes: _Count = 0
     uses: Annotated[tuple[_Count, ...], Meta(max_length=100)] = ()
+    # Only an earlier run says that its tasks need this much.
+    is_remembered: bool = False
 
 
 class Failure(NamedTuple):
@@ -117,7 +125,7 @@ class Orders(Struct, frozen=True):
     """What one group tells the probe. They lapse unless they are repeated, and the tasks then go back to Dask."""
 
     group: str
-    # The largest pod that the group can provide. With 0 it isolates no task.
+    # The largest pod that the group can provide. With 0 it isolates no task, but its workers may run those of others.
     ceiling: int = 0
     # By address: the size of the pod of each worker that may run isolated tasks.
     workers: Mapping[str, int] = {}
@@ -126,6 +134,11 @@ class Orders(Struct, frozen=True):
     eased: Mapping[str, tuple[int, int]] = {}
     # By kind: the size to begin with. It applies only to a kind of which this scheduler knows nothing yet.
     remembered: Mapping[str, int] = {}
+    # The size of an ordinary pod, and the Dask resources of each worker if they are known.
+    ordinary: int = 0
+    resources: Mapping[str, float] | None = None
+    # The needs, in bytes, for which the group has been unable to start any task. They pass to other pods.
+    stalled: tuple[int, ...] = ()
 
 
 class MemoryPolicy(Struct, frozen=True):

@@ -163,6 +163,8 @@ class Snapshot(Struct, frozen=True, dict=True):
     replicated: tuple[Replicated, ...] = ()
     # A client's `restart` is waiting for its workers to come back. Only the probe tells this.
     restarting: bool = False
+    # The probe keeps new shuffles off cordoned workers.
+    shuffles_avoid_cordons: bool = False
     meter: MeterReading | None = None
     # Those of the last minute or so.
     deaths: tuple[Death, ...] = ()

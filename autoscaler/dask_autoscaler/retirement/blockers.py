@@ -38,9 +38,16 @@ def activity_blocker(pod: WorkerPod, cause: Cause, inputs: DrainInputs, snapshot
     """What the pod is doing that a cordon would disturb."""
     if inputs.progress_of(pod).recently_refused(pod, inputs.now):
         return REFUSED
-    if pod.busy and not (cause.takes_busy_pods and inputs.can_cordon):
+    if pod.busy and not _may_cordon_while_busy(pod, cause, inputs, snapshot):
         return running_tasks(pod)
     return PROTECTED if is_protected(pod, snapshot) else None
+
+
+def _may_cordon_while_busy(pod: WorkerPod, cause: Cause, inputs: DrainInputs, snapshot: Snapshot) -> bool:
+    """Without the probe, a later shuffle would wait for the pod's tasks. It waits for a paused worker in any case."""
+    takes_tasks = any(worker.accepting for worker in pod.workers)
+    is_harmless = snapshot.shuffles_avoid_cordons or not takes_tasks
+    return cause.takes_busy_pods and inputs.can_cordon and (cause.has_deadline or is_harmless)
 
 
 def replacement_blocker(pod: WorkerPod, cause: Cause, inputs: DrainInputs) -> Problem | None:

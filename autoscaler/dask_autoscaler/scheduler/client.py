@@ -193,6 +193,7 @@ class SchedulerClient:
             exits={address: Exit(*counts) for address, counts in probed.exits.items()},
             replicated=tuple(Replicated(frozenset(holders), *sizes) for holders, *sizes in probed.replicated),
             restarting=probed.restarting,
+            shuffles_avoid_cordons=probed.shuffles_avoid_cordons,
         )
 
     async def _snapshot_by_http(self, detailed: bool) -> Snapshot:

@@ -38,7 +38,6 @@ _FILES = (
     "reservations",
     "isolation",
     "clients",
-    "first_release",
     "plugin",
 )
 _OWN_IMPORT = re.compile(r"^from (__future__|dask_autoscaler\S*) import (\([^)]*\)|.*)$", re.MULTILINE)

@@ -66,6 +66,7 @@ class ProbedWorkers(Struct):
     # (holders, results, bytes) for a sample of the results that have more than one holder.
     replicated: Annotated[list[tuple[Addresses, Count, Count]], Meta(max_length=MOST_HOLDER_SETS)]
     restarting: bool = False
+    shuffles_avoid_cordons: bool = False
 
 
 class WorkerIdentity(Struct):

@@ -21,6 +21,7 @@ class SimDask:
         self.unfinished: dict[SimTask, None] = {}
         self.shuffles: dict[SimShuffle, None] = {}
         self.task_seconds = 0.0
+        self.has_probe = True
         self.on_worker_change: Callable[[], None] = lambda: None
         self.on_transition: Callable[[SimTask], None] = lambda _: None
         self.on_exit: Callable[[SimWorker], None] = lambda _: None
@@ -172,7 +173,8 @@ class SimDask:
                 self._timeline.after(0.1, partial(self._run, task, worker, attempt))
                 return
             self.shuffles[shuffle] = None
-            shuffle.participants = list(self.workers.values())
+            uncordoned = [each for each in self.workers.values() if not each.cordoned] if self.has_probe else []
+            shuffle.participants = uncordoned or list(self.workers.values())
             for output, home in zip(shuffle.outputs, itertools.cycle(shuffle.participants)):
                 output.worker_restrictions = (home.address,)
         self._timeline.after(task.seconds or 0, partial(self._finish, task, worker, attempt))

@@ -123,7 +123,8 @@ class SimScheduler:
         if not detailed:
             return snapshot
         ranking = tuple(worker.address for worker in self._workers_to_close())
-        return replace(snapshot, detailed=True, ranking=ranking, replicated=self._replicated())
+        replicated = self._replicated()
+        return replace(snapshot, detailed=True, ranking=ranking, replicated=replicated, shuffles_avoid_cordons=True)
 
     def _replicated(self) -> tuple[Replicated, ...]:
         sizes: dict[frozenset[str], list[int]] = defaultdict(list)

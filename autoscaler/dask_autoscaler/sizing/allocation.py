@@ -18,6 +18,8 @@ from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.sizing.supply import Supply
 
 Needs = Mapping[str, float]
+# The memory of a pod that has no limit.
+UNLIMITED = 2**60
 
 
 class Pool(Struct, frozen=True):
@@ -44,6 +46,8 @@ class Pool(Struct, frozen=True):
     # Whether one of its pods is being made to leave, and has tasks or results to hand over.
     needs_recipient: bool = False
     waits_for_node: bool = False
+    # The bytes that the workers' container of an ordinary pod may use.
+    pod_memory: int = 0
 
     def with_pods(self, pods: Sequence[WorkerPod], supply: Supply) -> "Pool":
         staying = [pod for pod in pods if pod.staying]
@@ -97,18 +101,22 @@ class Share(NamedTuple):
     stand_in_slots: int = 0
 
 
-def allocate(pools: Sequence[Pool], workers: Sequence[Worker], needs: Needs) -> dict[str, Share]:
-    """Each pool's share, by its name, of the tasks that need these Dask resources."""
+def allocate(pools: Sequence[Pool], workers: Sequence[Worker], needs: Needs, alone: bool = False) -> dict[str, Share]:
+    """Each pool's share, by its name, of the tasks that need these Dask resources, and perhaps a worker each."""
+
+    def slots(pool: Pool) -> int:
+        return min(pool.shape.slots(needs), pool.shape.processes) if alone else pool.shape.slots(needs)
+
     owners = {address: pool.name for pool in pools for address in pool.addresses}
     joined = dict.fromkeys([None, *(pool.name for pool in pools)], 0)
     for worker in (each for each in workers if each.accepting):
-        joined[owners.get(worker.address)] += slots_in(worker.threads, worker.resources, needs)
+        joined[owners.get(worker.address)] += slots_in(1 if alone else worker.threads, worker.resources, needs)
     fixed = joined[None]
     suited = _suited_pools(pools, needs, has_fixed_workers=fixed > 0)
     servable = bool(suited) or not needs or any(slots_in(1, worker.resources, needs) for worker in workers)
 
     def guaranteed(pool: Pool) -> int:
-        return min(pool.minimum, pool.capacity) * pool.shape.slots(needs)
+        return min(pool.minimum, pool.capacity) * slots(pool)
 
     def share_of(own: Pool) -> Share:
         index = suited.index(own) if own in suited else len(suited)
@@ -116,8 +124,8 @@ def allocate(pools: Sequence[Pool], workers: Sequence[Worker], needs: Needs) -> 
         base = fixed + sum(map(guaranteed, behind))
         stand_ins = (pool for pool in behind if pool.priority < own.priority)
         return Share(
-            slots_per_pod=own.shape.slots(needs) if own in suited else 0,
-            expected_slots=base + sum(pool.capacity * pool.shape.slots(needs) for pool in ahead),
+            slots_per_pod=slots(own) if own in suited else 0,
+            expected_slots=base + sum(pool.capacity * slots(pool) for pool in ahead),
             joined_slots=base + sum(joined[pool.name] for pool in ahead),
             servable=servable,
             ahead=ahead,

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from msgspec import Struct
 
 from dask_autoscaler.model.load import Stage
+from dask_autoscaler.model.memory import Need
 from dask_autoscaler.model.policy import Guess
 from dask_autoscaler.sizing.allocation import Needs, Pool, Share, allocate
 from dask_autoscaler.sizing.demand import ROUNDING, Demand, Span
@@ -141,17 +142,22 @@ def make_forecast(inputs: SizingInputs, now: float) -> Forecast:
 
 
 def _shares(inputs: SizingInputs) -> list[Share]:
-    """One for each stage. Most stages need the same resources, so each distinct need is worked out once."""
-    needs = [tuple(stage.resources.items()) for stage in inputs.load.stages]
-    shares = {each: _share(inputs, dict(each)) for each in set(needs)}
-    return [_given_need(shares[each], stage, inputs) for each, stage in zip(needs, inputs.load.stages, strict=True)]
+    """One for each stage. Most stages need the same resources and memory, so each such kind is worked out once."""
+    kinds = [(tuple(stage.resources.items()), stage.need) for stage in inputs.load.stages]
+    shares = {(resources, need): _share_given(need, inputs, dict(resources)) for resources, need in set(kinds)}
+    return [shares[kind] for kind in kinds]
 
 
-def _given_need(share: Share, stage: Stage, inputs: SizingInputs) -> Share:
-    """An isolated task takes a whole worker, and only one size of one group's pods is bought for it."""
-    if stage.need not in inputs.needs:
+def _share_given(need: Need | None, inputs: SizingInputs, resources: Needs) -> Share:
+    """An isolated task takes a whole worker, in one of the pools whose pods are large enough."""
+    share = _share(inputs, resources)
+    if need not in inputs.needs:
         return Share(0, expected_slots=1, joined_slots=0, servable=share.servable)
-    return share if stage.need is None else Share(inputs.pool.shape.processes, 0, 0, servable=True)
+    if need is None:
+        return share
+    pools = [inputs.pool, *(pool for pool in inputs.others if pool.pod_memory >= need.memory)]
+    workers = [worker for worker in inputs.workers if any(worker.address in pool.addresses for pool in pools)]
+    return allocate(pools, workers, resources, alone=True)[inputs.pool.name]._replace(servable=share.servable)
 
 
 def _share(inputs: SizingInputs, needs: Needs) -> Share:

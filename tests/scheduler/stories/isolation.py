@@ -1,7 +1,9 @@
 """The probe holds a dead worker's tasks, and then keeps the verdict on them."""
 
 import asyncio
+from types import SimpleNamespace
 
+import dask.array
 from distributed import KilledWorker
 
 from dask_autoscaler.model.calls import Interest
@@ -9,21 +11,24 @@ from dask_autoscaler.model.memory import Orders, Verdict
 from dask_autoscaler.scheduler.probe.reservations import WRAPPED_METHODS
 from tests.scheduler.stories.cluster import ERRORS, gated, main, story
 
-ORDINARY, LARGER, CEILING = 1, 2, 4
+ORDINARY, LARGER, CEILING = 10, 20, 40
 
 
-async def order(cluster, verdicts=None, ceiling=CEILING):
+async def order(cluster, verdicts=None, ceiling=CEILING, others=(), **more):
     """A worker's name gives the size of its pod."""
     workers = cluster.scheduler.workers.items()
     sizes = {address: LARGER if each.name == "larger" else ORDINARY for address, each in workers}
-    return await cluster.ours.snapshot(interests=[Interest(orders=Orders("g", ceiling, sizes, verdicts or {}))])
+    for group in others:
+        sizes = {address: size for address, size in sizes.items() if address not in group.workers}
+    orders = Orders("g", ceiling, sizes, verdicts or {}, ordinary=ORDINARY, **more)
+    return await cluster.ours.snapshot(interests=[Interest(orders=each) for each in (orders, *others)])
 
 
-async def die_running(cluster, threads, tasks):
+async def die_running(cluster, threads, tasks, **restrictions):
     """Returns the address of the worker that died. `starts` then begins anew."""
     doomed = await cluster.worker("doomed", threads)
     await order(cluster)
-    cluster.tasks += cluster.client.map(gated, range(tasks))
+    cluster.tasks += cluster.client.map(gated, range(tasks), **restrictions)
     await cluster.until(lambda: len(cluster.starts) == threads)
     await doomed.heartbeat()
     await cluster.kill(doomed)
@@ -115,8 +120,8 @@ async def submit_with_large_input(cluster, count):
 @story()
 async def tasks_whose_inputs_are_too_large_for_their_worker_wait_for_a_larger_pod(cluster):
     await too_large_for_ordinary(cluster, 10)
-    assert (await order(cluster)).isolation.large_inputs == {"gated": ("g", LARGER)}
-    assert {(stage.need, stage.ready) for stage in (await cluster.read()).stages} == {(("g", LARGER), 10)}
+    assert (await order(cluster)).isolation.large_inputs == {"gated": ("g", 15)}
+    assert {(stage.need, stage.ready) for stage in (await cluster.read()).stages} == {(("g", 15), 10)}
     await cluster.worker("larger", memory="20GB")
     await order(cluster)
     await cluster.finish()
@@ -129,7 +134,7 @@ async def large_inputs_wait_until_the_size_of_a_worker_that_has_just_joined_is_k
     await cluster.worker("ordinary", 1, memory="10GB")
     await submit_with_large_input(cluster, 10)
     await cluster.until(lambda: cluster.scheduler.unrunnable or any(task.done() for task in cluster.tasks))
-    assert (await order(cluster)).isolation.large_inputs == {"gated": ("g", LARGER)}
+    assert (await order(cluster)).isolation.large_inputs == {"gated": ("g", 15)}
     await cluster.worker("larger", memory="20GB")
     await order(cluster)
     await cluster.finish()
@@ -247,13 +252,128 @@ async def an_ordinary_task_that_comes_while_the_only_worker_is_taken_runs_afterw
     await ordinary
 
 
+async def die_again(cluster, verdict, threads=1):
+    """The next task to start kills a new worker too."""
+    doomed = await cluster.worker(f"doomed-{len(cluster.scheduler.get_events('all'))}", threads)
+    await order(cluster)
+    await cluster.until(lambda: cluster.starts)
+    await cluster.kill(doomed)
+    cluster.starts.clear()
+    await order(cluster, {doomed.address: verdict})
+
+
+@story()
+async def a_task_that_is_pinned_to_a_host_is_forgiven_no_death_that_it_died_alone(cluster):
+    dead = await die_running(cluster, threads=1, tasks=1, workers=["127.0.0.1"])
+    await order(cluster, {dead: Verdict(ORDINARY, ORDINARY)})
+    for _ in range(3):
+        await die_again(cluster, Verdict(ORDINARY, ORDINARY))
+    assert isinstance(await cluster.tasks[0].exception(), KilledWorker)
+    ERRORS.flush()
+
+
+@story()
+async def a_death_that_changes_nothing_for_a_task_counts_against_it(cluster):
+    dead = await die_running(cluster, threads=1, tasks=1)
+    await order(cluster, {dead: Verdict(ORDINARY, ORDINARY)})
+    await die_again(cluster, Verdict(ORDINARY, ORDINARY))
+    assert [task.suspicious for task in cluster.scheduler.tasks.values()] == [1]
+
+
+def rechunked(cluster):
+    with dask.config.set({"array.chunk-size": "64B"}):  # or the chunks would be merged before the shuffle
+        array = dask.array.ones((4, 4), chunks=(1, 4)).rechunk((4, 1), method="p2p")
+        return cluster.client.compute(array.sum(), optimize_graph=False)
+
+
+@story()
+async def no_remembered_need_holds_up_a_shuffles_barrier_or_outputs_or_a_pinned_task(cluster):
+    worker = await cluster.worker("ordinary")
+    total = rechunked(cluster)
+    await total
+    tasks = cluster.scheduler.tasks.values()
+    (barrier,) = (task for task in tasks if str(task.key).startswith("shuffle-barrier"))
+    kinds = [task.prefix.name for task in (barrier, *barrier.dependents)]
+    total.release()
+    await cluster.until(lambda: not tasks)
+
+    await order(cluster, remembered=dict.fromkeys([*kinds, "nap"], LARGER))
+    assert await rechunked(cluster) == 16
+    await cluster.client.submit(nap, 0, workers=[worker.address])
+
+
+@story()
+async def a_shuffle_goes_on_when_the_tasks_of_a_dead_worker_are_released_while_its_barrier_waits(cluster):
+    worker = await cluster.worker("ordinary")
+    await order(cluster)
+    isolation = next(part for part in probe_in(cluster)._parts if "isolate" in part.handlers)
+    # No test can time a death so that only the barrier is assigned, so the barrier is put into a hold by hand.
+    isolation._reservations._diverts = lambda task, _: str(task.key).startswith("shuffle-barrier")
+    total = rechunked(cluster)
+    await cluster.until(lambda: cluster.scheduler.unrunnable)
+    isolation._reservations._diverts = lambda *_: False
+    isolation._holds[worker.address] = SimpleNamespace(assigned=list(cluster.scheduler.unrunnable))
+    isolation._release(worker.address)
+    assert await total == 16
+
+
+@story()
+async def a_task_that_needs_resources_which_larger_pods_lack_runs_alone_where_they_are(cluster):
+    await order(cluster)
+    doomed = await cluster.worker("doomed", 1, GPU=2)
+    await order(cluster)
+    await cluster.submit([0], resources={"GPU": 2})
+    await cluster.kill(doomed)
+    await order(cluster, {doomed.address: Verdict(LARGER, LARGER)}, resources={"GPU": 1})
+    await cluster.worker("ordinary", GPU=2)
+    await order(cluster, resources={"GPU": 1})
+    await cluster.until(lambda: "ordinary" in cluster.starts)
+
+
+async def needs(cluster):
+    return {stage.need for stage in (await cluster.read()).stages}
+
+
+@story()
+async def a_stalled_need_passes_to_a_group_with_the_same_resources_and_never_back(cluster):
+    dead = await die_running(cluster, threads=1, tasks=2)
+    await order(cluster, {dead: Verdict(LARGER, LARGER)})
+    others = [Orders("gpu", CEILING, resources={"GPU": 1}), Orders("small", ORDINARY), Orders("steady", CEILING)]
+    await order(cluster, others=others)
+    await order(cluster, others=others, stalled=(LARGER,))
+    assert await needs(cluster) == {("steady", LARGER)}
+    await order(cluster, others=[Orders("steady", CEILING, stalled=(LARGER,))])
+    assert await needs(cluster) == {("steady", LARGER)}
+
+
+@story()
+async def stalled_tasks_that_only_have_to_run_alone_do_so_in_a_smaller_pod_and_get_more_if_they_die_there(cluster):
+    dead = await die_running(cluster, threads=2, tasks=2)
+    await order(cluster, {dead: Verdict(ORDINARY, ORDINARY)})
+    small = await cluster.worker("small")
+    others = [Orders("plain", workers={small.address: ORDINARY // 2})]
+    await order(cluster, others=others)
+    assert await cluster.settled() == {"small": 0}
+    await order(cluster, others=others, stalled=(ORDINARY,))
+    assert await cluster.settled() == {"small": 1}
+
+    await cluster.kill(small)
+    await order(cluster, others=[Orders("plain", verdicts={small.address: Verdict(ORDINARY // 2 + 1)})])
+    assert ("g", ORDINARY // 2 + 1) in await needs(cluster)
+    assert not any(task.suspicious for task in cluster.scheduler.tasks.values())
+
+
+def probe_in(cluster):
+    return next(each for name, each in cluster.scheduler.plugins.items() if name.startswith("dask-autoscaler"))
+
+
 async def strand_tasks(cluster):
     dead = await die_running(cluster, threads=1, tasks=3)
     await order(cluster, {dead: Verdict(LARGER, LARGER)})
     await cluster.worker("ordinary")
     await order(cluster)
     assert await cluster.settled() == {"ordinary": 0}
-    return next(each for name, each in cluster.scheduler.plugins.items() if name.startswith("dask-autoscaler"))
+    return probe_in(cluster)
 
 
 async def finish_as_dask_would(cluster):

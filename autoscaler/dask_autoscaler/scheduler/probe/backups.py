@@ -73,7 +73,7 @@ class Backups(Part):
         self._is_active, self._holders = True, backup_holders(self.scheduler)
         self._active.callback(self._forget_everything)
         self._active.callback(asyncio.ensure_future(self._keep_reviewing()).cancel)
-        self._active.enter_context(noticing_scatters(self.scheduler, self._consider_scattered))
+        self._active.enter_context(noticing_scatters(self, self._consider_scattered))
 
     def _forget_everything(self) -> None:
         """Dask's memory manager then drops the backups, as it does any spare copy."""

@@ -39,7 +39,7 @@ class Clients(Part):
         self._topics: dict[str, _Topic] = {}
 
     def start(self) -> None:
-        self.on_stop.enter_context(wrapping(self.scheduler.handlers, "terminate", _terminate))
+        self.on_stop.enter_context(wrapping(self, "terminate", _terminate))
         self.on_stop.callback(self.scheduler.task_metadata.pop, STATUS_KEY, None)
 
     def tell(self, bulletins: Sequence[Mapping[str, Any]], withdrawn: Sequence[str]) -> bool:

@@ -13,6 +13,7 @@ from dask_autoscaler.scheduler.probe.copies import copy_results
 from dask_autoscaler.scheduler.probe.evacuation import Evacuation
 from dask_autoscaler.scheduler.probe.exposure import Exposure
 from dask_autoscaler.scheduler.probe.part import Part, wrapping
+from dask_autoscaler.scheduler.probe.shuffles import SHUFFLE_HANDLER
 from dask_autoscaler.scheduler.probe.spares import restore_memory_policies
 
 # The preStop hook reads this, to learn whether anyone else is draining its worker.
@@ -33,7 +34,7 @@ class Drains(Part):
 
     def start(self) -> None:
         for handler in self.scheduler.handlers.keys() & {"restart", "restart_workers"}:
-            self.on_stop.enter_context(wrapping(self.scheduler.handlers, handler, self._restart))
+            self.on_stop.enter_context(wrapping(self, handler, self._restart))
 
     def workers(self, draining: Sequence[str]) -> dict[str, Any]:
         """Unlike the standard `processing` handler, this costs no more when there are more tasks."""
@@ -49,6 +50,7 @@ class Drains(Part):
             "replicated": _replicated_results(self.scheduler, self._backups.original_holders),
             "exits": _exits(self.scheduler, self._exposure.saved),
             "restarting": self._restarts > 0,
+            "shuffles_avoid_cordons": hasattr(self.scheduler.handlers.get(SHUFFLE_HANDLER), "__wrapped__"),
         }
 
     async def copy(self, sources: Sequence[str], recipients: Sequence[str], silent: Sequence[str]) -> bool:

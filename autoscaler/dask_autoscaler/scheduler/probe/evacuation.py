@@ -46,7 +46,7 @@ class Evacuation(Part):
         self._barred_until: dict[str, float] = {}
 
     def start(self) -> None:
-        self.on_stop.enter_context(wrapping(self.scheduler.handlers, "register-worker", self._register))
+        self.on_stop.enter_context(wrapping(self, "register-worker", self._register))
         self.on_stop.callback(lambda: [job.cancel() for job in self._jobs.values()])
         self.on_stop.callback(self.scheduler.task_metadata.pop, EVACUATIONS_KEY, None)
 

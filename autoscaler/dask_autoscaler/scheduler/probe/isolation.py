@@ -16,6 +16,7 @@ from typing import Any
 import dask.config
 from distributed.scheduler import KilledWorker
 
+from dask_autoscaler.scheduler.probe.contract import ANY_SIZE
 from dask_autoscaler.scheduler.probe.deaths import LONGEST_NAME, departing_worker, input_bytes, possibly_running
 from dask_autoscaler.scheduler.probe.meter import Meter
 from dask_autoscaler.scheduler.probe.part import Part
@@ -27,7 +28,7 @@ from dask_autoscaler.scheduler.probe.reservations import (
     limit_of,
     reschedule,
 )
-from dask_autoscaler.scheduler.probe.tally import Need, Needs, kind_of, larger
+from dask_autoscaler.scheduler.probe.tally import Need, Needs, is_barrier, is_pinned, kind_of, larger
 
 MOST_KINDS = 100
 MOST_USES = 48
@@ -53,13 +54,17 @@ class _Kind:
 class _Hold:
     """The tasks of one worker that has gone."""
 
-    def __init__(self, worker: Any, alone: Any, until: float) -> None:
+    def __init__(self, worker: Any, alone: Any, needs: Needs, until: float) -> None:
         self.worker, self.until, self.assigned = worker, until, list(worker.processing)
         # A task that had the worker to itself shares it with others while it waits for tasks of its own.
         is_shared = alone is None or alone in worker.long_running
         others = [task for task in possibly_running(worker) if task is not alone] if is_shared else []
         self.suspects, self.was_alone = others or [alone], not others
         self.input_bytes = max(map(input_bytes, self.suspects), default=0)
+        # The group that provides pods for the task which ran alone here, if one did.
+        self.provider = need.group if self.was_alone and (need := needs.of(alone)) else None
+        # The only suspect would get no larger pod, whatever the verdict.
+        self.is_pinned = len(self.suspects) == 1 and is_pinned(self.suspects[0])
 
 
 class Isolation(Part):
@@ -70,11 +75,15 @@ class Isolation(Part):
     def __init__(self, scheduler: Any, meter: Meter, needs: Needs) -> None:
         super().__init__(scheduler)
         self._meter, self._needs = meter, needs
-        self._reservations = Reservations(scheduler, self._requirement_of, self._diverts_for_inputs)
+        self._reservations = Reservations(self, self._requirement_of, self._diverts_for_inputs)
         self._installed = ExitStack()
         self._clock = 0.0
         # By group: its latest orders, and when they lapse.
         self._orders: dict[str, tuple[Mapping[str, Any], float]] = {}
+        # By group, with or without a ceiling: the size of each worker's pod.
+        self._sizes: dict[str, Mapping[str, int]] = {}
+        # By group: the least memory that it has had to leave to another group. No such need is passed back to it.
+        self._gave_up_at: dict[str, float] = {}
         self._workers: dict[str, Any] = {}
         self._holds: dict[str, _Hold] = {}
         self._held: set[Any] = set()
@@ -97,11 +106,13 @@ class Isolation(Part):
         if missing := [name for name in WRAPPED_METHODS if not hasattr(self.scheduler, name)]:
             return {"unsupported": f"this version of Dask's scheduler has no {missing[0]}"}
         for group, own in orders.items():
+            self._note_sizes(group, own["workers"])
             if own["ceiling"]:
                 self._renew(group, own)
             for name, memory in own.get("remembered", {}).items():
                 if name not in self._kinds and len(self._kinds) < MOST_KINDS:
                     self._kinds[name] = _Kind()
+                    self._needs.remembered.add(name)
                     self._set_kind(name, Need(group, memory))
             for address, (task_memory, kind_memory) in own["verdicts"].items():
                 # A verdict of no memory is for a death of another cause, which Dask counts against the tasks as usual.
@@ -113,6 +124,7 @@ class Isolation(Part):
                     self._kinds[name].eased += 1
                     self._set_kind(name, Need(group, memory) if memory else None)
             if own["ceiling"]:
+                self._pass_on(group, own)
                 self._keep_within(group, own["ceiling"])
             else:
                 self._withdraw(group)
@@ -126,7 +138,8 @@ class Isolation(Part):
     def log_event(self, topic: Any, msg: Any) -> None:
         if self._orders and (address := departing_worker(topic, msg)) and self._workers[address].processing:
             worker = self._workers[address]
-            hold = self._holds[address] = _Hold(worker, self._reservations.alone.get(worker), self._clock + _HOLD_LASTS)
+            alone = self._reservations.alone.get(worker)
+            hold = self._holds[address] = _Hold(worker, alone, self._needs, self._clock + _HOLD_LASTS)
             self._held.update(hold.assigned)
 
     def remove_worker(self, scheduler: Any, worker: str, **kwargs: Any) -> None:
@@ -155,11 +168,10 @@ class Isolation(Part):
     def _diverts_for_inputs(self, task: Any, worker: Any) -> bool:
         """Dask fails a task whose inputs exceed its worker's limit without trying it, so no death would tell of it."""
         limit, inputs = limit_of(worker), input_bytes(task)
-        is_pinned = task.actor or (task.worker_restrictions and not task.loose_restrictions)
-        if inputs <= limit or is_pinned or not dask.config.get("distributed.worker.memory.terminate"):
+        if inputs <= limit or task.actor or not dask.config.get("distributed.worker.memory.terminate"):
             return False
         for group, (orders, _) in self._orders.items():
-            if size := orders["workers"].get(worker.address):
+            if (size := orders["workers"].get(worker.address)) and self._needs.can_move(task, group):
                 need, known = Need(group, math.ceil(size * inputs / limit)), self._needs.of_task.get(task.key)
                 if need.memory > orders["ceiling"]:
                     self._note_failure(task.key, need)
@@ -176,29 +188,45 @@ class Isolation(Part):
             self._installed.enter_context(self._reservations.installed())
             self._installed.callback(asyncio.ensure_future(self._keep_ticking()).cancel)
         self._orders[group] = orders, self._clock + _ORDERS_LAST
-        self._update_sizes()
+        self._needs.offers[group] = orders.get("resources")
 
-    def _update_sizes(self) -> None:
-        sizes = (orders["workers"].items() for orders, _ in self._orders.values())
-        self._reservations.sizes = {address: size for each in sizes for address, size in each}
+    def _note_sizes(self, group: str, sizes: Mapping[str, int]) -> None:
+        if self._sizes.get(group) != sizes:
+            self._sizes[group] = sizes
+            self._reservations.sizes = {address: each[address] for each in self._sizes.values() for address in each}
 
     def _judge(self, hold: _Hold, ceiling: Need, task_memory: int, kind_memory: int) -> None:
-        """For a death from lack of memory. It counts against the tasks only if trying again would just repeat it."""
-        group, kinds_before = ceiling.group, dict(self._needs.of_kind)
+        """For a death from lack of memory. It is forgiven only to tasks whose next try will differ from this one."""
+        if not ceiling.memory:  # the worker's own group has no larger pods
+            if hold.provider not in self._orders:
+                return
+            ceiling = Need(hold.provider, self._orders[hold.provider][0]["ceiling"])
+        needs, group, kinds_before = self._needs, ceiling.group, dict(self._needs.of_kind)
         remaining = {task for task in hold.suspects if self.scheduler.tasks.get(task.key) is task}
+        unchanged = set()
         for task in hold.suspects:
-            name = kind_of(task)
             if task in remaining:
                 self._victims.setdefault(task.key, []).append(hold.worker)
-                self._needs.of_task[task.key] = larger(self._needs.of_task.get(task.key), Need(group, task_memory))
-            if name in self._kinds or len(self._kinds) < MOST_KINDS:
-                # A subtask is forgotten when its parent's client dies, so only its kind can keep what it needs.
-                memory = kind_memory if task in remaining else min(task_memory, ceiling.memory)
-                self._kinds.setdefault(name, _Kind()).outliers.update([task.key] if task_memory > memory else [])
-                self._set_kind(name, larger(self._needs.of_kind.get(name), Need(group, memory)))
-        if remaining or self._needs.of_kind != kinds_before:
-            for task in hold.assigned:
+                known = needs.of_task.get(task.key)
+                needs.of_task[task.key] = larger(known, Need(group, task_memory))
+                if hold.is_pinned or task.actor or (known and known.memory >= task_memory):
+                    unchanged.add(task)
+            # A subtask is forgotten when its parent's client dies, so only its kind can keep what it needs.
+            memory = kind_memory if task in remaining else min(task_memory, ceiling.memory)
+            self._raise_kind(task, Need(group, memory), is_outlier=task_memory > memory)
+        if remaining or needs.of_kind != kinds_before:
+            for task in set(hold.assigned) - unchanged:
                 task.suspicious = max(task.suspicious - 1, 0)
+
+    def _raise_kind(self, task: Any, need: Need, is_outlier: bool) -> None:
+        name = kind_of(task)
+        if not need.memory or is_barrier(task) or (name not in self._kinds and len(self._kinds) >= MOST_KINDS):
+            return
+        self._kinds.setdefault(name, _Kind()).outliers.update([task.key] if is_outlier else [])
+        raised = larger(self._needs.of_kind.get(name), need)
+        if raised == need:
+            self._needs.remembered.discard(name)
+        self._set_kind(name, raised)
 
     def _release(self, address: str) -> None:
         if hold := self._holds.pop(address, None):
@@ -215,9 +243,39 @@ class Isolation(Part):
             return
         if need:  # take back the tasks that workers have been given and have not begun
             given = (each.processing.difference(possibly_running(each)) for each in scheduler.workers.values())
-            like = [task for tasks in given for task in tasks if kind_of(task) == name and not task.actor]
-            scheduler.transitions({task.key: "released" for task in like}, STIMULUS)
+            similar = [task for tasks in given for task in tasks if kind_of(task) == name]
+            scheduler.transitions({task.key: "released" for task in similar if self._requirement_of(task)}, STIMULUS)
         reschedule(scheduler, [task for task in (*scheduler.queued, *scheduler.unrunnable) if kind_of(task) == name])
+
+    def _pass_on(self, group: str, orders: Mapping[str, Any]) -> None:
+        """Finds other pods for the needs that the group cannot meet, or has been too slow to."""
+        stalled = orders.get("stalled", ())
+
+        def passed_on(need: Need) -> Need:
+            if need.group != group or (need.memory <= orders["ceiling"] and need.memory not in stalled):
+                return need
+            if need.memory <= orders.get("ordinary", 0):
+                return Need(group, ANY_SIZE)  # nothing has shown that such a task needs as much as an ordinary pod
+            if (heir := self._heir_to(need)) is None:
+                return need
+            self._gave_up_at[group] = min(need.memory, self._gave_up_at.get(group, math.inf))
+            return Need(heir, need.memory)
+
+        for name, need in list(self._needs.of_kind.items()):
+            if (new := passed_on(need)) != need:
+                self._set_kind(name, new)
+        changed = {key: new for key, need in self._needs.of_task.items() if (new := passed_on(need)) != need}
+        self._needs.of_task.update(changed)
+        reschedule(self.scheduler, filter(None, map(self.scheduler.tasks.get, changed)))
+
+    def _heir_to(self, need: Need) -> str | None:
+        """Another group with the same Dask resources, so that plain tasks never start a GPU pod."""
+        resources = set(self._needs.offers[need.group] or ())
+        for group, (orders, _) in sorted(self._orders.items()):
+            can_provide = need.memory <= orders["ceiling"] and need.memory < self._gave_up_at.get(group, math.inf)
+            if group != need.group and can_provide and set(self._needs.offers[group] or ()) == resources:
+                return group
+        return None
 
     def _keep_within(self, group: str, ceiling: int) -> None:
         """A task that is known to need more fails. Those that only followed it may yet fit.
@@ -251,7 +309,7 @@ class Isolation(Part):
     def _withdraw(self, group: str) -> None:
         if self._orders.pop(group, None) is None:
             return
-        self._update_sizes()
+        self._gave_up_at.pop(group, None)
         own_tasks = [key for key, need in self._needs.of_task.items() if need.group == group]
         for key in own_tasks:
             self._forget(key)
@@ -260,6 +318,8 @@ class Isolation(Part):
         reschedule(self.scheduler, filter(None, map(self.scheduler.tasks.get, own_tasks)))
         if not self._orders:
             self._holds, self._held, self._kinds, self._large_inputs = {}, set(), {}, {}
+            self._sizes.clear()
+            self._needs.remembered.clear()
             self._installed.close()
 
     def _withdraw_all(self) -> None:
@@ -292,8 +352,9 @@ class Isolation(Part):
 
     def _report(self) -> dict[str, Any]:
         """The fields of `model.memory.IsolationReport`."""
+        remembered = self._needs.remembered
         kinds = [
-            [name, *need, kind.revision, kind.eased, kind.idle_bytes, list(kind.uses)]
+            [name, *need, kind.revision, kind.eased, kind.idle_bytes, list(kind.uses), name in remembered]
             for name, kind in self._kinds.items()
             if (need := self._needs.of_kind.get(name))
         ]
@@ -313,6 +374,8 @@ class Isolation(Part):
             "suspects": len(hold.suspects),
             "input_bytes": hold.input_bytes,
             "was_retry": hold.was_alone and task.key in self._victims,
+            "was_isolated": hold.provider is not None,
+            "is_pinned": hold.is_pinned,
             "like_tasks_finished": task.prefix.duration_average >= 0,
             "other_outliers": len(kind.outliers - {task.key}) if kind else 0,
         }

@@ -32,7 +32,7 @@ class LoadCounter(Part):
         super().__init__(scheduler)
         self._tally, self.usage = Tally(), usage
         self.needs = self._tally.needs
-        self._gate = ShuffleGate(scheduler, self._tally, self._announce)
+        self._gate = ShuffleGate(self, self._tally, self._announce)
         # An event ends a long poll promptly, and a transition only after the poll's interval. Events are counted from
         # the clock, so that a reading of an earlier probe never passes for a current one.
         self._events = time.time_ns() // 1000
@@ -44,8 +44,8 @@ class LoadCounter(Part):
         self._is_counting, self._first_count = True, asyncio.ensure_future(self._count_or_fail())
         self.on_stop.callback(self._stop_counting)
         self.on_stop.enter_context(self._gate.installed())
-        self.on_stop.enter_context(noticing_scatters(self.scheduler, self._note_scattered))
-        self.on_stop.enter_context(wrapping(self.scheduler.handlers, "scatter", self._count_if_waiting))
+        self.on_stop.enter_context(noticing_scatters(self, self._note_scattered))
+        self.on_stop.enter_context(wrapping(self, "scatter", self._count_if_waiting))
 
     async def load(self, seen: Any, interval: float, timeout: float, verdict: Any) -> dict[str, Any] | None:
         """Waits until the load differs from the version `seen`. Mere progress is reported once in `interval`."""
@@ -191,7 +191,6 @@ class LoadCounter(Part):
             "may_need_stealing": may_need_stealing(scheduler),
             "submissions": self._submissions,
             "worker_changes": self._worker_changes,
-            "task_seconds": self._tally.task_seconds,  # the first release rejects a reply without this
             "waiting_scatters": self._waiting_scatters,
             "waiting_shuffle": self._gate.waiting,
             "requests": requests,

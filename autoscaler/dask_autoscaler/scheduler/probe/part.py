@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import inspect
 import logging
@@ -10,6 +11,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+EVENT_TOPIC = "dask-autoscaler"
 _RESTART_AFTER = 60.0
 
 
@@ -29,40 +31,81 @@ class Part:
 
     def fail(self, error: BaseException) -> None:
         """Stops the part for a while. A broken hook would otherwise log a traceback for every task."""
+        if self.failure:
+            return
         logging.getLogger("distributed.scheduler").error("A part of the dask-autoscaler probe failed", exc_info=error)
         self.failure, self._failed_at = repr(error), time.monotonic()
-        self.on_stop.close()
+        # Undoing the part may move tasks, which has to wait if Dask is in the middle of a transition.
+        asyncio.get_running_loop().call_soon(self._stop_after_failure)
 
     def restart_if_due(self) -> None:
         if self.failure and time.monotonic() > self._failed_at + _RESTART_AFTER:
             self.failure = ""
             self.start()
 
+    def _stop_after_failure(self) -> None:
+        event = {"action": "probe-failed", "part": type(self).__name__, "error": self.failure}
+        self.scheduler.log_event(EVENT_TOPIC, event)
+        self.on_stop.close()
+
 
 @contextmanager
-def wrapping(handlers: dict[str, Any], name: str, around: Callable[..., Awaitable[Any]]) -> Iterator[None]:
+def wrapping(part: Part, name: str, around: Callable[..., Awaitable[Any]]) -> Iterator[None]:
     """Has `around(proceed, arguments)` serve one of Dask's handlers, where `await proceed()` runs that handler.
 
-    Probes of several versions can wrap one handler, and leave in any order.
+    If `around` itself raises, the part fails, and the caller gets what Dask's handler alone would have given.
     """
 
-    @functools.wraps(handlers[name])
     async def wrapper(*comm: Any, **arguments: Any) -> Any:
+        dasks_call: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+
         async def proceed() -> Any:
-            reply = wrapper.__wrapped__(*comm, **arguments)  # looked up now, because `unwrap` may have changed it
-            return await reply if inspect.isawaitable(reply) else reply
+            try:
+                reply = vars(wrapper)["__wrapped__"](*comm, **arguments)
+                dasks_call.set_result(await reply if inspect.isawaitable(reply) else reply)
+            except Exception as error:
+                dasks_call.set_exception(error)
+            return dasks_call.result()
 
-        return await around(proceed, {**arguments, "comm": comm[0]} if comm else arguments)
+        try:
+            if not part.failure:
+                return await around(proceed, {**arguments, "comm": comm[0]} if comm else arguments)
+        except Exception as error:
+            if not dasks_call.done() or dasks_call.exception() is not error:
+                part.fail(error)
+        return dasks_call.result() if dasks_call.done() else await proceed()
 
-    handlers[name] = wrapper
-    try:
+    with _standing_in(wrapper, part.scheduler.handlers[name], part.scheduler.handlers, name):
         yield
-    finally:
-        unwrap(handlers, name, lambda each: each is wrapper)
 
 
 @contextmanager
-def noticing_scatters(scheduler: Any, notice: Callable[[Iterable[Any]], None]) -> Iterator[None]:
+def wrapping_method(part: Part, owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
+    """Has `around(proceed, *arguments)` stand in for a method of one object of Dask's. Its class is left alone.
+
+    If `around` raises, the part fails and Dask's method is called by itself, so that must be safe to call twice.
+    """
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        proceed = vars(wrapper)["__wrapped__"]
+        if part.failure:
+            return proceed(*args, **kwargs)
+        try:
+            return around(proceed, *args, **kwargs)
+        except Exception as error:
+            part.fail(error)
+        return proceed(*args, **kwargs)
+
+    try:
+        with _standing_in(wrapper, getattr(owner, name), vars(owner), name):
+            yield
+    finally:
+        if getattr(vars(owner).get(name), "__func__", None) is getattr(type(owner), name):
+            delattr(owner, name)
+
+
+@contextmanager
+def noticing_scatters(part: Part, notice: Callable[[Iterable[Any]], None]) -> Iterator[None]:
     """Calls `notice` with the keys of scattered data, which reaches memory with no transition, and so with no hook."""
 
     async def around(argument: str, proceed: Callable[[], Awaitable[Any]], arguments: dict[str, Any]) -> Any:
@@ -71,33 +114,24 @@ def noticing_scatters(scheduler: Any, notice: Callable[[Iterable[Any]], None]) -
         finally:
             notice(arguments.get(argument) or ())
 
-    through_scheduler = wrapping(scheduler.handlers, "scatter", functools.partial(around, "data"))
-    with through_scheduler, wrapping(scheduler.handlers, "update_data", functools.partial(around, "who_has")):
+    through_scheduler = wrapping(part, "scatter", functools.partial(around, "data"))
+    with through_scheduler, wrapping(part, "update_data", functools.partial(around, "who_has")):
         yield
 
 
 @contextmanager
-def wrapping_method(scheduler: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
-    """Has `around(proceed, *arguments)` stand in for a method of this one scheduler. Its class is left alone."""
-
-    @functools.wraps(getattr(scheduler, name))
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(wrapper.__wrapped__, *args, **kwargs)
-
-    setattr(scheduler, name, wrapper)
+def _standing_in(wrapper: Any, wrapped: Any, functions: dict[str, Any], name: str) -> Iterator[None]:
+    """Several wrappers of one function form a chain of `__wrapped__`, which they may leave in any order."""
+    functions[name] = functools.update_wrapper(wrapper, wrapped)
+    # Dask passes `comm` to a handler whose first parameter has that name. Before 3.10.9 and 3.11.1, Python follows
+    # `__wrapped__` through a decorated bound method to its plain function, and reports `self` as the first.
+    wrapper.__signature__ = inspect.signature(wrapped)
     try:
         yield
     finally:
-        unwrap(vars(scheduler), name, lambda each: each is wrapper)
-        if getattr(vars(scheduler)[name], "__func__", None) is getattr(type(scheduler), name):
-            delattr(scheduler, name)
-
-
-def unwrap(handlers: dict[str, Any], name: str, is_unwanted: Callable[[Any], bool]) -> None:
-    """Takes wrappers out of a handler's chain of `__wrapped__`, wherever in the chain they are."""
-    holder, key = handlers, name
-    while hasattr(wrapper := holder.get(key), "__wrapped__"):
-        if is_unwanted(wrapper):
-            holder[key] = vars(wrapper)["__wrapped__"]
-        else:
-            holder, key = vars(wrapper), "__wrapped__"
+        holder: Any = functions
+        key = name
+        while holder.get(key) is not wrapper and hasattr(holder.get(key), "__wrapped__"):
+            holder, key = vars(holder[key]), "__wrapped__"
+        if holder.get(key) is wrapper:
+            holder[key] = wrapper.__wrapped__

@@ -19,15 +19,15 @@ from dask_autoscaler.scheduler.probe.deaths import Deaths
 from dask_autoscaler.scheduler.probe.drains import Drains, forget_drains
 from dask_autoscaler.scheduler.probe.evacuation import Evacuation
 from dask_autoscaler.scheduler.probe.exposure import Exposure
-from dask_autoscaler.scheduler.probe.first_release import first_release_meter, forget_first_release, serve_first_release
 from dask_autoscaler.scheduler.probe.isolation import Isolation
 from dask_autoscaler.scheduler.probe.load import LoadCounter
 from dask_autoscaler.scheduler.probe.meter import Meter
-from dask_autoscaler.scheduler.probe.part import Part
+from dask_autoscaler.scheduler.probe.part import EVENT_TOPIC, Part
 from dask_autoscaler.scheduler.probe.stealing import Stealing
 
-EVENT_TOPIC = "dask-autoscaler"
 _LONGEST_SILENCE = 300.0
+# A version counts as in use for this long after a call. Its long polls last half as long.
+_IN_USE_FOR = 60.0
 _CHECK_INTERVAL = 0.2
 _HOOKS = (
     "transition",
@@ -45,13 +45,11 @@ def install(scheduler: Any, name: str) -> None:
     probes = _probes_in(scheduler)
     if scheduler.status != Status.running or (name in probes and probes[name].is_intact()):
         return
-    readings = (each.hand_over_meter() for each in probes.values())
-    inherited = next(readings, None) or first_release_meter(scheduler)
+    # Two versions that both have callers would otherwise replace each other at every call.
+    if any(name in each.replaced and getattr(each, "is_in_use", False) for each in probes.values()):
+        raise RuntimeError("another version of dask-autoscaler is using this scheduler: run one version everywhere")
+    inherited = next((each.hand_over_meter() for each in probes.values()), None)
     meter = Meter(scheduler, inherited, is_first=not scheduler.get_events(EVENT_TOPIC))
-    # A version that comes back after it was replaced is still in use. It runs beside its successor from then on,
-    # or the two would replace each other for ever.
-    is_back = any(name in each.replaced for each in probes.values())
-    outgoing = [each for each in probes.values() if each.name == name or not is_back]
 
     counter = LoadCounter(scheduler, meter)  # it comes first, since the later parts read what it has noted
     exposure = Exposure(scheduler)
@@ -60,7 +58,7 @@ def install(scheduler: Any, name: str) -> None:
     memory = [Deaths(scheduler, meter, exposure), Isolation(scheduler, meter, counter.needs)]
     probe = ProbePlugin(scheduler, name, [counter, Stealing(scheduler), *copying, *memory, Clients(scheduler)])
     probe.attach()
-    for each in outgoing:
+    for each in probes.values():
         probe.replaced |= {each.name, *each.replaced} - {name}
         each.stop(f"replaced by {name}")
 
@@ -70,7 +68,7 @@ def _probes_in(scheduler: Any) -> dict[str, ProbePlugin]:
 
 
 class ProbePlugin(SchedulerPlugin):
-    """Runs the parts. Other versions use `name`, `replaced`, `hand_over_meter` and `stop`, so those must not change."""
+    """Runs the parts. Other versions use `name`, `replaced`, `is_in_use`, `hand_over_meter` and `stop`: keep them."""
 
     def __init__(self, scheduler: Any, name: str, parts: list[Part]) -> None:
         self.name = name
@@ -96,7 +94,6 @@ class ProbePlugin(SchedulerPlugin):
             for part in self._parts:
                 on_stop.enter_context(part.on_stop)
                 part.start()
-            serve_first_release(self._scheduler, lambda: list(_probes_in(self._scheduler)))
             on_stop.callback(asyncio.ensure_future(self._stop_when_unwanted()).cancel)
             self._on_stop = on_stop.pop_all()
         self._add_entries()
@@ -112,11 +109,14 @@ class ProbePlugin(SchedulerPlugin):
         self._on_stop.close()
         if not _probes_in(scheduler):
             forget_drains(scheduler)
-            forget_first_release(scheduler)
         scheduler.log_event(EVENT_TOPIC, {"action": "remove-probe", "name": self.name, "reason": reason})
 
     def is_intact(self) -> bool:
         return all(dictionary.get(key) is value for dictionary, key, value in self._entries)
+
+    @property
+    def is_in_use(self) -> bool:
+        return time.monotonic() < self._called_at + _IN_USE_FOR
 
     def hand_over_meter(self) -> dict[str, Any]:
         return next(part for part in self._parts if isinstance(part, LoadCounter)).usage.hand_over()

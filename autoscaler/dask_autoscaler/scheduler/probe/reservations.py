@@ -16,8 +16,10 @@ from typing import Any, NamedTuple
 
 from distributed.collections import HeapSet
 
+from dask_autoscaler.scheduler.probe.contract import ANY_SIZE
 from dask_autoscaler.scheduler.probe.deaths import input_bytes
-from dask_autoscaler.scheduler.probe.part import wrapping_method
+from dask_autoscaler.scheduler.probe.part import Part, wrapping_method
+from dask_autoscaler.scheduler.probe.tally import is_barrier
 
 WRAPPED_METHODS = ("is_rootish", "decide_worker_non_rootish", "check_idle_saturated")
 STIMULUS = "dask-autoscaler-isolation"
@@ -42,14 +44,15 @@ class Reservations:
     """A reserved worker gets no ordinary task. Once those that it had have ended, it gets one task that runs alone."""
 
     def __init__(
-        self, scheduler: Any, requirement_of: Callable[[Any], Requirement | None], diverts: Callable[[Any, Any], bool]
+        self, part: Part, requirement_of: Callable[[Any], Requirement | None], diverts: Callable[[Any, Any], bool]
     ) -> None:
         """`diverts(task, worker)` is the last check before a task is given to a worker. If True, the task waits."""
         # By address: the memory of the pod of each worker that may be reserved.
         self.sizes: Mapping[str, int] = {}
         # The task that each worker has to itself.
         self.alone: dict[Any, Any] = {}
-        self._scheduler, self._requirement_of, self._diverts = scheduler, requirement_of, diverts
+        self._part, self._scheduler = part, part.scheduler
+        self._requirement_of, self._diverts = requirement_of, diverts
         self._reserved: set[Any] = set()
         self._newcomers: dict[Any, float] = {}
         # The lowest memory limit that any worker has had.
@@ -70,7 +73,7 @@ class Reservations:
         with ExitStack() as wrappers:
             stand_ins: tuple[Callable[..., Any], ...] = (self._is_rootish, self._decide_worker, self._check_idle)
             for name, around in zip(WRAPPED_METHODS, stand_ins):
-                wrappers.enter_context(wrapping_method(self._scheduler, name, around))
+                wrappers.enter_context(wrapping_method(self._part, self._scheduler, name, around))
             yield
         waiting, self._queue_keys, self._queues, self.alone = self._queue_keys, {}, {}, {}
         self._reserve(set())
@@ -139,11 +142,10 @@ class Reservations:
         valid = None if task.loose_restrictions else self._scheduler.valid_workers(task)
         if requirement.memory == math.inf:
             return lambda worker: False
-        if valid is not None and (task.worker_restrictions or task.host_restrictions):
-            return lambda worker: worker in valid  # no larger pod could take it
-        spares_scattered_data = requirement.is_suspect and not is_overdue
+        is_pinned = valid is not None and (task.worker_restrictions or task.host_restrictions)
+        spares_scattered_data = requirement.is_suspect and not (is_overdue or is_pinned)
         return lambda worker: (
-            self._size_of(worker) >= requirement.memory
+            max(self._size_of(worker), ANY_SIZE) >= requirement.memory
             and (valid is None or worker in valid)
             and not (spares_scattered_data and _holds_scattered_data(worker))
         )
@@ -225,7 +227,9 @@ def reschedule(scheduler: Any, tasks: Iterable[Any]) -> None:
 
     def next_slice() -> None:
         unplaced = (task for task in remaining[-_RESCHEDULED_AT_ONCE:] if task.state in ("queued", "no-worker"))
-        scheduler.transitions({task.key: "released" for task in unplaced}, STIMULUS)
+        # Dask takes the release of a shuffle's barrier for the end of that shuffle.
+        states = {task.key: "processing" if is_barrier(task) else "released" for task in unplaced}
+        scheduler.transitions(states, STIMULUS)
         del remaining[-_RESCHEDULED_AT_ONCE:]
         if remaining:
             asyncio.get_running_loop().call_later(0.001, next_slice)

@@ -1,4 +1,4 @@
-"""Holds the start of a P2P shuffle until the pods that are on their way have joined."""
+"""Chooses a P2P shuffle's workers: it waits for the pods that are on their way, and leaves out cordoned ones."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from dask_autoscaler.scheduler.probe.part import wrapping
-from dask_autoscaler.scheduler.probe.tally import Tally
+from dask_autoscaler.scheduler.probe.part import Part, wrapping
+from dask_autoscaler.scheduler.probe.tally import BARRIER, Tally
 
 SHUFFLE_HANDLER = "shuffle_get_or_create"
 # A shuffle waits this long for the autoscaler's verdict, and a verdict lasts this long unless it is repeated.
@@ -21,10 +21,10 @@ _VERDICT_LIFETIME = 3.0
 class ShuffleGate:
     """Dask assigns a shuffle's output to the workers that are there when its first transfer calls `SHUFFLE_HANDLER`."""
 
-    def __init__(self, scheduler: Any, tally: Tally, on_change: Callable[[], None]) -> None:
+    def __init__(self, part: Part, tally: Tally, on_change: Callable[[], None]) -> None:
         # The number of the current hold, or 0. A verdict names it, so a late verdict cannot apply to the next hold.
         self.waiting = 0
-        self._scheduler, self._tally, self._on_change = scheduler, tally, on_change
+        self._part, self._scheduler, self._tally, self._on_change = part, part.scheduler, tally, on_change
         self._hold: asyncio.Future[None] | None = None
         self._holds = 0
         self._verdict: tuple[int, float] | None = None
@@ -38,8 +38,8 @@ class ShuffleGate:
     @contextmanager
     def installed(self) -> Iterator[None]:
         """Leaving this releases a held shuffle."""
-        handlers = self._scheduler.handlers
-        with wrapping(handlers, SHUFFLE_HANDLER, self._get_or_create) if SHUFFLE_HANDLER in handlers else nullcontext():
+        has_shuffles = SHUFFLE_HANDLER in self._scheduler.handlers
+        with wrapping(self._part, SHUFFLE_HANDLER, self._get_or_create) if has_shuffles else nullcontext():
             yield
         self._verdict = None
 
@@ -53,10 +53,31 @@ class ShuffleGate:
 
     async def _get_or_create(self, proceed: Callable[[], Awaitable[Any]], arguments: dict[str, Any]) -> Any:
         spec = getattr(arguments.get("spec"), "data", arguments.get("spec"))  # until 2024, sent in place of the ID
-        has_begun = arguments.get("shuffle_id", getattr(spec, "id", None)) in self.active
-        if not has_begun and self._verdict and time.time() < self._listened_until:
+        shuffle_id = arguments.get("shuffle_id", getattr(spec, "id", None))
+        if shuffle_id in self.active:
+            return await proceed()
+        if self._verdict and time.time() < self._listened_until:
             await self._wait(arguments.get("key"), arguments.get("worker"))
-        return await proceed()
+        with self._without_cordoned_workers(f"{BARRIER}-{shuffle_id}"):
+            return await proceed()
+
+    @contextmanager
+    def _without_cordoned_workers(self, barrier_key: str) -> Iterator[None]:
+        """Dask would pin outputs to a cordoned worker too, where they wait until it has finished its tasks and gone.
+
+        It chooses among the workers to which the barrier task is restricted. Its handler never yields, so nothing else
+        sees that restriction.
+        """
+        barrier, workers = self._scheduler.tasks.get(barrier_key), self._scheduler.workers
+        uncordoned = {address for address, worker in workers.items() if worker.status.name != "closing_gracefully"}
+        if barrier is None or barrier.worker_restrictions or len(uncordoned) == len(workers):
+            yield
+            return
+        unrestricted, barrier.worker_restrictions = barrier.worker_restrictions, uncordoned
+        try:
+            yield
+        finally:
+            barrier.worker_restrictions = unrestricted
 
     async def _wait(self, key: Any, address: Any) -> None:
         cohort, worker = self._tally.cohort_of(key), self._scheduler.workers.get(address)

@@ -6,9 +6,13 @@ import itertools
 import math
 import statistics
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from dask_autoscaler.scheduler.probe.contract import ANY_SIZE
+
+# How the key of a P2P shuffle's barrier task begins.
+BARRIER = "shuffle-barrier"
 _UNFINISHED = ("waiting", "queued", "no-worker", "processing")
 # Further task groups are counted together, so that a reading stays small and quick.
 MOST_COHORTS = 400
@@ -32,15 +36,42 @@ class Need(NamedTuple):
 
 
 class Needs:
-    """By task key, and by kind. A task gets the larger of its own need and its kind's."""
+    """By task key, and by kind. A task gets the larger of its own need and its kind's, as far as a pod can meet it."""
 
     def __init__(self) -> None:
         self.of_task: dict[Any, Need] = {}
         self.of_kind: dict[str, Need] = {}
+        # The kinds whose need is only remembered from an earlier run.
+        self.remembered: set[str] = set()
+        # By group, where that is known: the Dask resources that each of its workers offers.
+        self.offers: dict[str, Mapping[str, float] | None] = {}
 
     def of(self, task: Any) -> Need | None:
         of_kind = self.of_kind.get(kind_of(task)) if self.of_kind else None
-        return larger(of_kind, own) if (own := self.of_task.get(task.key)) else of_kind
+        own = self.of_task.get(task.key)
+        need = larger(of_kind, own) if own else of_kind
+        if need is None or is_barrier(task):
+            return None
+        if self.can_move(task, need.group):
+            return need
+        return None if own is None and kind_of(task) in self.remembered else Need(need.group, ANY_SIZE)
+
+    def can_move(self, task: Any, group: str) -> bool:
+        """Whether the task could run in a new pod of this group."""
+        offered, wanted = self.offers.get(group), {} if task.loose_restrictions else task.resource_restrictions or {}
+        lacks_resources = offered is not None and any(offered.get(name, 0) < wanted[name] for name in wanted)
+        return not (is_pinned(task) or lacks_resources)
+
+
+def is_barrier(task: Any) -> bool:
+    return isinstance(task.key, str) and task.key.startswith(BARRIER)
+
+
+def is_pinned(task: Any) -> bool:
+    """A shuffle decides where its outputs run, though Dask restricts each only after its first try."""
+    if (task.worker_restrictions or task.host_restrictions) and not task.loose_restrictions:
+        return True
+    return any(str(parent.name).startswith(BARRIER) for parent in itertools.islice(task.group.dependencies, 200))
 
 
 def larger(known: Need | None, new: Need) -> Need:
@@ -85,7 +116,6 @@ class Tally:
     """Call `note` after each transition. Noting a task twice does no harm."""
 
     def __init__(self) -> None:
-        self.task_seconds = 0.0
         # A task whose need has changed is counted under the new one once it has been released.
         self.needs = Needs()
         self.clear()
@@ -159,7 +189,6 @@ class Tally:
         cohort.counts[state] -= 1
         if seconds is not None and now - seconds > cohort.held_until:
             cohort.add_duration(seconds)
-            self.task_seconds += seconds
             if cohort.group in cohort.group.dependencies:
                 self._chain_seconds[cohort.name] = cohort.seconds
         if cohort.counts[state] or any(cohort.counts.values()):
@@ -228,7 +257,7 @@ def _describe(
     stranded = counts["no-worker"] if pinned else 0
     parents = [None] if name is None else [each.name for each in itertools.islice(cohort.group.dependencies, 200)]
     # A shuffle's output is tied to its workers from the first transfer on, though Dask restricts the tasks only later.
-    pinned = pinned or (shuffling and any(str(parent).startswith("shuffle-barrier") for parent in parents))
+    pinned = pinned or (shuffling and any(str(parent).startswith(BARRIER) for parent in parents))
     after = (
         index
         for parent in parents

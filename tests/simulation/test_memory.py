@@ -1,0 +1,38 @@
+"""Stories of tasks that run out of memory, beside fallback groups, quotas and what earlier runs remember."""
+
+import pytest
+
+from dask_autoscaler.model.memory import MemoryPolicy
+from dask_autoscaler.model.policy import SizingPolicy
+from dask_autoscaler.simulation.kubernetes import SimPodSpec
+from harness.simulation.isolation import HungryTask
+from tests.simulation.stories import autoscaled, cluster, seconds_to_finish, seconds_until, workers
+
+GB = 10**9
+PODS = SimPodSpec(startup=5, threads=4, memory=GB)
+TIMEOUT = 20
+
+
+def submit_hungry(world, number, gigabytes):
+    tasks = [HungryTask("hungry", 3, appetite=int(gigabytes * GB)) for _ in range(number)]
+    world.dask.submit(tasks)
+    return tasks
+
+
+@pytest.mark.parametrize("fallback_max_memory", [0, 4 * GB])
+def test_tasks_that_must_run_alone_fall_back_to_another_group(fallback_max_memory):
+    world = cluster()
+    fallback = autoscaled(world, "fallback", 0, 0, PODS)
+    spot = autoscaled(world, "spot", 0, 2, PODS, priority=10, provision_timeout=TIMEOUT)
+    fallback.fleet.memory, spot.fleet.memory = MemoryPolicy(fallback_max_memory), MemoryPolicy(4 * GB)
+    tasks = submit_hungry(world, 20, 0.4)
+    assert seconds_until(world, lambda: world.dask.needs.of_kind) < 30
+    world.timeline.run(5)
+
+    fallback.autoscale(SizingPolicy(0, 2))
+    spot.fleet.nodes.provide(0)
+    for pod in list(spot.fleet.pods):
+        world.kubernetes.preempt(pod, notice=0)
+    assert seconds_until(world, lambda: workers(fallback) == [2]) < TIMEOUT + 20
+    assert seconds_to_finish(world) < 60
+    assert "erred" not in {task.state for task in tasks}
