@@ -182,4 +182,5 @@ class FaultyWorkerGroup(SimWorkerGroup):
 
     def _as_quota_user(self) -> QuotaUser:
         cost = {(QUOTA, name): amount for name, amount in quota_cost(self.fleet.spec).items()}
-        return QuotaUser(self.name, cost, len(self.fleet.pods), self._appetite or Appetite())
+        charged = sum(not pod.deployment.memory for pod in self.fleet.pods)
+        return QuotaUser(self.name, cost, charged, self._appetite or Appetite())

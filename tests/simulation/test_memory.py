@@ -6,7 +6,7 @@ from dask_autoscaler.model.memory import MemoryPolicy
 from dask_autoscaler.model.policy import SizingPolicy
 from dask_autoscaler.simulation.kubernetes import SimPodSpec
 from harness.simulation.isolation import HungryTask
-from tests.simulation.stories import autoscaled, cluster, seconds_to_finish, seconds_until, workers
+from tests.simulation.stories import autoscaled, cluster, keep_submitting, seconds_to_finish, seconds_until, workers
 
 GB = 10**9
 PODS = SimPodSpec(startup=5, threads=4, memory=GB)
@@ -36,3 +36,25 @@ def test_tasks_that_must_run_alone_fall_back_to_another_group(fallback_max_memor
     assert seconds_until(world, lambda: workers(fallback) == [2]) < TIMEOUT + 20
     assert seconds_to_finish(world) < 60
     assert "erred" not in {task.state for task in tasks}
+
+
+@pytest.mark.parametrize("has_rival", [False, True])
+@pytest.mark.parametrize("seconds", [5, 100])
+def test_a_busy_pod_makes_way_for_a_larger_one_under_a_quota(has_rival, seconds):
+    """With long tasks, making way takes longer than the `pendingTimeout`."""
+    world = cluster()
+    world.namespace.set_quota({"pods": 6 if has_rival else 3})
+    group = autoscaled(world, "default", 3, 10, PODS)
+    group.fleet.memory = MemoryPolicy(4 * GB, pending_timeout=45)
+    keep_submitting(world, 30, seconds)
+    if has_rival:
+        rival = cluster(beside=world)
+        autoscaled(rival, "rival", 0, 10, PODS)
+        keep_submitting(rival, 30, 10)
+    world.timeline.run(20)
+    assert seconds_until(world, lambda: workers(group) == [3]) < 200
+
+    (task,) = submit_hungry(world, 1, 1.5)
+    assert seconds_until(world, lambda: task not in world.dask.unfinished, most=5000) < 5000
+    assert task.state != "erred"
+    assert seconds_until(world, lambda: [each.memory for each in world.dask.workers.values()] == [GB] * 3) < 500

@@ -13,8 +13,9 @@ from dask_autoscaler.memory.larger_pods import can_begin, needs_by_size, pods_fo
 from dask_autoscaler.model.load import Load
 from dask_autoscaler.model.memory import ANY_SIZE, Need
 from dask_autoscaler.model.policy import SizingPolicy
-from dask_autoscaler.model.problems import GATED
+from dask_autoscaler.model.problems import GATED, QUOTA_EXCEEDED
 from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_autoscaler.retirement.causes.rebalance import REBALANCE
 from dask_autoscaler.sizing.history import Peaks
 from dask_autoscaler.sizing.inputs import SizingInputs
 from dask_autoscaler.sizing.startup import LONGEST_STARTUP
@@ -60,6 +61,8 @@ class Provision(Struct, frozen=True):
     spare: Sequence[WorkerPod] = ()
     # How much of the autoscaler's `maximum` is not available for ordinary pods.
     places_taken: int = 0
+    # As in `SizingInputs`.
+    refused_larger_pod: float = 0
     # The isolated tasks that ordinary pods can run.
     ordinary_needs: frozenset[Need] = frozenset()
     # The bytes of results in each larger pod that should leave, and has any.
@@ -74,12 +77,15 @@ class Provision(Struct, frozen=True):
         policy, pool = inputs.policy, inputs.pool
         taken = 0 if policy.recommends_only else self.places_taken
         can_relieve = any(size <= pool.shape.memory_for_results for size in self.results_to_take)
+        refused = 0 if policy.recommends_only else self.refused_larger_pod
+        minimum = min(policy.minimum - math.ceil(refused), policy.maximum - taken)
         return replace(
             inputs,
-            policy=replace(policy, minimum=min(policy.minimum, max(policy.maximum - taken, 0))),
+            policy=replace(policy, minimum=max(minimum, 0)),
             pool=replace(pool, needs_recipient=pool.needs_recipient or can_relieve),
             needs=frozenset({None, *self.ordinary_needs}),
             larger_pods=taken,
+            refused_larger_pod=refused,
         )
 
 
@@ -127,6 +133,7 @@ def provide(
     free_places += now >= deadlock_at
     first_of_each = sorted(missing.elements(), key=lambda size: (existing[size] > 0, -size))
     to_add = first_of_each[: max(free_places, 0)]
+    refused = [pod for pod in _refused_by_quota(usable) if needed.get(pod.memory)]
     stalls = dict(_stalls(state.stalls, load, inputs, now))
     patience = (policy.provision_timeout if sizing else 0) or inputs.policy.pending_timeout
     hint_patience = min(max(_HINT_STARTUPS * inputs.startup, _LEAST_HINT_WAIT), patience)
@@ -135,6 +142,7 @@ def provide(
         to_add=to_add,
         spare=spare,
         places_taken=max(wanted.total(), len(present) + len(to_add), _taken_until_drained(inputs, policy.maximum)),
+        refused_larger_pod=max((pod.memory / sizes[0] for pod in refused), default=0),
         ordinary_needs=ordinary_needs,
         results_to_take=[pod.held_bytes for pod in present if pod.holds_results and pod not in usable],
         stalled=tuple(memory for memory, each in stalls.items() if now >= each.since + patience),
@@ -147,8 +155,17 @@ def provide(
     if not wanted and policy.maximum == 1 and any(pod.holds_results for pod in present):
         # The only pod can hand its results only to a second one, so it takes no place itself.
         provision = replace(provision, places_taken=len(present) - 1)
-    awaited = dict(_awaited(state.awaited, usable, inputs.policy.pending_timeout, now))
+    # A pod for which another is making way is on its way, however long the other's tasks take.
+    is_making_way = not inputs.drain_is_blocked and any(pod.cause is REBALANCE for pod in inputs.pods)
+    requested = [pod for pod in usable if not (is_making_way and pod in refused)]
+    awaited = dict(_awaited(state.awaited, requested, inputs.policy.pending_timeout, now))
     return ProvisionState(peaks, awaited, blocked_since, stalls), provision
+
+
+def _refused_by_quota(pods: Sequence[WorkerPod]) -> list[WorkerPod]:
+    """Only a size of which no pod exists counts: ordinary pods make way for the first, and for no more."""
+    largest = max((pod.memory for pod in pods if pod.objects), default=0)
+    return [pod for pod in pods if pod.memory > largest and pod.problem and pod.problem.reason == QUOTA_EXCEEDED]
 
 
 def _needs_of_other_groups(load: Load, inputs: MemoryInputs) -> Iterator[Need]:

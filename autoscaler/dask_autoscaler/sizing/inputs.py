@@ -39,6 +39,8 @@ class SizingInputs(Struct, frozen=True):
     needs: frozenset[Need | None] = frozenset([None])
     # How much of the maximum is taken by the group's larger pods, which are not among `pods`.
     larger_pods: int = 0
+    # If a quota refuses a larger pod that tasks wait for: how many times an ordinary pod's memory it has. Otherwise 0.
+    refused_larger_pod: float = 0
 
     @property
     def load(self) -> Load:

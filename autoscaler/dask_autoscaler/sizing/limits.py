@@ -44,7 +44,8 @@ def find_limits(inputs: SizingInputs, forecast: Forecast, claims: Claims) -> tup
     ]
     wanted = min(claims.largest.pods, inputs.policy.maximum, *(each.pods + each.spare for each in limits))
     appetite = _appetite(inputs, forecast, int(wanted))
-    return [*_for_quota_share(inputs, appetite), *limits, *_for_quota_refusals(inputs)], appetite
+    by_quota = [*_for_quota_share(inputs, appetite), *_for_refused_larger_pod(inputs)]
+    return [*by_quota, *limits, *_for_quota_refusals(inputs)], appetite
 
 
 def _for_shortage(inputs: SizingInputs, forecast: Forecast) -> Iterator[Limit]:
@@ -65,6 +66,21 @@ def _for_larger_pods(inputs: SizingInputs) -> Iterator[Limit]:
         maximum = inputs.policy.maximum
         why = Problem("TooManyReplicas", f"the maximum is {maximum}, which includes {count(taken, 'larger pod')}")
         yield Limit(max(maximum - taken, 0), why, drains_after=0)
+
+
+def _for_refused_larger_pod(inputs: SizingInputs) -> Iterator[Limit]:
+    """Ordinary pods leave it enough of each quota, unless it would not fit even if all of them went."""
+    if not (inputs.refused_larger_pod and (quotas := inputs.quotas)):
+        return
+
+    def pods_beside_it(key: tuple[str, str]) -> int:
+        its_share = inputs.refused_larger_pod if key[1].endswith("memory") else 1
+        return math.floor(quotas.free[key] / quotas.own.cost[key] + quotas.own.charged - its_share + ROUNDING)
+
+    tightest = min(quotas.own.cost.keys() & quotas.free.keys(), key=pods_beside_it, default=None)
+    if tightest and (allowed := pods_beside_it(tightest)) >= 0:
+        why = f"ResourceQuota {tightest[0]} allows only {allowed} beside the larger pod that tasks wait for"
+        yield Limit(allowed, Problem(QUOTA_EXCEEDED, why), drains_after=_SETTLING_SECONDS)
 
 
 def _for_quota_refusals(inputs: SizingInputs) -> Iterator[Limit]:
@@ -92,6 +108,8 @@ def _appetite(inputs: SizingInputs, forecast: Forecast, wanted: int) -> Appetite
         # One pod is worth having to try for a node, but not before the group that stands in has one that works.
         may_try = forecast.fallback is None or forecast.fallback.joined > 0
         created, needed = min(created, int(supply.obtainable)), min(needed, int(supply.obtainable) + may_try)
+    if inputs.refused_larger_pod:  # or the quota that its own pods give up would go to another group
+        needed = max(needed, created + math.ceil(inputs.refused_larger_pod))
     # A group ahead that could grow is counted a little larger than it is, so that it takes this one's pods a few at a
     # time. If it took them all at once and then got no nodes, the cluster would be left with no workers.
     pods_ahead = sum(
