@@ -12,6 +12,8 @@ from dask_autoscaler.model.text import format_duration, plain
 from dask_autoscaler.model.units import parse_duration
 
 LONGEST_REQUEST = 3600.0
+# The probe dates each request by the scheduler's clock, which may have been set back a little since.
+_CLOCK_STEP = 1.0
 _EXAMPLE = '{"pods": 10, "for": "10m"}'
 
 
@@ -29,6 +31,8 @@ def read_requests(text: str, scheduler_time: float, now: float) -> tuple[tuple[C
         for request in msgspec.json.decode(text, type=list[_Request]):
             if (seconds := parse_duration(request.duration)) > LONGEST_REQUEST:
                 raise ValueError(f"{request.duration!r} is longer than {format_duration(LONGEST_REQUEST)}")
+            if request.since > scheduler_time + _CLOCK_STEP:
+                raise ValueError("its `since` is in the future")
             if (left := seconds - max(scheduler_time - request.since, 0)) > 0:
                 unexpired.append(CapacityRequest(request.pods, math.ceil(now + left), request.group))
     except (msgspec.DecodeError, RecursionError, ValueError) as error:

@@ -210,12 +210,17 @@ class LoadCounter(Part):
         value = self.scheduler.task_metadata.get(REQUEST_KEY)
         requests = [] if value is None else list(value[:20]) if isinstance(value, (list, tuple)) else [value]
         for request in requests:
-            if isinstance(request, dict):
-                request.setdefault("since", time.time())
+            if isinstance(request, dict) and not _is_past(request.get("since")):
+                request["since"] = time.time()
         try:
             return json.dumps(requests, default=repr)[:4000]
         except (TypeError, ValueError, RecursionError):
             return "?"
+
+
+def _is_past(moment: Any) -> bool:
+    """A client may write anything. A request that is dated ahead would last until then, and NaN is no time at all."""
+    return isinstance(moment, (int, float)) and not isinstance(moment, bool) and 0 <= moment <= time.time()
 
 
 def _unmet_restrictions(scheduler: Any) -> list[str]:
