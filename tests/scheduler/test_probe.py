@@ -173,6 +173,8 @@ async def test_countless_task_groups_make_a_bounded_reply(scheduler, read, clien
     await submitted(scheduler, len(tasks))
     stages = (await read()).stages
     assert (len(stages), sum(stage.ready for stage in stages)) == (MOST_COHORTS + 1, 1500)
+    # The groups that are counted together do not pass for the first of them.
+    assert [stage.ready for stage in stages if not stage.function] == [1500 - MOST_COHORTS]
 
 
 async def test_tasks_for_a_worker_that_is_not_there_are_stranded(scheduler, read, client):

@@ -13,8 +13,10 @@ from dask_autoscaler.model.load import Load, Stage
 from dask_autoscaler.model.resize import Resize
 from dask_autoscaler.model.shape import Shape
 from dask_autoscaler.model.work import Batch
-from dask_autoscaler.usage.history import History, fitted_sums, having_learnt
-from dask_autoscaler.usage.record import Period, Setup, Use
+from dask_autoscaler.scheduler.probe.tally import short_hash
+from dask_autoscaler.usage.ageing import aged
+from dask_autoscaler.usage.history import History, experience_of, fitted_sums, having_learnt
+from dask_autoscaler.usage.record import Period, Record, Setup, Use
 from dask_autoscaler.usage.sums import sums_of
 from dask_operator.report.page import as_html
 from dask_operator.report.spreadsheet import as_csv
@@ -147,6 +149,26 @@ def test_a_remembered_duration_holds_until_it_is_measured_or_overrun():
     experience = Experience(durations=(Duration(function=7, mean=2, longest=3),))
     stages = (Stage(function=7), Stage(function=8), Stage(function=7, seconds=9), Stage(function=7, elapsed=8))
     assert [stage.seconds for stage in experience.informing(Load(stages)).stages] == [2, None, 9, None]
+
+
+def test_no_function_gets_the_remembered_duration_of_another():
+    ran = tuple(Batch(1, START, START, 1, 60, 60, 1, function=short_hash(f"slow_{n}")) for n in range(150))
+    experience = experience_of(stored(Record(until=START, batches=ran)).read(START))
+    names = ["slow_7", *(f"quick_{n}" for n in range(2000))]
+    stages = experience.informing(Load(tuple(Stage(function=short_hash(name)) for name in names))).stages
+    assert [name for name, stage in zip(names, stages, strict=True) if stage.seconds] == ["slow_7"]
+
+
+def test_batches_that_were_merged_to_shrink_a_record_mix_no_durations():
+    seconds = {short_hash("slow"): 60, short_hash("quick"): 1}
+    batches = tuple(
+        Batch(n, START + n, START + n + 1, 1, each, each, 1, function=function)
+        for n in range(1000)
+        for function, each in seconds.items()
+    )
+    record = aged(Record(until=START + 1000, batches=batches))
+    assert len(record.batches) < len(batches)
+    assert {each.function: each.mean for each in experience_of(record).durations} == seconds
 
 
 def test_a_remembered_shape_fills_in_only_what_the_spec_does_not_say():

@@ -9,6 +9,7 @@ from dask_autoscaler.model.load import Load, Stage
 from dask_autoscaler.model.objects import Model
 from dask_autoscaler.model.shape import Shape
 from dask_autoscaler.model.units import Amount, Count, Name, Time
+from dask_autoscaler.model.work import SEVERAL_FUNCTIONS
 
 MOST_DURATIONS, MOST_NEEDS = 150, 20
 # A running task overruns its remembered duration once it has taken twice the longest, and this many seconds more.
@@ -53,7 +54,7 @@ class Experience(Model, frozen=True, omit_defaults=True):
 
     def informing(self, load: Load) -> Load:
         """The load with a remembered duration for each stage that has not been timed, and has not overrun it."""
-        known = {each.function: each for each in self.durations}
+        known = {each.function: each for each in self.durations if each.function != SEVERAL_FUNCTIONS}
 
         def informed(stage: Stage) -> Stage:
             duration = known.get(stage.function) if stage.seconds is None else None

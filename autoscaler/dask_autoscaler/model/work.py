@@ -7,6 +7,8 @@ from msgspec import Meta, Struct
 
 _Count = Annotated[int, Meta(ge=0, le=10**12)]
 _Seconds = Annotated[float, Meta(ge=0, le=1e12)]
+# In place of a function's hash, where the tasks of several are counted together. No duration is remembered for it.
+SEVERAL_FUNCTIONS = 0
 
 
 class Batch(Struct, frozen=True, array_like=True):
@@ -24,8 +26,8 @@ class Batch(Struct, frozen=True, array_like=True):
     width: _Count
     # Dask's estimate of one task's duration at submission, or -1 if it had never timed such a task.
     expected: Annotated[float, Meta(ge=-1, le=1e12)] = -1
-    # Short hashes of the names of the tasks' prefix and task group.
-    function: _Count = 0
+    # Hashes of the names of the tasks' prefix and task group.
+    function: _Count = SEVERAL_FUNCTIONS
     group: _Count = 0
     # The batches that this one depended on. Numbers repeat after a restart, so each means the latest earlier match.
     after: Annotated[tuple[_Count, ...], Meta(max_length=8)] = ()

@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from dask_autoscaler.model.resize import Resize
-from dask_autoscaler.model.work import Batch
+from dask_autoscaler.model.work import SEVERAL_FUNCTIONS, Batch
 from dask_autoscaler.usage.record import Period, Record, total
 
 Row = TypeVar("Row")
@@ -111,8 +111,11 @@ def _merged_submissions(batches: Sequence[Batch]) -> Batch:
 
 
 def _summed(batches: Sequence[Batch]) -> Batch:
+    largest = max(batches, key=lambda each: each.seconds)
+    is_one_function = all(each.function == largest.function for each in batches)
     return replace(
-        max(batches, key=lambda each: each.seconds),
+        largest,
+        function=largest.function if is_one_function else SEVERAL_FUNCTIONS,
         since=min(each.since for each in batches),
         until=max(each.until for each in batches),
         tasks=min(sum(each.tasks for each in batches), 10**12),

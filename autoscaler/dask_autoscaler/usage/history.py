@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from dask_autoscaler.model.experience import MOST_DURATIONS, Duration, Experience
 from dask_autoscaler.model.objects import Model
 from dask_autoscaler.model.units import Name
+from dask_autoscaler.model.work import SEVERAL_FUNCTIONS
 from dask_autoscaler.usage.record import Record
 from dask_autoscaler.usage.sums import DAY, Sum, added, grouped
 
@@ -90,7 +91,7 @@ def having_learnt(known: Mapping[str, Experience], new: Experience) -> dict[str,
 def experience_of(record: Record) -> Experience:
     """The functions that took most of the time come first."""
     by_function = defaultdict(list)
-    for batch in (each for each in record.batches if each.tasks):
+    for batch in (each for each in record.batches if each.tasks and each.function != SEVERAL_FUNCTIONS):
         by_function[batch.function].append(batch)
     seconds = {function: sum(each.seconds for each in batches) for function, batches in by_function.items()}
     durations = (

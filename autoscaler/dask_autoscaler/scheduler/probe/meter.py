@@ -172,7 +172,7 @@ def _row(batch: _Batch, number: int, latest: dict[Any, int], last_active: dict[A
         batch.longest,
         max(batch.widest, 1) if looped or not after else batch.computed,
         float(batch.expected),
-        short_hash(cohort.prefix.name),
+        cohort.function,
         short_hash(name),
         sorted(after)[-MOST_PARENTS:],
         str(name).startswith("shuffle-barrier"),

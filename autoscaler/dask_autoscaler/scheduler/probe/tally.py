@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import math
 import statistics
-import zlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -22,6 +22,8 @@ _DURATIONS_AVERAGED = 20
 # by level: a task's depth within the group. The last level includes all deeper tasks.
 _LAST_LEVEL = 32
 _PARENTS_SAMPLED = 10
+# Stored records can have hashes below this range, which many names shared. No name may match one of those.
+_HASHES = range(10_000, 10**12)
 
 
 class Need(NamedTuple):
@@ -53,7 +55,9 @@ def kind_of(task: Any) -> str:
 
 
 def short_hash(name: Any) -> int:
-    return zlib.crc32(str(name).encode(errors="replace")) % 10_000
+    """Durations are stored under this hash of their function's name, so it must never change."""
+    digest = hashlib.blake2b(str(name).encode(errors="replace"), digest_size=8).digest()
+    return _HASHES[int.from_bytes(digest, "big") % len(_HASHES)]
 
 
 class Cohort:
@@ -71,6 +75,11 @@ class Cohort:
         self.timed = 0
         # A task that began before this time waited in a held shuffle, so its duration is not used.
         self.held_until = -math.inf
+
+    @property
+    def function(self) -> int:
+        """The hash of its tasks' function, or 0 if they may be of several."""
+        return 0 if self.name is None else short_hash(self.prefix.name)
 
     @property
     def may_hold_a_chain(self) -> bool:
@@ -245,6 +254,6 @@ def _describe(
         "resources": {str(resource): amount for resource, amount in cohort.resources.items()},
         "pinned": pinned,
         "need": cohort.need,
-        "function": short_hash(cohort.prefix.name),
+        "function": cohort.function,
         "after": sorted(after)[-MOST_DEPENDENCIES:],
     }
