@@ -17,7 +17,9 @@ MORE_CHURN = " ".join(["churn", *map(str, range(2, 14))])
 
 
 @pytest.mark.parametrize("release", ["2024.1.0", "installed"])
-@pytest.mark.parametrize("subject", ["stealing", "isolation", "copying", "clients", "churn", in_soak(MORE_CHURN)])
+@pytest.mark.parametrize(
+    "subject", ["stealing", "isolation", "deaths", "copying", "clients", "churn", in_soak(MORE_CHURN)]
+)
 def test_the_stories_end_well(subject, release, request, tmp_path):
     subject, *seeds = subject.split()
     older = [] if release == "installed" else [other_release(f"distributed-{release}")]

@@ -3,10 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from dask_autoscaler.model.command import find_command
+from dask_autoscaler.model.declared_shape import shape_from_spec, worker_memory
 from dask_autoscaler.model.event import Event
 from dask_autoscaler.model.fleet import FleetView
 from dask_autoscaler.model.memory import Death, Killer
-from dask_autoscaler.model.objects import Pod
+from dask_autoscaler.model.objects import EPOCH, Pod, StateDetail
 from dask_autoscaler.model.placement import place_workers
 from dask_autoscaler.model.snapshot import Worker
 from dask_autoscaler.model.text import count, format_bytes, plain, some_of
@@ -17,6 +19,8 @@ STATUS_WAIT = 10.0
 # A container's end is stamped to the second, and by its node's clock.
 _STAMP_ERROR = 3.0
 _KILLED = 128 + 9
+# By default Dask spills results to keep a worker below this share of its limit.
+_NEAR_LIMIT = 0.7
 _HOW = {
     Killer.NANNY: "it ran out of memory, and its nanny killed it",
     Killer.KERNEL: "it ran out of memory, and the kernel killed it",
@@ -36,10 +40,20 @@ class Diagnosis(NamedTuple):
     detail: str = ""
     # The whole pod went at once, as when its node is taken away.
     vanished: bool = False
+    # Nobody has said that memory ran out, but the signs point to it.
+    presumed: bool = False
 
     @property
     def exceeded_limit(self) -> bool:
         return self.killer in (Killer.NANNY, Killer.KERNEL)
+
+
+class _ContainerEnd(NamedTuple):
+    pod: Pod
+    container: str
+    state: StateDetail
+    # The kubelet has restarted the container, or is backing off before it does.
+    restarts: bool
 
 
 def find_pod(death: Death, known: Mapping[str, WorkerPod], fleet: FleetView) -> WorkerPod | None:
@@ -53,18 +67,39 @@ def find_pod(death: Death, known: Mapping[str, WorkerPod], fleet: FleetView) -> 
 
 def diagnose(death: Death, pod: WorkerPod, fleet: FleetView, now: float) -> Diagnosis | None:
     """Returns None while it is too early to tell."""
-    if death.killer is not Killer.UNKNOWN:
+    if death.killer in (Killer.NANNY, Killer.KERNEL):
         return Diagnosis(death, pod, death.killer)
     uids = {each.uid for each in pod.objects}
     current = [each for each in (*fleet.finished, *(o for p in fleet.pods for o in p.objects)) if each.uid in uids]
-    found = _from_status(current, death)
-    # A replacement has its predecessor's worker name, and so can be taken for it. Creation times are rounded down.
-    is_gone = all(each.deleting or each.created > death.time - 1 for each in current)
-    if (is_gone or (fleet.preemptible and found)) and not death.closed and (not found or found[0] is Killer.OTHER):
-        return Diagnosis(death, pod, Killer.OTHER, found[1] if found else "", vanished=is_gone or _was_killed(current))
-    if found:
-        return Diagnosis(death, pod, *found)
-    return Diagnosis(death, pod, Killer.UNKNOWN) if now >= death.time + STATUS_WAIT else None
+    is_gone = _is_gone(current, death)
+    vanished = not death.closed and (is_gone or (fleet.preemptible and _was_killed(current)))
+    if evicted := next((each.status for each in current if each.status.reason == "Evicted"), None):
+        if "memory" in evicted.message:
+            return Diagnosis(death, pod, Killer.KUBELET, evicted.message)
+        return Diagnosis(death, pod, Killer.OTHER, evicted.message, vanished)
+
+    is_overdue = now >= death.time + STATUS_WAIT
+    end = None if death.closed else _container_end(current, death)
+    if end is None:
+        # The nanny's word counts only here. If its container has ended, the one that answered may have been a new one.
+        if death.killer is not Killer.UNKNOWN:
+            return Diagnosis(death, pod, death.killer)
+        if is_gone and not death.closed:
+            return Diagnosis(death, pod, Killer.OTHER, vanished=True)
+        return Diagnosis(death, pod, Killer.UNKNOWN) if is_overdue else None
+    if end.state.reason == "OOMKilled":
+        return Diagnosis(death, pod, Killer.KERNEL)
+    detail = f"container {end.container} ended with exit code {end.state.exit_code}"
+    if _looks_like_lack_of_memory(end, death) and not is_gone:
+        # A preemption looks the same until the pod goes, so first see that the pod stays.
+        return Diagnosis(death, pod, Killer.KERNEL, detail, presumed=True) if end.restarts or is_overdue else None
+    is_unexplained = end.state.exit_code == _KILLED and not (vanished or end.pod.disrupted)
+    return Diagnosis(death, pod, Killer.UNKNOWN if is_unexplained else Killer.OTHER, detail, vanished)
+
+
+def _is_gone(pods: Sequence[Pod], death: Death) -> bool:
+    """A replacement has its predecessor's worker name, and so can be taken for it. Creation times are rounded down."""
+    return all(pod.deleting or pod.created > death.time - 1 for pod in pods)
 
 
 def _was_killed(pods: Sequence[Pod]) -> bool:
@@ -73,30 +108,48 @@ def _was_killed(pods: Sequence[Pod]) -> bool:
     return any(end and end.exit_code == _KILLED for end in ends)
 
 
-def _from_status(pods: Sequence[Pod], death: Death) -> tuple[Killer, str] | None:
-    for pod in pods:
-        if pod.status.reason == "Evicted":
-            return Killer.KUBELET if "memory" in pod.status.message else Killer.OTHER, pod.status.message
-        for status in () if death.closed else pod.status.container_statuses:
-            ended = status.state.terminated or status.last_state.terminated
-            if ended and ended.finished_at and ended.finished_at.timestamp() > death.time - _STAMP_ERROR:
-                if ended.reason == "OOMKilled":
-                    return Killer.KERNEL, ""
-                return Killer.OTHER, f"container {status.name} ended with exit code {ended.exit_code}"
-    return None
+def _container_end(pods: Sequence[Pod], death: Death) -> _ContainerEnd | None:
+    """The first end since the death. That of the worker's own container comes before any other's."""
+    ends = [
+        _ContainerEnd(pod, status.name, state.terminated, restarts=state is status.last_state)
+        for pod in pods
+        for status in pod.status.container_statuses
+        for state in (status.last_state, status.state)
+        if state.terminated and (state.terminated.finished_at or EPOCH).timestamp() > death.time - _STAMP_ERROR
+    ]
+    return min(ends, key=lambda end: end.container != find_command(end.pod.spec, "worker").container.name, default=None)
+
+
+def _looks_like_lack_of_memory(end: _ContainerEnd, death: Death) -> bool:
+    """containerd sometimes reports a kill for memory as a plain SIGKILL, which can have other causes too."""
+    worker = find_command(end.pod.spec, "worker").container
+    if end.state.exit_code != _KILLED or end.container != worker.name or end.pod.disrupted:
+        return False
+    limit = _limit_of_one_worker(end.pod) or death.memory_limit
+    was_near_limit = limit > 0 and death.process_bytes >= _NEAR_LIMIT * limit
+    # Memory can run out between two heartbeats, but then it does so again when the task is retried.
+    # So does a liveness probe fail again, if the task holds the GIL.
+    return was_near_limit or (death.repeated and worker.liveness_probe is None)
+
+
+def _limit_of_one_worker(pod: Pod | None) -> int:
+    """Its share of what its container may use, or 0 if there is no limit."""
+    return (worker_memory(pod.spec) or 0) // shape_from_spec(pod.spec).processes if pod else 0
 
 
 def death_event(diagnosis: Diagnosis, remedy: str) -> Event:
     """`remedy` is for a worker that exceeded its limit. Deaths of one cause and the same functions are one series."""
-    death, pod, killer, detail, vanished = diagnosis
+    death, pod, killer, detail, vanished, presumed = diagnosis
     if vanished:
         lost = "whatever only it held" if death.lost_results is None else count(death.lost_results, "result")
         costs = f"dropped {count(death.running, 'running task')} and {lost}"
         saved = f"saved {count(death.saved_results, 'result')} by copying"
         message = f"Lost worker {death.address} -> pod {pod.name}: it went with no notice; {costs}; {saved}"
         return Event("WorkerLost", message, warning=True)
-    how = f"{_HOW[killer]} ({plain(detail, 200)})" if detail else _HOW[killer]
-    limit = f"a limit of {format_bytes(death.memory_limit)}" if death.memory_limit else "no limit"
+    cause = "it was killed, and probably ran out of memory" if presumed else _HOW[killer]
+    how = f"{cause} ({plain(detail, 200)})" if detail else cause
+    most = death.memory_limit or _limit_of_one_worker(pod.object)
+    limit = f"a limit of {format_bytes(most)}" if most else "no limit"
     running = f"{count(death.running, 'task')} of {some_of(death.functions)}" if death.running else "no task"
     if killer is Killer.KUBELET:
         remedy = "Set the pod's memory request as high as its limit, so that its node has that much for it"

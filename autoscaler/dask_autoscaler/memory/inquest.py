@@ -26,15 +26,22 @@ class Inquests(Struct, frozen=True):
         """Also returns the deaths that are to be reported now."""
         since, review_at = min(self.since, snapshot.taken_at), math.inf
         known, diagnoses = {address: self._pod_of(address, pod) for pod in pods for address in pod.addresses}, {}
-        for death in snapshot.deaths:
+        # With a fixed port, one worker after another has the same address. Only the latest death there counts.
+        deaths = {death.address: death for death in snapshot.deaths}
+        settled = {
+            address: diagnosis
+            for address, diagnosis in self.diagnoses.items()
+            if address in deaths and deaths[address].time == diagnosis.death.time
+        }
+        for death in deaths.values():
             if (pod := find_pod(death, self.pods, fleet)) is None:
                 continue
             known[death.address] = pod
-            if diagnosis := self.diagnoses.get(death.address) or diagnose(death, pod, fleet, now):
+            if diagnosis := settled.get(death.address) or diagnose(death, pod, fleet, now):
                 diagnoses[death.address] = diagnosis
             else:
                 review_at = min(review_at, death.time + STATUS_WAIT)
-        new = [each for address, each in diagnoses.items() if address not in self.diagnoses]
+        new = [each for address, each in diagnoses.items() if address not in settled]
         return Inquests(known, diagnoses, since, review_at), [each for each in new if each.death.time >= since]
 
     def _pod_of(self, address: str, now_in: WorkerPod) -> WorkerPod:

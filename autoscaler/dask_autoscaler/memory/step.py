@@ -134,7 +134,10 @@ def _is_worth_reporting(diagnosis: Diagnosis) -> bool:
 def _verdict(diagnosis: Diagnosis, report: IsolationReport, sizes: Sequence[int]) -> Verdict:
     if not (sizes and diagnosis.exceeded_limit):
         return Verdict()
-    return judge(report.holds[diagnosis.death.address], diagnosis.death, diagnosis.pod.memory or sizes[0], sizes)
+    hold, size = report.holds[diagnosis.death.address], diagnosis.pod.memory or sizes[0]
+    if diagnosis.presumed and hold.suspects == 1 and size >= sizes[-1]:
+        return Verdict()  # there is no more room to give, and a guess must not fail a task sooner than Dask would
+    return judge(hold, diagnosis.death, size, sizes)
 
 
 def _raises(

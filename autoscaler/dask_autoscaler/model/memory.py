@@ -44,6 +44,10 @@ class Death(Struct, frozen=True):
     # The results that went with it, if the scheduler says, and those that outlived it because we had copied them.
     lost_results: _Count | None = None
     saved_results: _Count = 0
+    # One of its tasks was also running when an earlier worker died.
+    repeated: bool = False
+    # Tells apart the deaths at one address, as with a fixed `--worker-port`.
+    number: _Count = 0
 
 
 class Need(NamedTuple):

@@ -136,6 +136,10 @@ class VolumeMount(Model, frozen=True):
     mount_path: str = ""
 
 
+class Probe(Model, frozen=True):
+    """Only whether there is one matters."""
+
+
 class Container(Model, frozen=True):
     name: str = ""
     image: str = ""
@@ -146,6 +150,7 @@ class Container(Model, frozen=True):
     volume_mounts: tuple[VolumeMount, ...] = ()
     ports: tuple[ContainerPort, ...] = ()
     resources: ResourceRequirements = ResourceRequirements()
+    liveness_probe: Probe | None = None
 
 
 class InitContainer(Model, frozen=True):
@@ -254,6 +259,12 @@ class Pod(Object, frozen=True):
     @property
     def finished(self) -> bool:
         return self.status.phase in ("Succeeded", "Failed")
+
+    @property
+    def disrupted(self) -> bool:
+        """Whether it has ended or is being ended, as by a preemption, an eviction or its node's shutdown."""
+        condition = find_condition(self.status.conditions, "DisruptionTarget")
+        return self.deleting or self.finished or (condition is not None and condition.status == "True")
 
     @property
     def ready(self) -> bool:

@@ -5,6 +5,8 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
 
+from dask_autoscaler.model.memory import Need
+
 _Count = Annotated[int, Meta(ge=0, le=10**12)]
 _Seconds = Annotated[float, Meta(ge=0, le=1e12)]
 # In place of a function's hash, where the tasks of several are counted together. No duration is remembered for it.
@@ -54,6 +56,8 @@ class MeterReading(Struct, frozen=True):
     batches: tuple[MeteredBatch, ...] = ()
     # Some of the resources and workers that tasks are restricted to, and that no running worker matches.
     unmet: tuple[str, ...] = ()
+    # Only while the probe cannot count the load: the needs of isolated tasks, each with how many were seen to have it.
+    isolated: tuple[tuple[Need, int], ...] = ()
 
     @property
     def last_batch(self) -> int:

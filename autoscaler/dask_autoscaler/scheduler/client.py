@@ -223,6 +223,7 @@ def _load_from_target(target: int, last: Snapshot | None, why: str) -> Load:
             threads = 0  # Dask is counting the holders of results, which the drain keeps by itself
         elif not any(worker.accepting for worker in last.workers):
             threads = max(threads, 1)  # Dask counts cordoned workers as if they could run tasks
-    return Load(
-        (Stage(ready=threads, seconds=LONGEST_DURATION),) if threads else (), without_probe=probe_unavailable(why)
-    )
+    stages = [Stage(ready=threads, seconds=LONGEST_DURATION)] if threads else []
+    if last and last.meter:
+        stages += [Stage(ready=tasks, need=need) for need, tasks in last.meter.isolated]
+    return Load(tuple(stages), without_probe=probe_unavailable(why))

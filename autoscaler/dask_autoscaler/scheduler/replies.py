@@ -186,6 +186,7 @@ class ProbedMeter(Struct):
         list[tuple[Batch, Annotated[tuple[Text, ...], Meta(max_length=WORKERS_SAMPLED)]]], Meta(max_length=MOST_BATCHES)
     ]
     unmet: Annotated[tuple[Text, ...], Meta(max_length=100)] = ()
+    isolated: Annotated[tuple[tuple[Need, Count], ...], Meta(max_length=MOST_COHORTS)] = ()
 
     def as_meter(self, before: MeterReading | None, now: float) -> MeterReading:
         """Adds the new batches to those of the previous reading, with their times converted to our clock."""
@@ -199,7 +200,7 @@ class ProbedMeter(Struct):
             for batch, workers in self.batches
         )
         batches = (*earlier, *new)[-MOST_BATCHES:]
-        return MeterReading(self.started, self.task_seconds, self.runnable, batches, self.unmet)
+        return MeterReading(self.started, self.task_seconds, self.runnable, batches, self.unmet, self.isolated)
 
 
 class ProbedDeaths(Struct):
@@ -210,9 +211,9 @@ class ProbedDeaths(Struct):
 
     def as_deaths(self, before: Sequence[Death], now: float) -> tuple[Death, ...]:
         """With their times converted to our clock, once for each."""
-        times = {each.address: min(each.time + now - self.time, now) for each in self.deaths}
-        times |= {each.address: each.time for each in before}
-        return tuple(replace(each, time=times[each.address]) for each in self.deaths)
+        times = {(each.address, each.number): min(each.time + now - self.time, now) for each in self.deaths}
+        times |= {(each.address, each.number): each.time for each in before}
+        return tuple(replace(each, time=times[each.address, each.number]) for each in self.deaths)
 
 
 class _NamedWorker(Struct):

@@ -42,9 +42,9 @@ class Cluster:
         self.ours = await stack.enter_async_context(aclosing(SchedulerClient(endpoint)))
         return self
 
-    async def worker(self, name, threads=8, memory="8GB", **resources):
+    async def worker(self, name, threads=8, memory="8GB", port=0, **resources):
         options = {"name": name, "nthreads": threads, "memory_limit": memory, "resources": resources}
-        worker = Worker(self.scheduler.address, **options, **LOOPBACK)
+        worker = Worker(self.scheduler.address, port=port, **options, **LOOPBACK)
         worker.starts, worker.gate = self.starts, self._gate
         worker.memory_manager.memory_pause_fraction = False  # or it would resume by itself
         await self._stack.enter_async_context(worker)

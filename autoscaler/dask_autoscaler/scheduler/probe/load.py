@@ -8,6 +8,7 @@ import itertools
 import json
 import math
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any
 
@@ -15,7 +16,7 @@ from dask_autoscaler.scheduler.probe.meter import Meter
 from dask_autoscaler.scheduler.probe.part import Part, noticing_scatters, wrapping
 from dask_autoscaler.scheduler.probe.shuffles import ShuffleGate
 from dask_autoscaler.scheduler.probe.stealing import may_need_stealing, sample_assignments, work_stealing
-from dask_autoscaler.scheduler.probe.tally import Tally
+from dask_autoscaler.scheduler.probe.tally import MOST_COHORTS, Tally
 
 REQUEST_KEY = "dask-autoscaler"
 _TASKS_PER_SLICE = 500
@@ -26,7 +27,7 @@ _UNRUNNABLE_SAMPLED = 10
 class LoadCounter(Part):
     """Feeds each transition to the tally and the usage meter."""
 
-    handlers = ("load", "meter")
+    handlers = ("load",)
 
     def __init__(self, scheduler: Any, usage: Meter) -> None:
         super().__init__(scheduler)
@@ -64,12 +65,6 @@ class LoadCounter(Part):
                 await asyncio.wait_for(self._announced.wait(), seconds_left)
         return None
 
-    def meter(self, seen: Any) -> dict[str, Any]:
-        scheduler = self.scheduler
-        assigned = sum(len(worker.processing) for worker in scheduler.workers.values())
-        runnable = assigned + len(scheduler.queued) + len(scheduler.unrunnable)
-        return self.usage.read(seen) | {"runnable": runnable, "unmet": _unmet_restrictions(scheduler)}
-
     def transition(self, key: Any, start: Any, finish: Any, *args: Any, **kwargs: Any) -> None:
         self._transitions += 1
         self._forgotten += finish == "forgotten"
@@ -81,10 +76,6 @@ class LoadCounter(Part):
             now = time.time()
         self.usage.moved(*self._tally.note(task, seconds, now), seconds, str(kwargs.get("worker")))
 
-    def log_event(self, topic: Any, msg: Any) -> None:
-        if isinstance(msg, dict) and msg.get("action") == "closing-worker" and topic in self.scheduler.workers:
-            self.usage.closing(topic)
-
     def update_graph(self, *args: Any, **kwargs: Any) -> None:
         self._submissions += 1
         self._announce()
@@ -93,9 +84,7 @@ class LoadCounter(Part):
         self._worker_changes += 1
         self._announce()
 
-    def remove_worker(self, scheduler: Any, worker: str, *, stimulus_id: str, **kwargs: Any) -> None:
-        self.usage.departed(worker, str(stimulus_id))
-        self.add_worker()
+    remove_worker = add_worker
 
     def add_client(self, *args: Any, **kwargs: Any) -> None:
         self._announce()
@@ -216,6 +205,40 @@ class LoadCounter(Part):
             return json.dumps(requests, default=repr)[:4000]
         except (TypeError, ValueError, RecursionError):
             return "?"
+
+
+class Metering(Part):
+    """Serves the meter, and tells it how workers left. Recovery from a death needs both, even if the counter fails."""
+
+    handlers = ("meter",)
+
+    def __init__(self, scheduler: Any, counter: LoadCounter) -> None:
+        super().__init__(scheduler)
+        self._counter, self._usage = counter, counter.usage
+
+    def meter(self, seen: Any) -> dict[str, Any]:
+        self._counter.restart_if_due()  # nobody asks for the load of a cluster of fixed size
+        scheduler = self.scheduler
+        assigned = sum(len(worker.processing) for worker in scheduler.workers.values())
+        return self._usage.read(seen) | {
+            "runnable": assigned + len(scheduler.queued) + len(scheduler.unrunnable),
+            "unmet": _unmet_restrictions(scheduler),
+            "isolated": self._isolated_tasks() if self._counter.failure else [],
+        }
+
+    def log_event(self, topic: Any, msg: Any) -> None:
+        if isinstance(msg, dict) and msg.get("action") == "closing-worker" and topic in self.scheduler.workers:
+            self._usage.closing(topic)
+
+    def remove_worker(self, scheduler: Any, worker: str, *, stimulus_id: str, **kwargs: Any) -> None:
+        self._usage.departed(worker, str(stimulus_id))
+
+    def _isolated_tasks(self) -> list[Any]:
+        """How many of a sample of the tasks have each need. With no load to show them, nobody would add their pods."""
+        waiting = itertools.islice(self.scheduler.unrunnable, _TASKS_PER_SLICE)
+        running = (next(iter(each.processing)) for each in self.scheduler.workers.values() if each.processing)
+        needs = filter(None, map(self._counter.needs.of, itertools.chain(waiting, running)))
+        return Counter(needs).most_common(MOST_COHORTS)
 
 
 def _is_past(moment: Any) -> bool:

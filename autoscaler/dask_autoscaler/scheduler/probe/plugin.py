@@ -21,7 +21,7 @@ from dask_autoscaler.scheduler.probe.evacuation import Evacuation
 from dask_autoscaler.scheduler.probe.exposure import Exposure
 from dask_autoscaler.scheduler.probe.first_release import first_release_meter, forget_first_release, serve_first_release
 from dask_autoscaler.scheduler.probe.isolation import Isolation
-from dask_autoscaler.scheduler.probe.load import LoadCounter
+from dask_autoscaler.scheduler.probe.load import LoadCounter, Metering
 from dask_autoscaler.scheduler.probe.meter import Meter
 from dask_autoscaler.scheduler.probe.part import Part
 from dask_autoscaler.scheduler.probe.stealing import Stealing
@@ -57,7 +57,11 @@ def install(scheduler: Any, name: str) -> None:
     exposure = Exposure(scheduler)
     evacuation, backups = Evacuation(scheduler, exposure), Backups(scheduler, exposure)
     copying = [evacuation, backups, Drains(scheduler, exposure, evacuation, backups)]
-    memory = [Deaths(scheduler, meter, exposure), Isolation(scheduler, meter, counter.needs)]
+    memory = [
+        Metering(scheduler, counter),
+        Deaths(scheduler, meter, exposure),
+        Isolation(scheduler, meter, counter.needs),
+    ]
     probe = ProbePlugin(scheduler, name, [counter, Stealing(scheduler), *copying, *memory, Clients(scheduler)])
     probe.attach()
     for each in outgoing:
