@@ -5,9 +5,9 @@ import signal
 import time
 
 import pytest
-from distributed import KilledWorker
+from distributed import KilledWorker, get_worker
 
-from harness.specs import workers
+from harness.specs import NOWHERE, pod, unplaced_scheduler, workers
 from harness.waiting import until
 from tests.support.work import lost
 
@@ -116,3 +116,35 @@ def test_a_task_fails_when_no_node_takes_its_larger_pod(space, gate):
     (warning,) = space.wait_for_events("MemoryExhausted")
     assert "no pod with 400M came within the pendingTimeout of 2s" in warning
     space.wait_for_size(1)
+
+
+def add_limit_range(space, limit, request):
+    limits = [{"type": "Container", "default": {"memory": limit}, "defaultRequest": {"memory": request}}]
+    space.post("limitranges", {"metadata": {"name": "defaults"}, "spec": {"limits": limits}})
+
+
+@pytest.mark.parametrize("replicas", [0, 1])
+def test_a_limit_from_a_limit_range_is_one_that_max_memory_can_raise(space, replicas):
+    add_limit_range(space, "600M", "300M")
+    worker, scheduler = pod("worker", ["dask", "worker"]) | NOWHERE, unplaced_scheduler()
+    if replicas:  # only the worker's pod shows the default
+        scheduler["spec"]["containers"][0]["resources"] = {"limits": {"memory": "1G"}}
+    space.cluster({"replicas": replicas, "spec": worker, "maxMemory": "500M"}, scheduler)
+    space.wait_for(*GROUP, "MemoryRecovery", False, "MaxMemoryTooLow", saying="the pod's own 600M")
+
+
+def test_a_kill_that_is_reported_as_an_error_gets_a_pod_above_the_limit_ranges_default(space):
+    def too_large_for_ordinary():
+        if get_worker().memory_manager.memory_limit < 400 * MB:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    add_limit_range(space, "300M", "100M")
+    space.cluster(workers(1, "--memory-limit", "200MB", maxMemory="1G"))
+    client = space.connect(1)
+    space.wait_for(*GROUP, "MemoryRecovery", True, "Ready")
+
+    assert ended([client.submit(too_large_for_ordinary)]) == {"finished"}
+    assert any("probably ran out of memory" in each for each in space.events("WorkerDied"))
+    templates = (each["spec"]["template"] for each in space.list("deployments"))
+    raised = {"requests": {"memory": "200M"}, "limits": {"memory": "600M"}}
+    assert raised in [each["spec"]["containers"][0]["resources"] for each in templates]

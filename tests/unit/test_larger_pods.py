@@ -7,10 +7,12 @@ import pytest
 
 from dask_autoscaler.memory.sizes import pod_sizes
 from dask_autoscaler.model.declared_shape import shape_from_spec
-from dask_autoscaler.model.objects import PodSpec
+from dask_autoscaler.model.objects import PodSpec, ResourceRequirements
+from dask_autoscaler.model.pod_resources import memory_added, with_default_memory
 from dask_operator.manifests.larger_pods import raise_memory
 
 GI = 2**30
+NATIVE = {"restartPolicy": "Always"}
 SPEC = {"cls": "distributed.Nanny", "opts": {"nthreads": 1, "memory_limit": "1GiB"}}
 
 
@@ -73,8 +75,38 @@ def test_the_request_keeps_its_share_and_other_containers_keep_their_size():
         (pod("dask", "worker", memory="2Gi"), 1, [], "MaxMemoryTooLow"),
         (pod("dask", "worker", beside=[sidecar("1Gi")]), 1, [], "MaxMemoryTooLow"),
         (pod("dask", "worker", memory=None), 4, [], "NoMemoryLimit"),
+        (pod("dask", "worker") | {"initContainers": [sidecar("1Gi") | NATIVE, sidecar("2Gi")]}, 4, [1, 2, 3], None),
+        (pod("dask", "worker") | {"resources": {"limits": {"memory": "2Gi"}}}, 4, [1, 2, 3], None),
+        (pod("dask", "worker") | {"resources": {"requests": {"memory": "2Gi"}}}, 4, [1, 2, 3], None),
+        (pod("dask", "worker", memory=None) | {"resources": {"limits": {"memory": "1Gi"}}}, 4, [1, 2, 4], None),
     ],
 )
 def test_sizes_double_up_to_max_memory_which_covers_the_whole_pod(spec, most, sizes, reason):
     found, problem = pod_sizes(msgspec.convert(spec, PodSpec), most * GI)
     assert ([size / GI for size in found], problem and problem.reason) == (sizes, reason)
+
+
+DEFAULTS = ResourceRequirements(limits={"memory": "1Gi"}, requests={"memory": "256Mi"})
+
+
+@pytest.mark.parametrize(
+    ("written", "raised"),
+    [
+        ({}, {"requests": {"memory": "512Mi"}, "limits": {"memory": "2Gi"}}),
+        ({"requests": {"memory": "1Gi"}}, {"requests": {"memory": "2Gi"}, "limits": {"memory": "2Gi"}}),
+        ({"limits": {"cpu": 1, "memory": "512Mi"}}, {"limits": {"cpu": 1, "memory": "2Gi"}}),
+    ],
+)
+def test_a_larger_pod_states_what_a_limit_range_would_have_kept_small(written, raised):
+    spec = pod("dask", "worker", resources=written)
+    raise_memory(spec, 2 * GI, DEFAULTS)
+    assert spec["containers"][0]["resources"] == raised
+
+
+def test_a_limit_ranges_default_counts_for_each_container_but_what_only_one_was_given_is_no_default():
+    template = msgspec.convert(pod("dask", "worker", memory=None, beside=[{"name": "proxy"}]), PodSpec)
+    admitted = with_default_memory(template, DEFAULTS)
+    assert memory_added(template, admitted) == DEFAULTS
+    assert pod_sizes(admitted, 4 * GI) == ((GI, 2 * GI, 3 * GI), None)
+    by_webhook = msgspec.convert(pod("dask", "worker", memory=None, beside=[sidecar("1Gi")]), PodSpec)
+    assert memory_added(template, by_webhook) == ResourceRequirements()

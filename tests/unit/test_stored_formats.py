@@ -7,7 +7,7 @@ import msgspec
 from dask_autoscaler.model.drain import Drain
 from dask_autoscaler.model.goal import ScaleDownTarget
 from dask_autoscaler.model.load import Load, Stage
-from dask_autoscaler.model.objects import Metadata, Object
+from dask_autoscaler.model.objects import Metadata, Object, ResourceRequirements
 from dask_autoscaler.model.resize import Resize
 from dask_autoscaler.model.work import Batch
 from dask_autoscaler.retirement.causes import ROLLOUT, SCALE_DOWN, recorded_drain
@@ -16,7 +16,7 @@ from dask_autoscaler.usage.history import experience_of
 from dask_autoscaler.usage.record import Period, Record, Setup, Use
 from dask_operator.controllers.workergroup.published_target import PublishedTarget
 from dask_operator.manifests.default_group import default_group, default_group_change
-from dask_operator.manifests.larger_pods import raised_memory
+from dask_operator.manifests.larger_pods import raised_memory, stored_defaults
 from dask_operator.manifests.metadata import metadata_change
 from dask_operator.manifests.scheduler import scheduler_address, scheduler_hash, service_hash
 from dask_operator.manifests.workers import WorkerTemplate
@@ -55,6 +55,12 @@ def test_a_drain():
 
 def test_a_larger_pods_size():
     assert [raised_memory(annotated("memory", each)) for each in ("1258291200", "-1", "1Gi")] == [1200 * 2**20, 0, 0]
+
+
+def test_the_defaults_from_which_a_larger_pod_was_raised():
+    stored = annotated("default-memory", '{"limits":{"memory":"1Gi"},"requests":{"memory":"500M"}}')
+    assert stored_defaults(stored) == ResourceRequirements(limits={"memory": "1Gi"}, requests={"memory": "500M"})
+    assert stored_defaults(annotated("default-memory", "nonsense")) == ResourceRequirements()
 
 
 def test_a_scale_down_target():
@@ -165,3 +171,8 @@ def test_a_functions_hash_never_changes_since_its_duration_is_stored_under_it():
     (experience,) = stored_record(json.loads(history), "").read_history(now=2).experiences
     assert remembered_seconds(experience, [short_hash("train")]) == [3]
     assert remembered_seconds(experience_of(stored_record(json.loads(record)).read(70)), [short_hash("train")]) == [4]
+
+
+def test_the_idle_part_of_what_larger_pods_had_on_top():
+    record = '{"format":1,"until":70,"totals":[0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,6,0,0,0,0,0,0,2]}'
+    assert stored_record(json.loads(record)).read(now=70).totals == Use(extra_memory=6, idle_extra_memory=2)

@@ -153,7 +153,9 @@ class Engine:
             self._supply = assess_supply(
                 self._supply, self._stats.starts, ordinary, view.refusal, timeout, now, still_wanted
             )
-        pool = Pool(assignment.name, self._stats.shape, view.is_default).with_pods(ordinary, self._supply)
+        # An evicted larger pod needs a recipient for its results as much as an ordinary one does.
+        evicted = [pod for pod in pods if pod.memory and pod.terminating]
+        pool = Pool(assignment.name, self._stats.shape, view.is_default).with_pods(ordinary + evicted, self._supply)
         return replace(pool, addresses=frozenset(address for pod in pods for address in pod.addresses))
 
     def _sizing_inputs(

@@ -1,27 +1,17 @@
 """ResourceQuotas, and how much of one a pod uses."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 
 from msgspec.structs import replace
 
 from dask_autoscaler.kube.resources import Resource
-from dask_autoscaler.model.objects import (
-    Json,
-    Model,
-    Object,
-    Pod,
-    PodAffinity,
-    PodSpec,
-    Quantities,
-    ResourceRequirements,
-)
+from dask_autoscaler.model.objects import Json, Model, Object, Pod, PodAffinity, PodSpec
+from dask_autoscaler.model.pod_resources import HUGE_PAGES, Amounts, pod_limits, pod_requests
 from dask_autoscaler.model.units import parse_quantity
 
-Amounts = dict[str, float]
 _COMPUTE = ("cpu", "memory", "ephemeral-storage")
-_HUGE_PAGES = "hugepages-"
 _REFUSAL = re.compile(r"exceeded quota: (?P<quota>\S+), requested: (?P<requested>\S+), used: ")
 
 
@@ -71,25 +61,10 @@ QUOTAS = Resource("v1", "ResourceQuota", "resourcequotas", Quota)
 
 def taken_by(pod: PodSpec) -> Amounts:
     """The quota that a pod with this spec uses."""
-    sidecars: Amounts = {}
-    # Init containers run one at a time, each beside the sidecars that are declared before it.
-    stages = []
-    for init in pod.init_containers:
-        stages.append(summed([sidecars, _of_container(init.resources)]))
-        if init.restart_policy == "Always":
-            sidecars = stages[-1]
-    stages.append(summed([sidecars, *(_of_container(each.resources) for each in pod.containers)]))
-    peak = {name: max(stage.get(name, 0) for stage in stages) for name in summed(stages)}
-
-    # Pod-level amounts replace the containers'. A pod-level limit is also the request, unless a container has one.
-    limits, requests = _named("limits", pod.resources.limits), _named("requests", pod.resources.requests)
-    implied = _named("requests", pod.resources.limits)
-    huge_pages = {name: amount for name, amount in implied.items() if name.startswith(f"requests.{_HUGE_PAGES}")}
-    total = implied | peak | huge_pages | limits | requests
-
-    overhead = pod.overhead or {}
-    on_limits = {name: amount for name, amount in _named("limits", overhead).items() if total.get(name)}
-    return summed([total, _named("requests", overhead), on_limits, {"pods": 1}])
+    requests = {f"requests.{name}": amount for name, amount in pod_requests(pod).items()}
+    # Huge pages and extended resources, such as GPUs, count only as requests.
+    limits = {f"limits.{name}": amount for name, amount in pod_limits(pod).items() if name in _COMPUTE}
+    return requests | limits | {"pods": 1}
 
 
 def is_charged(pod: Pod, now: float) -> bool:
@@ -105,27 +80,10 @@ def read_refusal(message: str) -> tuple[str, Amounts] | None:
     return refusal["quota"], _amounts(dict(re.findall(r"([^,=]+)=([^,]+)", refusal["requested"])))
 
 
-def summed(parts: Iterable[Amounts]) -> Amounts:
-    total: Amounts = {}
-    for part in parts:
-        total |= {name: total.get(name, 0) + amount for name, amount in part.items()}
-    return total
-
-
-def _of_container(resources: ResourceRequirements) -> Amounts:
-    return _named("limits", resources.limits) | _named("requests", resources.limits | resources.requests)
-
-
-def _named(section: str, quantities: Quantities) -> Amounts:
-    """Huge pages and extended resources, such as GPUs, count only as requests."""
-    counted = (name for name in quantities if section == "requests" or name in _COMPUTE)
-    return _amounts({f"{section}.{name}": quantities[name] for name in counted})
-
-
 def _amounts(quantities: Json, if_named_twice: Callable[[float, float], float] = max) -> Amounts:
     amounts: Amounts = {}
     for written, quantity in quantities.items():
-        is_request = written in _COMPUTE or written.startswith(_HUGE_PAGES)
+        is_request = written in _COMPUTE or written.startswith(HUGE_PAGES)
         name = f"requests.{written}" if is_request else "pods" if written == "count/pods" else written
         with suppress(ValueError):
             amount = parse_quantity(quantity)

@@ -38,7 +38,8 @@ class MemoryInputs(Struct, frozen=True):
 
     @property
     def larger_pods(self) -> list[WorkerPod]:
-        return [pod for pod in self.pods if pod.memory]
+        """Without those that are being evicted, whose replacements need not wait for them to go."""
+        return [pod for pod in self.pods if pod.memory and not pod.terminating]
 
     @property
     def ordinary_pods(self) -> int:

@@ -19,7 +19,8 @@ from dask_autoscaler.sizing.supply import Supply
 def as_surplus(fleet: FleetView) -> FleetView:
     """For a group that someone has scaled to zero or deleted. Its larger pods then drain as the others do."""
     policy = fleet.memory and replace(fleet.memory, max_memory=0)
-    return replace(fleet, pods=[replace(pod, memory=0) for pod in fleet.pods], memory=policy)
+    pods = [replace(pod, memory=0, was_larger=pod.is_larger) for pod in fleet.pods]
+    return replace(fleet, pods=pods, memory=policy)
 
 
 def needs_by_size(load: Load, group: str, sizes: Sequence[int]) -> dict[int, set[Need]]:

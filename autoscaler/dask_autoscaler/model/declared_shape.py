@@ -2,6 +2,7 @@
 
 import ast
 import base64
+import dataclasses
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -24,7 +25,7 @@ _UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 
 
 def shape_from_spec(spec: PodSpec) -> Shape:
-    command = find_command(spec, "worker")
+    command = _worker_command(spec)
     read = {"cuda": _cuda_worker_shape, "spec": _dask_spec_shape}.get(command.program, _dask_worker_shape)
     shape = read(command)
     # In Dask, `--resources` replaces the configured resources as a whole, and is not merged with them.
@@ -41,7 +42,14 @@ def has_memory_limit(spec: PodSpec) -> bool:
 def worker_memory(spec: PodSpec) -> int | None:
     """The most that the workers' container may use: its limit, or failing that the sum of Dask's own limits."""
     shape = shape_from_spec(spec)
-    return _memory(find_command(spec, "worker"), None, 1) or (shape.memory and shape.memory * shape.processes)
+    return _memory(_worker_command(spec), None, 1) or (shape.memory and shape.memory * shape.processes)
+
+
+def _worker_command(spec: PodSpec) -> Command:
+    """The kubelet gives the pod-level limits to a container that has none of its own."""
+    command = find_command(spec, "worker")
+    resources = replace(command.container.resources, limits=spec.resources.limits | command.container.resources.limits)
+    return dataclasses.replace(command, container=replace(command.container, resources=resources))
 
 
 def _dask_worker_shape(command: Command) -> Shape:

@@ -154,10 +154,16 @@ class Container(Model, frozen=True):
 
 
 class InitContainer(Model, frozen=True):
-    """Only what a ResourceQuota counts. With a `restartPolicy` it is a sidecar, and runs as long as the pod."""
+    """Only what its pod's requests and limits follow from."""
 
+    name: str = ""
     resources: ResourceRequirements = ResourceRequirements()
     restart_policy: str = ""
+
+    @property
+    def is_sidecar(self) -> bool:
+        """Whether it runs for as long as the pod does."""
+        return self.restart_policy == "Always"
 
 
 class PodAffinityTerm(Model, frozen=True):

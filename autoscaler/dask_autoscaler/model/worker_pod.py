@@ -29,6 +29,8 @@ class WorkerPod(Struct, frozen=True):
     vacates: str = ""
     # For a larger pod, which `replicas` does not count: the memory of its worker's container. Otherwise 0.
     memory: int = 0
+    # A larger pod that has lost its `memory`, so that it drains with the rest of a group that is scaled to zero.
+    was_larger: bool = False
     # One of its workers has been paused for `pausedTimeout`, and not by its own results.
     leaking: bool = False
     # Its workers have only just left, and its nanny or the kubelet should be starting new ones.
@@ -41,6 +43,10 @@ class WorkerPod(Struct, frozen=True):
     @property
     def name(self) -> str:
         return self.objects[0].name if self.objects else self.deployment
+
+    @property
+    def is_larger(self) -> bool:
+        return bool(self.memory) or self.was_larger
 
     @property
     def running(self) -> bool:

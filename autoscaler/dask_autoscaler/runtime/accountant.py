@@ -11,7 +11,7 @@ from dask_autoscaler.model.snapshot import Snapshot
 from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.runtime.metrics import POD_SECONDS, QUEUING_SECONDS, TASK_SECONDS, THREADS, Series
 from dask_autoscaler.usage.ledger import Ledger
-from dask_autoscaler.usage.rates import requests_of, requests_of_pod, use_per_second
+from dask_autoscaler.usage.rates import ordinary_requests, requests_behind_larger, requests_of_pod, use_per_second
 from dask_autoscaler.usage.readings import MeterBaseline, MeterDelta, read_meter
 from dask_autoscaler.usage.record import Companion, Setup, Use
 
@@ -36,7 +36,10 @@ class Accountant:
     def observe(self, report: Report, settings: Json | None, now: float, likeness: str = "") -> None:
         """`settings` are those of the autoscaler that sizes the group, if one does."""
         self._last = report
-        self._requests = requests_of([pod for pod in report.pods if not pod.memory]) or self._requests
+        requests = ordinary_requests(report.pods)
+        if requests is None:
+            requests = self._requests or requests_behind_larger(report.pods, report.stats.spec)
+        self._requests = requests
         setup = Setup(round(now, 1), settings, report.replicas if settings is None else 0, self._requests)
         self.ledger.note_setup(setup, report.stats.shape, report.stats.startup_times.typical)
         self.ledger.note_learnt(self._learnt(report, likeness))
@@ -84,7 +87,7 @@ class Accountant:
         """Notes the pods' peaks, and returns the core-seconds that they have used since the last call."""
         latest, before = {worker.address: worker for worker in snapshot.workers}, self._cpu_seconds
         self._cpu_seconds = {each: latest[each].cpu_seconds for pod in pods for each in pod.addresses if each in latest}
-        for pod in (each for each in pods if not each.memory):
+        for pod in (each for each in pods if not each.is_larger):
             workers = [latest.get(each.address, each) for each in pod.workers]
             self.ledger.note_peaks(sum(each.peak_bytes for each in workers), sum(each.peak_cpu for each in workers))
         return sum(max(seconds - before.get(address, 0), 0) for address, seconds in self._cpu_seconds.items())

@@ -2,16 +2,17 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 
-from dask_autoscaler.model.objects import Pod
+from dask_autoscaler.model.objects import Pod, PodSpec
+from dask_autoscaler.model.pod_resources import Amounts, pod_requests
 from dask_autoscaler.model.snapshot import SchedulerView
-from dask_autoscaler.model.units import parse_quantity
 from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.usage.record import Use
 
 # Whatever a scheduler claims, years of this many a second still fit in a record.
 _MOST = 1e9
+# And whatever a pod requests, it fits too.
+_MOST_REQUESTED = 1e15
 
 
 def use_per_second(
@@ -30,13 +31,15 @@ def use_per_second(
         load = (meter.runnable * share if meter else running) / slots
     waiting_tasks = max(load - sum(pod.staying and not pod.silent for pod in joined), 0) * slots
     states = Counter(_state(pod, scheduler) for pod in pods if pod.objects)
-    larger = [pod for pod in pods if pod.memory]
+    larger = [pod for pod in pods if pod.is_larger]
+    idle_larger = [pod for pod in larger if _state(pod, scheduler) in ("idle", "held")]
     return Use(
         **states,
         unscheduled=sum(bool(pod.objects) and pod.staying and not pod.scheduled for pod in pods),
         working=float(load > 0 or bool(larger and snapshot and snapshot.busy)),
         memory=min(sum(worker.process_bytes for pod in joined for worker in pod.workers) / 1e6, _MOST),
-        extra_memory=sum(_extra_memory(pod, requests) for pod in larger) / 2**30,
+        extra_memory=sum(_extra_gib(pod, requests) for pod in larger),
+        idle_extra_memory=sum(_extra_gib(pod, requests) for pod in idle_larger),
         tasks=0 if meter else min(running, _MOST),  # heartbeats are only samples, so a meter comes first
         load=min(load, _MOST),
         queuing=float(waiting_tasks >= 0.5),
@@ -61,21 +64,33 @@ def _state(pod: WorkerPod, scheduler: SchedulerView) -> str:
     return "held" if pod.holds_results else "idle"
 
 
-def requests_of(pods: Sequence[WorkerPod]) -> dict[str, float] | None:
-    """The newest pod's requests. A pod, unlike its template, includes LimitRange defaults and injected containers."""
-    newest = max((pod.object for pod in pods if pod.object), key=lambda pod: pod.created, default=None)
-    return requests_of_pod(newest) if newest else None
+def ordinary_requests(pods: Sequence[WorkerPod]) -> Amounts | None:
+    """Those of a typical ordinary pod. A pod, unlike its template, has what admission adds, such as a sidecar."""
+    ordinary = [pod.object for pod in pods if pod.object and not pod.is_larger]
+    # Only pods that have a node are paid for.
+    candidates = [pod for pod in ordinary if pod.spec.node_name] or ordinary
+    if not candidates:
+        return None
+    # During a rollout, the pod in the middle has the spec that most of them have.
+    by_age = sorted(candidates, key=lambda pod: pod.created)
+    return requests_of_pod(by_age[len(by_age) // 2])
 
 
-def _extra_memory(larger: WorkerPod, ordinary: Mapping[str, float]) -> float:
+def requests_behind_larger(pods: Sequence[WorkerPod], spec: PodSpec | None) -> Amounts:
+    """For a group that has shown only larger pods. They differ from an ordinary one in nothing but their memory."""
+    larger = next((pod.object for pod in pods if pod.is_larger and pod.object), None)
+    if larger is None or spec is None:
+        return {}
+    requests = requests_of_pod(larger)
+    if "memory" in requests:
+        requests["memory"] = min(requests["memory"], pod_requests(spec).get("memory", 0))
+    return requests
+
+
+def _extra_gib(larger: WorkerPod, ordinary: Mapping[str, float]) -> float:
     own = requests_of_pod(larger.object) if larger.object and larger.scheduled else {}
-    return max(own.get("memory", 0) - ordinary.get("memory", 0), 0)
+    return max(own.get("memory", 0) - ordinary.get("memory", 0), 0) / 2**30
 
 
-def requests_of_pod(pod: Pod) -> dict[str, float]:
-    amounts: dict[str, float] = {}
-    for container in pod.spec.containers:
-        for name, quantity in container.resources.requests.items():
-            with suppress(ValueError):
-                amounts[name] = amounts.get(name, 0) + min(parse_quantity(quantity), 1e15)
-    return amounts
+def requests_of_pod(pod: Pod) -> Amounts:
+    return {name: min(amount, _MOST_REQUESTED) for name, amount in pod_requests(pod.spec).items()}

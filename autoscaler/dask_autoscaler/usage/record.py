@@ -58,6 +58,8 @@ class Use(Struct, frozen=True, array_like=True, omit_defaults=True):
     fallbacks: Amount = 0
     tasks_redone: Amount = 0
     results_lost: Amount = 0
+    # The part of `extra_memory` that was in `idle` or `held` pods.
+    idle_extra_memory: Amount = 0
 
     @property
     def by_state(self) -> dict[str, float]:

@@ -6,8 +6,8 @@ from functools import cached_property
 
 from dask_autoscaler.kube.ownership import reference_to
 from dask_autoscaler.model.command import find_command
-from dask_autoscaler.model.objects import Deployment, Json
-from dask_operator.manifests.larger_pods import RAISED_MEMORY, raise_memory
+from dask_autoscaler.model.objects import Deployment, Json, ResourceRequirements
+from dask_operator.manifests.larger_pods import NO_DEFAULTS, RAISED_MEMORY, larger_pod_stamps, raise_memory
 from dask_operator.manifests.metadata import (
     GROUP_LABEL,
     NO_ISTIO,
@@ -48,14 +48,15 @@ class WorkerTemplate:
         sources = (NO_ISTIO, self.cluster.metadata, self.group.metadata, self.group.spec.worker.metadata)
         return inherit(*sources, own=self._identity)
 
-    def deployment(self, worker_id: str, memory: int = 0) -> Json:
-        """With `memory`, the pod is a larger one."""
+    def deployment(self, worker_id: str, memory: int = 0, defaults: ResourceRequirements = NO_DEFAULTS) -> Json:
+        """With `memory`, the pod is a larger one. `defaults` are the memory that a LimitRange gives an ordinary one."""
         worker, name = self.group.spec.worker, f"{self.group.name}-worker-{worker_id}"
         pod = prepare_pod(worker.spec, "Always", {WORKER_NAME: name, SCHEDULER_ADDRESS: str(self.address)})
         stamps, own_stamps = {}, {SPEC_HASH: self.spec_hash}
         if memory:
-            raise_memory(pod, memory)
-            own_stamps[RAISED_MEMORY] = str(memory)
+            raise_memory(pod, memory, defaults)
+            own_stamps |= larger_pod_stamps(memory, defaults)
+            stamps[RAISED_MEMORY] = str(memory)  # an evicted pod outlives its Deployment
         if worker.hand_over_on_eviction:
             command = find_command(read_pod_spec("spec.worker.spec", pod), "worker")
             if add_hand_over(pod, command, (self.address.port, self.address.pod_port), self.drain_timeout):

@@ -13,7 +13,7 @@ from dask_autoscaler.usage.record import Record
 from dask_autoscaler.usage.sums import DAY, WORKER, Sum, grouped, sums_of
 from dask_operator.report.detail import decisions_of, points_of, replays_of
 from dask_operator.report.pod_size import suggest_pod_size, use_of
-from dask_operator.report.totals import Prices, totals_of
+from dask_operator.report.totals import Prices, cost_of, totals_of
 from dask_operator.report.views import (
     ClusterUsage,
     GroupUsage,
@@ -174,9 +174,20 @@ def _range_notes(books: Books, options: ReportOptions, since: float) -> Iterator
 def _price_notes(by_namespace: Mapping[str, Sequence[Sum]], prices: Prices) -> Iterator[str]:
     if not prices:
         return
-    rows = [(namespace, row) for namespace, own in by_namespace.items() for row in own]
-    unpriced = (pair for pair in rows if pair[1].component == WORKER and not pair[1].requests.keys() & prices.keys())
-    if free := sorted({f"{namespace}/{row.group or UNNAMED}" for namespace, row in unpriced}):
-        yield f"The pods of {some_of(free)} request nothing that has a price, so they count as free."
-    if missing := sorted({name for _, row in rows for name in row.requests} - prices.keys()):
+    free, partly_free = [], []
+    for namespace, rows in by_namespace.items():
+        for group, own in grouped((row for row in rows if row.component == WORKER), lambda row: row.group).items():
+            unpriced = [row for row in own if not cost_of(row, prices) and row.requests.keys().isdisjoint(prices)]
+            if len(unpriced) == len(own):
+                free.append(f"{namespace}/{group or UNNAMED}")
+            # A record begins a moment before the group's first pod shows what it requests.
+            elif sum(row.use.billed_seconds for row in unpriced) >= 1:
+                partly_free.append(f"{namespace}/{group or UNNAMED}")
+    if free:
+        yield f"The pods of {some_of(sorted(free))} request nothing that has a price, so they count as free."
+    if partly_free:
+        groups = some_of(sorted(partly_free))
+        yield f"For part of the time the pods of {groups} requested nothing that has a price. That time counts as free."
+    requested = {name for rows in by_namespace.values() for row in rows for name in row.requests}
+    if missing := sorted(requested - prices.keys()):
         yield f"No price was given for {some_of(missing)}."

@@ -16,6 +16,19 @@ def price_per_second(requests: Mapping[str, float], prices: Prices) -> float:
     return sum(price * units.get(name, 0) for name, price in prices.items()) / 3600
 
 
+def cost_of(row: Sum, prices: Prices) -> float:
+    return _cost(row, row.use.billed_seconds, row.use.extra_memory, prices)
+
+
+def _idle_cost_of(row: Sum, prices: Prices) -> float:
+    return _cost(row, row.use.idle + row.use.held, row.use.idle_extra_memory, prices)
+
+
+def _cost(row: Sum, pod_seconds: float, extra_gib_seconds: float, prices: Prices) -> float:
+    """Every pod at an ordinary one's price, and the memory that the larger ones had on top."""
+    return pod_seconds * price_per_second(row.requests, prices) + extra_gib_seconds * prices.get("memory", 0) / 3600
+
+
 def totals_of(rows: Sequence[Sum], prices: Prices) -> Totals:
     workers, schedulers, runners = (
         [r for r in rows if r.component == each] for each in (WORKER, "scheduler", "runner")
@@ -23,11 +36,9 @@ def totals_of(rows: Sequence[Sum], prices: Prices) -> Totals:
     use = total(row.use for row in workers).rounded()
 
     def cost(paid_for: Sequence[Sum]) -> float | None:
-        ordinary = sum(row.use.billed_seconds * price_per_second(row.requests, prices) for row in paid_for)
-        larger = sum(row.use.extra_memory for row in paid_for) * prices.get("memory", 0) / 3600
-        return round(ordinary + larger, 6) if prices else None
+        return round(sum(cost_of(row, prices) for row in paid_for), 6) if prices else None
 
-    idle_cost = sum((row.use.idle + row.use.held) * price_per_second(row.requests, prices) for row in workers)
+    idle_cost = sum(_idle_cost_of(row, prices) for row in workers)
     return Totals(
         pod_seconds=round(use.pod_seconds, 2),
         pod_seconds_by_state=use.by_state,

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from dask_autoscaler.kube.quotas import Amounts, Quota, summed, taken_by
+from dask_autoscaler.kube.quotas import Quota, taken_by
 from dask_autoscaler.model.objects import PodSpec
+from dask_autoscaler.model.pod_resources import Amounts, summed
 from dask_autoscaler.model.text import format_bytes
 from dask_operator.resources.job import Job
 

@@ -4,12 +4,15 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from dask_autoscaler.kube.cache import Cache
-from dask_autoscaler.kube.quotas import Amounts, Quota, is_charged, read_refusal, taken_by
+from dask_autoscaler.kube.ownership import controller_of
+from dask_autoscaler.kube.quotas import Quota, is_charged, read_refusal, taken_by
 from dask_autoscaler.model.clock import Clock
-from dask_autoscaler.model.objects import Key, PodSpec
+from dask_autoscaler.model.objects import Key, Pod, PodSpec
+from dask_autoscaler.model.pod_resources import Amounts
 from dask_autoscaler.model.problems import find_problem
 from dask_autoscaler.sizing.quotas import QuotaAmounts, QuotaShare, QuotaUser, QuotaView
 from dask_operator.controllers.shared.workloads import Workloads
+from dask_operator.manifests.larger_pods import raised_memory
 from dask_operator.manifests.metadata import GROUP_LABEL, SPEC_HASH
 from dask_operator.resources.workergroup import WorkerGroup
 
@@ -38,7 +41,10 @@ class _PodCost(NamedTuple):
 
 
 class QuotaViews:
-    """Remembers what each group's pods cost, since the pods and refusals that showed it may all be deleted."""
+    """Remembers what each group's pods cost, since the pods and refusals that showed it may all be deleted.
+
+    Only ordinary pods are shared out. A larger pod is in a quota's `used` at its own size, as a scheduler is.
+    """
 
     def __init__(self, quotas: Cache[Quota], workloads: Workloads, clock: Clock) -> None:
         self._quotas, self._workloads, self._clock = quotas, workloads, clock
@@ -49,11 +55,11 @@ class QuotaViews:
         self.listeners: list[Callable[[WorkerGroup], None]] = []
 
     def learn_cost(self, group: WorkerGroup, spec: PodSpec, spec_hash: str) -> None:
-        """Go by the newest up-to-date pod. If there is none, go by the spec and by what the refusals say."""
+        """Go by the newest up-to-date ordinary pod. If there is none, go by the spec and by what the refusals say."""
         cost = before = self._costs.get(group.key)
         if cost is None or cost.spec_hash != spec_hash:
             cost = _PodCost(spec_hash, spec, taken_by(spec))
-        deployments = self._workloads.deployments.under(group.uid)
+        deployments = (each for each in self._workloads.deployments.under(group.uid) if not raised_memory(each))
         current = [each for each in deployments if each.metadata.annotations.get(SPEC_HASH) == spec_hash]
         if pods := [pod for each in current for pod in self._workloads.pods_of(each)]:
             newest = max(pods, key=lambda pod: pod.created)
@@ -97,9 +103,14 @@ class QuotaViews:
         covering = pod.refused_by | {quota.name for quota in quotas if quota.covers(pod.spec)}
         cost = {(quota, name): pod.taken[name] for quota, name in free if quota in covering and pod.taken.get(name)}
         # By label, since a terminating pod is charged even after its Deployment has gone.
-        pods = self._workloads.pods.under(group.cluster_key)
-        charged = sum(each.metadata.labels.get(GROUP_LABEL) == group.name and is_charged(each, now) for each in pods)
+        of_cluster = self._workloads.pods.under(group.cluster_key)
+        own = (each for each in of_cluster if each.metadata.labels.get(GROUP_LABEL) == group.name)
+        charged = sum(is_charged(each, now) and not self._is_larger(each) for each in own)
         return QuotaUser(group.name, cost, charged) if cost else None
+
+    def _is_larger(self, pod: Pod) -> bool:
+        deployment = controller_of(controller_of(pod, self._workloads.replica_sets), self._workloads.deployments)
+        return bool(raised_memory(deployment or pod))
 
 
 def _takes_part(user: QuotaUser) -> bool:

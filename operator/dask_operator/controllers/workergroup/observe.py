@@ -3,15 +3,17 @@
 from dask_autoscaler.kube.ownership import controller_of
 from dask_autoscaler.model.fleet import FleetView
 from dask_autoscaler.model.memory import MemoryPolicy
-from dask_autoscaler.model.objects import Deployment, Pod
+from dask_autoscaler.model.objects import Deployment, Pod, ResourceRequirements
+from dask_autoscaler.model.pod_resources import memory_added
 from dask_autoscaler.model.problems import find_problem
 from dask_autoscaler.model.shape import Shape
 from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.retirement.causes import recorded_drain
 from dask_autoscaler.retirement.causes.eviction import EVICTION
 from dask_operator.controllers.shared.workloads import Workloads
-from dask_operator.manifests.larger_pods import raised_memory
+from dask_operator.manifests.larger_pods import NO_DEFAULTS, raised_memory, stored_defaults
 from dask_operator.manifests.metadata import GROUP_LABEL, SPEC_HASH, digest
+from dask_operator.resources.cluster import Cluster
 from dask_operator.resources.workergroup import WorkerGroup, WorkerPolicy
 
 
@@ -70,6 +72,24 @@ def observe_group(
     )
 
 
+def default_memory(
+    cluster: Cluster, group: WorkerGroup, workloads: Workloads, known: ResourceRequirements
+) -> ResourceRequirements:
+    """What the namespace's LimitRanges give a container that states no memory. `known` is the previous answer.
+
+    Pods show that, so we need no right to read LimitRanges. The group's newest ordinary pod is the best evidence.
+    """
+    deployments = sorted(deployments_of(group, workloads).values(), key=lambda each: each.created, reverse=True)
+    for deployment in deployments:
+        if not raised_memory(deployment) and (pods := workloads.pods_of(deployment)):
+            return memory_added(deployment.spec.template.spec, pods[-1].spec)
+    for defaults in (known, *map(stored_defaults, deployments)):
+        if defaults != NO_DEFAULTS:
+            return defaults
+    scheduler, pod = workloads.scheduler_deployment(cluster), workloads.scheduler_pod(cluster)
+    return memory_added(scheduler.spec.template.spec, pod.spec) if scheduler and pod else NO_DEFAULTS
+
+
 def stored_shape(group: WorkerGroup) -> Shape | None:
     seen = group.status.shape
     if seen is None or seen.spec_hash != digest(group.spec.worker.spec):
@@ -79,7 +99,8 @@ def stored_shape(group: WorkerGroup) -> Shape | None:
 
 def _terminating(pod: Pod, deployment: Deployment | None) -> WorkerPod:
     name, uid = (deployment.name, deployment.uid) if deployment else ("", "")
-    return WorkerPod(pod.uid, name, pod.created, (pod,), drain=EVICTION.drain_of(pod), vacates=uid)
+    memory = raised_memory(deployment or pod)
+    return WorkerPod(pod.uid, name, pod.created, (pod,), drain=EVICTION.drain_of(pod), vacates=uid, memory=memory)
 
 
 def _outlives_its_deployment(pod: Pod, workloads: Workloads) -> bool:

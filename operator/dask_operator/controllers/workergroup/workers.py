@@ -12,6 +12,7 @@ from dask_autoscaler.runtime.queue import DONE, Result
 from dask_operator.controllers.shared.base import Context
 from dask_operator.controllers.shared.children import sync_deployment, sync_metadata
 from dask_operator.controllers.shared.conditions import NotAccepted, writing_child
+from dask_operator.manifests.larger_pods import NO_DEFAULTS
 from dask_operator.manifests.metadata import with_do_not_disrupt
 from dask_operator.manifests.workers import WorkerTemplate
 
@@ -25,6 +26,8 @@ class GroupWorkers:
         self.refusal: NotAccepted | None = None
         self._new_refusal: NotAccepted | None = None
         self._next_batch_at, self._wants_more = 0.0, False
+        # What a LimitRange gives a container that states no memory. It is kept while there is no pod to show it.
+        self.default_memory = NO_DEFAULTS
 
     async def add(self, template: WorkerTemplate, wanted: int, memory: int) -> None:
         options, now, deployments = self._context.options, self._context.clock(), self._context.workloads.deployments
@@ -33,7 +36,7 @@ class GroupWorkers:
         if now >= self._next_batch_at:
             self._next_batch_at = now + (options.worker_batch_delay if options.worker_batch_size else 0)
             with self._noting_refusal("spec.worker"):
-                new = [template.deployment(secrets.token_hex(5), memory) for _ in range(batch)]
+                new = [template.deployment(secrets.token_hex(5), memory, self.default_memory) for _ in range(batch)]
                 await for_each(new, deployments.create)
 
     async def sync(self, template: WorkerTemplate, pods: Sequence[tuple[Deployment, WorkerPod]]) -> Result:

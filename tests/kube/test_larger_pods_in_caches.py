@@ -1,0 +1,122 @@
+"""What the operator reads from a group's larger pods, as a real API server admits, refuses and evicts them."""
+
+import time
+from contextlib import AsyncExitStack
+from functools import partial
+
+import anyio
+import msgspec
+import pytest
+
+from dask_autoscaler.kube.api import Api
+from dask_autoscaler.kube.cache import Cache
+from dask_autoscaler.kube.kubeconfig import Source
+from dask_autoscaler.kube.quotas import QUOTAS
+from dask_autoscaler.model.objects import ResourceRequirements
+from dask_operator.controllers.shared.quota_views import QuotaViews
+from dask_operator.controllers.shared.workloads import Workloads
+from dask_operator.controllers.workergroup import observe
+from dask_operator.manifests.scheduler import scheduler_address
+from dask_operator.manifests.workers import WorkerTemplate
+from dask_operator.resources.cluster import Cluster
+from dask_operator.resources.workergroup import WorkerGroup
+from harness.specs import unplaced_workers
+from harness.waiting import PATIENCE, until
+from tests.support.in_process import eventually
+
+pytestmark = pytest.mark.anyio
+GB = 10**9
+MEMORY = ("q", "requests.memory")
+
+
+@pytest.fixture
+def template(space):
+    """A group that no operator looks after, whose pods ask for 1G."""
+    workers = unplaced_workers(0)
+    workers["spec"]["containers"][0]["resources"] = {"limits": {"memory": "1G"}}
+    return template_of(space, workers)
+
+
+def template_of(space, workers):
+    cluster, group = msgspec.convert(space.cluster(workers), Cluster), space.group("c-default", workers)
+    address = scheduler_address(cluster.key, cluster.spec.scheduler)
+    return WorkerTemplate(cluster, msgspec.convert(group, WorkerGroup), address, 0)
+
+
+@pytest.fixture
+async def caches(space, tmp_path):
+    kubeconfig = space.sandbox.write_kubeconfig(tmp_path / "kubeconfig", space.sandbox.token)
+    async with AsyncExitStack() as stack:
+        api = await stack.enter_async_context(Api.connect(Source(kubeconfig)))
+        tasks = await stack.enter_async_context(anyio.create_task_group())
+        stack.callback(tasks.cancel_scope.cancel)
+        workloads, quotas = (
+            Workloads(api, [space.name]),
+            Cache(api, QUOTAS, [space.name], index=lambda quota: quota.namespace),
+        )
+        for cache in (*workloads.caches, quotas):
+            tasks.start_soon(cache.run)
+        yield workloads, quotas
+
+
+async def soon(check):
+    with anyio.fail_after(PATIENCE):
+        await eventually(check)
+
+
+async def add_pod(workloads, manifest):
+    deployment = await workloads.deployments.create(manifest)
+    await soon(partial(workloads.pods_of, deployment))
+    return deployment, workloads.pods_of(deployment)[0]
+
+
+async def test_under_a_quota_a_larger_pod_takes_its_own_size_and_prices_no_other(space, template, caches):
+    def view():
+        views = QuotaViews(quotas, workloads, time.time)
+        views.learn_cost(group, group.policy().pod, template.spec_hash)
+        return views.view(group)
+
+    (workloads, quotas), group = caches, template.group
+    space.post("resourcequotas", {"metadata": {"name": "q"}, "spec": {"hard": {"requests.memory": "8G"}}})
+    until("the quota", lambda: space.status("resourcequotas", "q").get("used"), every=0.05)
+    refused = await workloads.deployments.create(template.deployment("refused", 16 * GB))
+    await soon(lambda: "exceeded quota" in str(workloads.deployments.get(refused.key).status) and view())
+    assert view().own.cost == {MEMORY: GB}
+
+    await add_pod(workloads, template.deployment("larger", 4 * GB))
+    assert (view().own.cost, view().own.charged) == ({MEMORY: GB}, 0)
+    await add_pod(workloads, template.deployment("ordinary"))
+    await soon(lambda: view().free == {MEMORY: 3 * GB})
+    assert (view().own.cost, view().own.charged) == ({MEMORY: GB}, 1)
+
+
+async def test_an_evicted_larger_pod_keeps_its_size_even_after_its_deployment_has_gone(space, template, caches):
+    def evicted():
+        view = observe.observe_group(template.group, template.group.policy(), None, workloads, time.time())
+        return [each.memory for each in view.pods if each.terminating and each.name == pod.name]
+
+    workloads, _ = caches
+    deployment, pod = await add_pod(workloads, template.deployment("larger", 4 * GB))
+    space.patch("pods", pod.name, {"metadata": {"finalizers": ["example.org/hold"]}})
+    space.evict(pod.name)
+    await soon(evicted)
+    assert evicted() == [4 * GB]
+    await workloads.deployments.delete(deployment)
+    await soon(lambda: not workloads.deployments.get(deployment.key))
+    assert evicted() == [4 * GB]
+
+
+async def test_a_limit_ranges_defaults_are_known_from_a_larger_pod_alone_and_are_kept_with_no_pod(space, caches):
+    limits = [{"type": "Container", "default": {"memory": "1G"}, "defaultRequest": {"memory": "500M"}}]
+    space.post("limitranges", {"metadata": {"name": "defaults"}, "spec": {"limits": limits}})
+    (workloads, _), template, unknown = caches, template_of(space, unplaced_workers(0)), ResourceRequirements()
+    find = partial(observe.default_memory, template.cluster, template.group, workloads)
+
+    ordinary, _ = await add_pod(workloads, template.deployment("ordinary"))
+    defaults = find(unknown)
+    assert defaults == ResourceRequirements(limits={"memory": "1G"}, requests={"memory": "500M"})
+    await workloads.deployments.delete(ordinary)
+    await soon(lambda: not workloads.deployments.get(ordinary.key))
+    assert (find(defaults), find(unknown)) == (defaults, unknown)
+    await add_pod(workloads, template.deployment("larger", 2 * GB, defaults))
+    assert find(unknown) == defaults
