@@ -7,7 +7,7 @@ import time
 import pytest
 from distributed import KilledWorker, get_worker
 
-from harness.specs import NOWHERE, pod, unplaced_scheduler, workers
+from harness.specs import NOWHERE, pod, workers
 from harness.waiting import until
 from tests.support.work import lost
 
@@ -126,10 +126,11 @@ def add_limit_range(space, limit, request):
 @pytest.mark.parametrize("replicas", [0, 1])
 def test_a_limit_from_a_limit_range_is_one_that_max_memory_can_raise(space, replicas):
     add_limit_range(space, "600M", "300M")
-    worker, scheduler = pod("worker", ["dask", "worker"]) | NOWHERE, unplaced_scheduler()
-    if replicas:  # only the worker's pod shows the default
-        scheduler["spec"]["containers"][0]["resources"] = {"limits": {"memory": "1G"}}
-    space.cluster({"replicas": replicas, "spec": worker, "maxMemory": "500M"}, scheduler)
+    worker = {"replicas": replicas, "spec": pod("worker", ["dask", "worker"]) | NOWHERE, "maxMemory": "500M"}
+    # With no worker, the scheduler's pod shows the default. This one has a limit of its own, and so shows nothing.
+    limited = {"spec": pod("scheduler", ["dask", "scheduler"], resources={"limits": {"memory": "1G"}}) | NOWHERE}
+    space.cluster(worker, limited if replicas else None)
+    space.autoscale(replicas, 1)
     space.wait_for(*GROUP, "MemoryRecovery", False, "MaxMemoryTooLow", saying="the pod's own 600M")
 
 
@@ -148,3 +149,17 @@ def test_a_kill_that_is_reported_as_an_error_gets_a_pod_above_the_limit_ranges_d
     templates = (each["spec"]["template"] for each in space.list("deployments"))
     raised = {"requests": {"memory": "200M"}, "limits": {"memory": "600M"}}
     assert raised in [each["spec"]["containers"][0]["resources"] for each in templates]
+
+
+def test_a_task_gets_its_larger_pod_although_the_probe_cannot_count_the_load(space, gate):
+    def break_the_counter(dask_scheduler):
+        probe = next(each for name, each in dask_scheduler.plugins.items() if name.startswith("dask-autoscaler"))
+        type(probe).stop.__globals__["Tally"].note = lambda *_: 1 / 0
+
+    space.cluster(bounded(1, maxMemory="1G"))
+    space.autoscale(1, 2)
+    client = space.connect(1)
+    space.wait_for("daskautoscalers", "c", "SeesGraph", True)
+    client.run_on_scheduler(break_the_counter)
+    assert ended(hogs(client, gate, 180)) == {"finished"}
+    space.wait_for("daskautoscalers", "c", "SeesGraph", False, saying="ZeroDivisionError")

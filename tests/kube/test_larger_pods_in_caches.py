@@ -15,7 +15,7 @@ from dask_autoscaler.kube.quotas import QUOTAS
 from dask_autoscaler.model.objects import ResourceRequirements
 from dask_operator.controllers.shared.quota_views import QuotaViews
 from dask_operator.controllers.shared.workloads import Workloads
-from dask_operator.controllers.workergroup import observe
+from dask_operator.controllers.workergroup.observe import observe_group
 from dask_operator.manifests.scheduler import scheduler_address
 from dask_operator.manifests.workers import WorkerTemplate
 from dask_operator.resources.cluster import Cluster
@@ -92,7 +92,7 @@ async def test_under_a_quota_a_larger_pod_takes_its_own_size_and_prices_no_other
 
 async def test_an_evicted_larger_pod_keeps_its_size_even_after_its_deployment_has_gone(space, template, caches):
     def evicted():
-        view = observe.observe_group(template.group, template.group.policy(), None, workloads, time.time())
+        view = observe_group(template.group, template.group.policy(), None, workloads, time.time())
         return [each.memory for each in view.pods if each.terminating and each.name == pod.name]
 
     workloads, _ = caches
@@ -110,7 +110,9 @@ async def test_a_limit_ranges_defaults_are_known_from_a_larger_pod_alone_and_are
     limits = [{"type": "Container", "default": {"memory": "1G"}, "defaultRequest": {"memory": "500M"}}]
     space.post("limitranges", {"metadata": {"name": "defaults"}, "spec": {"limits": limits}})
     (workloads, _), template, unknown = caches, template_of(space, unplaced_workers(0)), ResourceRequirements()
-    find = partial(observe.default_memory, template.cluster, template.group, workloads)
+
+    def find(known):
+        return observe_group(template.group, template.group.policy(), None, workloads, 0, known).default_memory
 
     ordinary, _ = await add_pod(workloads, template.deployment("ordinary"))
     defaults = find(unknown)

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dask_autoscaler.model.memory import MemoryPolicy
-from dask_autoscaler.model.objects import Pod, PodSpec
+from dask_autoscaler.model.objects import Pod, PodSpec, ResourceRequirements
 from dask_autoscaler.model.placement import place_workers
 from dask_autoscaler.model.problems import Problem
 from dask_autoscaler.model.shape import Shape
@@ -22,6 +22,7 @@ class FleetView(Struct, frozen=True):
     replicas: int
     # Whether the autoscaler, and not a person or a tool, set `replicas`.
     count_is_ours: bool
+    # With `default_memory` filled in.
     pod_spec: PodSpec
     # Including terminating pods.
     pods: Sequence[WorkerPod]
@@ -46,6 +47,8 @@ class FleetView(Struct, frozen=True):
     going_nodes: Set[str] = frozenset()
     # None for a fleet that cannot have larger pods.
     memory: MemoryPolicy | None = None
+    # What a LimitRange gives a container that states no memory, where the fleet has found that out.
+    default_memory: ResourceRequirements = ResourceRequirements()
 
 
 class WorkerPods(NamedTuple):

@@ -9,11 +9,10 @@ from dask_autoscaler.kube.counts import SIZING_MANAGER
 from dask_autoscaler.model.drain import DRAIN_ANNOTATION, Drain
 from dask_autoscaler.model.fleet import FleetView
 from dask_autoscaler.model.objects import Deployment, Key
-from dask_autoscaler.model.pod_resources import with_default_memory
 from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.runtime.concurrency import for_each
 from dask_operator.controllers.shared.base import Context
-from dask_operator.controllers.workergroup.observe import default_memory, observe_group
+from dask_operator.controllers.workergroup.observe import observe_group
 from dask_operator.controllers.workergroup.reapplied import count_change
 from dask_operator.controllers.workergroup.workers import GroupWorkers
 from dask_operator.manifests.workers import WorkerTemplate
@@ -40,12 +39,9 @@ class GroupFleet(DrainedFleet):
     may_add: bool
 
     def observe(self, now: float) -> FleetView:
-        view = observe_group(self.group, self.policy, self.spec_hash, self.context.workloads, now)
-        defaults = default_memory(
-            self.template.cluster, self.group, self.context.workloads, self.workers.default_memory
-        )
-        self.workers.default_memory = defaults
-        view = replace(view, pod_spec=with_default_memory(view.pod_spec, defaults))
+        known_defaults = self.workers.default_memory
+        view = observe_group(self.group, self.policy, self.spec_hash, self.context.workloads, now, known_defaults)
+        self.workers.default_memory = view.default_memory
         view = replace(view, going_nodes=self.context.going_nodes)
         if self.group.deleting:
             return replace(view, replicas=0, count_is_ours=False, max_surge=0)

@@ -4,7 +4,7 @@ from dask_autoscaler.kube.ownership import controller_of
 from dask_autoscaler.model.fleet import FleetView
 from dask_autoscaler.model.memory import MemoryPolicy
 from dask_autoscaler.model.objects import Deployment, Pod, ResourceRequirements
-from dask_autoscaler.model.pod_resources import memory_added
+from dask_autoscaler.model.pod_resources import memory_added, with_default_memory
 from dask_autoscaler.model.problems import find_problem
 from dask_autoscaler.model.shape import Shape
 from dask_autoscaler.model.worker_pod import WorkerPod
@@ -13,7 +13,7 @@ from dask_autoscaler.retirement.causes.eviction import EVICTION
 from dask_operator.controllers.shared.workloads import Workloads
 from dask_operator.manifests.larger_pods import NO_DEFAULTS, raised_memory, stored_defaults
 from dask_operator.manifests.metadata import GROUP_LABEL, SPEC_HASH, digest
-from dask_operator.resources.cluster import Cluster
+from dask_operator.manifests.scheduler import scheduler_key
 from dask_operator.resources.workergroup import WorkerGroup, WorkerPolicy
 
 
@@ -23,9 +23,14 @@ def deployments_of(group: WorkerGroup, workloads: Workloads) -> dict[str, Deploy
 
 
 def observe_group(
-    group: WorkerGroup, policy: WorkerPolicy, spec_hash: str | None, workloads: Workloads, now: float
+    group: WorkerGroup,
+    policy: WorkerPolicy,
+    spec_hash: str | None,
+    workloads: Workloads,
+    now: float,
+    known_defaults: ResourceRequirements = NO_DEFAULTS,
 ) -> FleetView:
-    """With `spec_hash` None, no pod is out of date."""
+    """With `spec_hash` None, no pod is out of date. `known_defaults` is the last view's `default_memory`."""
     pods, owned = [], set[str]()
     for deployment in deployments_of(group, workloads).values():
         objects = workloads.pods_of(deployment)
@@ -54,10 +59,11 @@ def observe_group(
             foreign.update((ip, other) for ip in other.own_ips if ip not in foreign or foreign[ip].deleting)
         elif _outlives_its_deployment(other, workloads):
             pods.append(_terminating(other, None))
+    defaults = _default_memory(group, workloads, known_defaults)
     return FleetView(
         replicas=group.spec.worker.replicas,
         count_is_ours=group.metadata.count_is_ours,
-        pod_spec=policy.pod,
+        pod_spec=with_default_memory(policy.pod, defaults),
         pods=pods,
         foreign=foreign,
         is_default=group.is_default,
@@ -69,13 +75,12 @@ def observe_group(
         stored_shape=stored_shape(group),
         finished=[each for each in of_cluster if each.finished],
         memory=MemoryPolicy(policy.max_memory, policy.pending_timeout),
+        default_memory=defaults,
     )
 
 
-def default_memory(
-    cluster: Cluster, group: WorkerGroup, workloads: Workloads, known: ResourceRequirements
-) -> ResourceRequirements:
-    """What the namespace's LimitRanges give a container that states no memory. `known` is the previous answer.
+def _default_memory(group: WorkerGroup, workloads: Workloads, known: ResourceRequirements) -> ResourceRequirements:
+    """What the namespace's LimitRanges give a container that states no memory.
 
     Pods show that, so we need no right to read LimitRanges. The group's newest ordinary pod is the best evidence.
     """
@@ -86,8 +91,10 @@ def default_memory(
     for defaults in (known, *map(stored_defaults, deployments)):
         if defaults != NO_DEFAULTS:
             return defaults
-    scheduler, pod = workloads.scheduler_deployment(cluster), workloads.scheduler_pod(cluster)
-    return memory_added(scheduler.spec.template.spec, pod.spec) if scheduler and pod else NO_DEFAULTS
+    scheduler = workloads.deployments.get(scheduler_key(group.cluster_key))
+    if scheduler and (pods := workloads.pods_of(scheduler)):
+        return memory_added(scheduler.spec.template.spec, pods[-1].spec)
+    return NO_DEFAULTS
 
 
 def stored_shape(group: WorkerGroup) -> Shape | None:
