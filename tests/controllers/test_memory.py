@@ -6,9 +6,9 @@ import time
 
 import dask.array
 import pytest
-from distributed import KilledWorker
+from distributed import KilledWorker, get_worker
 
-from harness.specs import workers
+from harness.specs import NOWHERE, pod, workers
 from harness.waiting import until
 from tests.support.work import lost
 
@@ -161,3 +161,50 @@ def test_a_remembered_need_whose_pod_gets_no_node_holds_up_no_task(space, gate):
     tasks = hogs(client, gate, 1)
     space.wait_for(*GROUP, "MemoryRecovery", True, "LargerPods")
     assert ended(tasks) == {"finished"}
+
+
+def add_limit_range(space, limit, request):
+    limits = [{"type": "Container", "default": {"memory": limit}, "defaultRequest": {"memory": request}}]
+    space.post("limitranges", {"metadata": {"name": "defaults"}, "spec": {"limits": limits}})
+
+
+@pytest.mark.parametrize("replicas", [0, 1])
+def test_a_limit_from_a_limit_range_is_one_that_max_memory_can_raise(space, replicas):
+    add_limit_range(space, "600M", "300M")
+    worker = {"replicas": replicas, "spec": pod("worker", ["dask", "worker"]) | NOWHERE, "maxMemory": "500M"}
+    # With no worker, the scheduler's pod shows the default. This one has a limit of its own, and so shows nothing.
+    limited = {"spec": pod("scheduler", ["dask", "scheduler"], resources={"limits": {"memory": "1G"}}) | NOWHERE}
+    space.cluster(worker, limited if replicas else None)
+    space.autoscale(replicas, 1)
+    space.wait_for(*GROUP, "MemoryRecovery", False, "MaxMemoryTooLow", saying="the pod's own 600M")
+
+
+def test_a_kill_that_is_reported_as_an_error_gets_a_pod_above_the_limit_ranges_default(space):
+    def too_large_for_ordinary():
+        if get_worker().memory_manager.memory_limit < 400 * MB:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    add_limit_range(space, "300M", "100M")
+    space.cluster(workers(1, "--memory-limit", "200MB", maxMemory="1G"))
+    client = space.connect(1)
+    space.wait_for(*GROUP, "MemoryRecovery", True, "Ready")
+
+    assert ended([client.submit(too_large_for_ordinary)]) == {"finished"}
+    assert any("probably ran out of memory" in each for each in space.events("WorkerDied"))
+    templates = (each["spec"]["template"] for each in space.list("deployments"))
+    raised = {"requests": {"memory": "200M"}, "limits": {"memory": "600M"}}
+    assert raised in [each["spec"]["containers"][0]["resources"] for each in templates]
+
+
+def test_a_task_gets_its_larger_pod_although_the_probe_cannot_count_the_load(space, gate):
+    def break_the_counter(dask_scheduler):
+        probe = next(each for name, each in dask_scheduler.plugins.items() if name.startswith("dask-autoscaler"))
+        type(probe).stop.__globals__["Tally"].note = lambda *_: 1 / 0
+
+    space.cluster(bounded(1, maxMemory="1G"))
+    space.autoscale(1, 2)
+    client = space.connect(1)
+    space.wait_for("daskautoscalers", "c", "SeesGraph", True)
+    client.run_on_scheduler(break_the_counter)
+    assert ended(hogs(client, gate, 180)) == {"finished"}
+    space.wait_for("daskautoscalers", "c", "SeesGraph", False, saying="ZeroDivisionError")

@@ -137,10 +137,12 @@ def _verdict(diagnosis: Diagnosis, report: IsolationReport, inputs: MemoryInputs
     hold = report.holds[diagnosis.death.address]
     if not diagnosis.exceeded_limit:
         return Verdict()
-    if sizes:
-        return judge(hold, diagnosis.death, diagnosis.pod.memory or sizes[0], sizes)
-    # Another group had isolated the task, and can give it more than this group's pod had.
-    return Verdict(inputs.ordinary_size + 1) if hold.was_isolated and not hold.is_pinned else Verdict()
+    if not sizes:  # another group may have isolated the task, and can then give it more than this group's pod had
+        return Verdict(inputs.ordinary_size + 1) if hold.was_isolated and not hold.is_pinned else Verdict()
+    size = diagnosis.pod.memory or sizes[0]
+    if diagnosis.presumed and hold.suspects == 1 and size >= sizes[-1]:
+        return Verdict()  # there is no more room to give, and a guess must not fail a task sooner than Dask would
+    return judge(hold, diagnosis.death, size, sizes)
 
 
 def _raises(

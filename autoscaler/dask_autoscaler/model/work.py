@@ -5,8 +5,12 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
 
+from dask_autoscaler.model.memory import Need
+
 _Count = Annotated[int, Meta(ge=0, le=10**12)]
 _Seconds = Annotated[float, Meta(ge=0, le=1e12)]
+# In place of a function's hash, where the tasks of several are counted together. No duration is remembered for it.
+SEVERAL_FUNCTIONS = 0
 
 
 class Batch(Struct, frozen=True, array_like=True):
@@ -24,8 +28,8 @@ class Batch(Struct, frozen=True, array_like=True):
     width: _Count
     # Dask's estimate of one task's duration at submission, or -1 if it had never timed such a task.
     expected: Annotated[float, Meta(ge=-1, le=1e12)] = -1
-    # Short hashes of the names of the tasks' prefix and task group.
-    function: _Count = 0
+    # Hashes of the names of the tasks' prefix and task group.
+    function: _Count = SEVERAL_FUNCTIONS
     group: _Count = 0
     # The batches that this one depended on. Numbers repeat after a restart, so each means the latest earlier match.
     after: Annotated[tuple[_Count, ...], Meta(max_length=8)] = ()
@@ -52,6 +56,8 @@ class MeterReading(Struct, frozen=True):
     batches: tuple[MeteredBatch, ...] = ()
     # Some of the resources and workers that tasks are restricted to, and that no running worker matches.
     unmet: tuple[str, ...] = ()
+    # Only while the probe cannot count the load: the needs of isolated tasks, each with how many were seen to have it.
+    isolated: tuple[tuple[Need, int], ...] = ()
 
     @property
     def last_batch(self) -> int:

@@ -116,7 +116,7 @@ def _appetite(inputs: SizingInputs, forecast: Forecast, wanted: int) -> Appetite
         pool.joined if _is_short_of_nodes(pool.shortage) else min(pool.joined + SPARE_REQUESTS, pool.maximum)
         for pool in forecast.ahead
     )
-    return Appetite(inputs.policy.minimum, created, max(needed, 0), wanted, pods_ahead)
+    return Appetite(inputs.policy.minimum, created, max(needed, 0), wanted, pods_ahead + inputs.larger_pods)
 
 
 def _for_quota_share(inputs: SizingInputs, appetite: Appetite) -> Iterator[Limit]:

@@ -39,7 +39,9 @@ class GroupFleet(DrainedFleet):
     may_add: bool
 
     def observe(self, now: float) -> FleetView:
-        view = observe_group(self.group, self.policy, self.spec_hash, self.context.workloads, now)
+        known_defaults = self.workers.default_memory
+        view = observe_group(self.group, self.policy, self.spec_hash, self.context.workloads, now, known_defaults)
+        self.workers.default_memory = view.default_memory
         view = replace(view, going_nodes=self.context.going_nodes)
         if self.group.deleting:
             return replace(view, replicas=0, count_is_ours=False, max_surge=0)

@@ -3,15 +3,17 @@
 from dask_autoscaler.kube.ownership import controller_of
 from dask_autoscaler.model.fleet import FleetView
 from dask_autoscaler.model.memory import MemoryPolicy
-from dask_autoscaler.model.objects import Deployment, Pod
+from dask_autoscaler.model.objects import Deployment, Pod, ResourceRequirements
+from dask_autoscaler.model.pod_resources import memory_added, with_default_memory
 from dask_autoscaler.model.problems import find_problem
 from dask_autoscaler.model.shape import Shape
 from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.retirement.causes import recorded_drain
 from dask_autoscaler.retirement.causes.eviction import EVICTION
 from dask_operator.controllers.shared.workloads import Workloads
-from dask_operator.manifests.larger_pods import raised_memory
+from dask_operator.manifests.larger_pods import NO_DEFAULTS, raised_memory, stored_defaults
 from dask_operator.manifests.metadata import GROUP_LABEL, SPEC_HASH, digest
+from dask_operator.manifests.scheduler import scheduler_key
 from dask_operator.resources.workergroup import WorkerGroup, WorkerPolicy
 
 
@@ -21,9 +23,14 @@ def deployments_of(group: WorkerGroup, workloads: Workloads) -> dict[str, Deploy
 
 
 def observe_group(
-    group: WorkerGroup, policy: WorkerPolicy, spec_hash: str | None, workloads: Workloads, now: float
+    group: WorkerGroup,
+    policy: WorkerPolicy,
+    spec_hash: str | None,
+    workloads: Workloads,
+    now: float,
+    known_defaults: ResourceRequirements = NO_DEFAULTS,
 ) -> FleetView:
-    """With `spec_hash` None, no pod is out of date."""
+    """With `spec_hash` None, no pod is out of date. `known_defaults` is the last view's `default_memory`."""
     pods, owned = [], set[str]()
     for deployment in deployments_of(group, workloads).values():
         objects = workloads.pods_of(deployment)
@@ -52,10 +59,11 @@ def observe_group(
             foreign.update((ip, other) for ip in other.own_ips if ip not in foreign or foreign[ip].deleting)
         elif _outlives_its_deployment(other, workloads):
             pods.append(_terminating(other, None))
+    defaults = _default_memory(group, workloads, known_defaults)
     return FleetView(
         replicas=group.spec.worker.replicas,
         count_is_ours=group.metadata.count_is_ours,
-        pod_spec=policy.pod,
+        pod_spec=with_default_memory(policy.pod, defaults),
         pods=pods,
         foreign=foreign,
         is_default=group.is_default,
@@ -67,7 +75,26 @@ def observe_group(
         stored_shape=stored_shape(group),
         finished=[each for each in of_cluster if each.finished],
         memory=MemoryPolicy(policy.max_memory, policy.pending_timeout),
+        default_memory=defaults,
     )
+
+
+def _default_memory(group: WorkerGroup, workloads: Workloads, known: ResourceRequirements) -> ResourceRequirements:
+    """What the namespace's LimitRanges give a container that states no memory.
+
+    Pods show that, so we need no right to read LimitRanges. The group's newest ordinary pod is the best evidence.
+    """
+    deployments = sorted(deployments_of(group, workloads).values(), key=lambda each: each.created, reverse=True)
+    for deployment in deployments:
+        if not raised_memory(deployment) and (pods := workloads.pods_of(deployment)):
+            return memory_added(deployment.spec.template.spec, pods[-1].spec)
+    for defaults in (known, *map(stored_defaults, deployments)):
+        if defaults != NO_DEFAULTS:
+            return defaults
+    scheduler = workloads.deployments.get(scheduler_key(group.cluster_key))
+    if scheduler and (pods := workloads.pods_of(scheduler)):
+        return memory_added(scheduler.spec.template.spec, pods[-1].spec)
+    return NO_DEFAULTS
 
 
 def stored_shape(group: WorkerGroup) -> Shape | None:
@@ -79,7 +106,8 @@ def stored_shape(group: WorkerGroup) -> Shape | None:
 
 def _terminating(pod: Pod, deployment: Deployment | None) -> WorkerPod:
     name, uid = (deployment.name, deployment.uid) if deployment else ("", "")
-    return WorkerPod(pod.uid, name, pod.created, (pod,), drain=EVICTION.drain_of(pod), vacates=uid)
+    memory = raised_memory(deployment or pod)
+    return WorkerPod(pod.uid, name, pod.created, (pod,), drain=EVICTION.drain_of(pod), vacates=uid, memory=memory)
 
 
 def _outlives_its_deployment(pod: Pod, workloads: Workloads) -> bool:
