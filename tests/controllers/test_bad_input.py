@@ -3,7 +3,7 @@
 import pytest
 
 from harness.space import Refused
-from harness.specs import pod, unplaced_scheduler, unplaced_workers, workers
+from harness.specs import pod, sleeper, unplaced_scheduler, unplaced_workers, workers
 from harness.waiting import until
 
 
@@ -67,3 +67,13 @@ def test_someone_elses_service_is_reported_and_left_alone(space):
     assert space.get("services", "c-scheduler") == theirs
     space.delete("services", "c-scheduler")
     until("Running", lambda: space.status()["phase"] == "Running")
+
+
+def test_a_jobs_old_command_is_rewritten_and_one_that_cannot_be_says_what_to_write(space):
+    parts = {
+        "scheduler": {"spec": pod("scheduler", ["sh", "-c", "true && exec dask-scheduler --no-dashboard"])},
+        "worker": {"spec": pod("worker", ["sh", "-c", "program=dask-worker; exec $program"])},
+    }
+    space.create("DaskJob", "j", {"job": {"spec": sleeper("job")}, "cluster": {"spec": parts}})
+    space.wait_for("daskclusters", "j", "Ready", True)
+    space.wait_for("daskjobs", "j", "Ready", False, "CrashLoopBackOff", "write `dask worker`")

@@ -3,7 +3,7 @@
 import sys
 import time
 
-from dask_kubernetes.operator import KubeCluster, make_cluster_spec
+from dask_kubernetes.operator import KubeCluster
 from distributed import Client
 
 
@@ -13,21 +13,17 @@ def wait_for_workers(client, count):
 
 
 def main(namespace):
-    command = "dask worker --nthreads 1 --no-nanny"
-    spec = make_cluster_spec("c", n_workers=0, worker_command=command)
-    spec["spec"]["scheduler"]["spec"]["containers"][0]["args"] = ["dask", "scheduler"]
-    with KubeCluster(custom_cluster_spec=spec, namespace=namespace, quiet=True) as cluster, Client(cluster) as client:
+    with KubeCluster(name="c", namespace=namespace) as cluster, Client(cluster) as client:
         cluster.adapt()
         result = client.submit(abs, -1)
         assert result.result() == 1
         cluster.scale(2)
         wait_for_workers(client, 2)
-        cluster.worker_command = command.split()
         cluster.add_worker_group("extra", n_workers=1)
         wait_for_workers(client, 3)
         cluster.delete_worker_group("extra")
         wait_for_workers(client, 2)
-        with KubeCluster.from_name("c", namespace=namespace, quiet=True) as again:
+        with KubeCluster.from_name("c", namespace=namespace) as again:
             again.scale(1)
         wait_for_workers(client, 1)
         assert client.who_has([result])[result.key]

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile, zip_longest
-from typing import Literal
+from typing import Literal, get_args
 
 from dask_autoscaler.model.objects import Container, EnvVar, PodSpec
 from dask_autoscaler.model.units import parse_quantity
@@ -17,6 +17,9 @@ Role = Literal["worker", "scheduler"]
 _SHELL_COMMAND_FLAG = re.compile(r"-[a-z]*c")
 _SHELL_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?-([^}]*))?\})")
 _ASSIGNMENT = re.compile(r"\w+=")
+# The old name by itself, and not as part of an address, a folder or a longer name.
+_OLD_PROGRAM = re.compile(r"(?<![-\w])(?<!//)dask-(scheduler|worker)(?![-\w.:/])")
+_NEW_PROGRAM = re.compile(r"\bdask (scheduler|worker)\b")
 _SEPARATORS = {";", "&", "&&", "|", "||"}
 # Longer arguments are cut off here, so that a huge one cannot block the operator's event loop.
 _LONGEST_WORD = 20_000
@@ -52,6 +55,19 @@ def find_command(spec: PodSpec, role: Role, pod_name: str = "") -> Command:
             return Command(container, _flags(words[start + 1 :]), env | assigned, _variant(words[: start + 1]))
         guesses.append(Command(container, _flags(words), env))
     return next((guess for guess in guesses if role in guess.container.name), guesses[0])
+
+
+def old_program_role(container: Container, is_command_missing: bool, role: str) -> str:
+    """`worker` or `scheduler` if the container may run `dask-worker` or `dask-scheduler`, and otherwise empty.
+
+    A script in the image cannot be seen. If that could not find a command, the pod's `role` is the best guess.
+    """
+    text = " ".join([*container.command, *container.args, *(str(variable.value) for variable in container.env)])
+    if _NEW_PROGRAM.search(text):
+        return ""
+    if mentioned := _OLD_PROGRAM.findall(text):
+        return role if role in mentioned else str(mentioned[0])
+    return role if is_command_missing and role in get_args(Role) else ""
 
 
 def _find_program(words: Sequence[str], role: Role) -> int | None:

@@ -5,15 +5,20 @@ import json
 from collections.abc import Mapping
 
 from dask_autoscaler.model.objects import Json
+from dask_operator.manifests.old_commands import rewrite_old_commands
 
 SCHEDULER_ADDRESS = "DASK_SCHEDULER_ADDRESS"
 WORKER_NAME = "DASK_WORKER_NAME"
 
 
 def prepare_pod(spec: Json, restart_policy: str, env: Mapping[str, str]) -> Json:
-    """A copy of `spec` with `env` appended in each container. The user's own variables win, and become strings."""
+    """A copy of `spec` with today's Dask commands, and with `env` appended in each container.
+
+    The user's own variables win, and become strings.
+    """
     pod = copy.deepcopy(spec) | {"restartPolicy": restart_policy}
     for container in (*pod.get("initContainers", ()), *pod["containers"]):
+        rewrite_old_commands(container)
         own = container.get("env", [])
         for variable in own:
             if not isinstance(variable.get("value", ""), str):
