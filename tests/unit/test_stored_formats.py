@@ -136,3 +136,8 @@ def test_a_namespaces_history():
     later_fields = "restarting unscheduled working memory cpu extra_memory deaths out_of_memory preemptions fallbacks"
     assert [getattr(row.use, name) for name in f"{later_fields} tasks_redone results_lost".split()] == [*range(1, 13)]
     assert (experience.startup_seconds, experience.durations[0].longest, experience.needs) == (9, 2, (("f", 8),))
+
+
+def test_a_record_whose_worker_memory_was_a_fraction_and_so_had_no_effect():
+    record = {"format": 1, "setups": [{"since": 60, "settings": {"maximum": 2, "workerMemory": "0.5"}}]}
+    assert stored_record(record, "c").read(now=70).setups == (Setup(60, {"maximum": 2}),)

@@ -29,6 +29,12 @@ def test_memory_is_read_in_dasks_spelling_and_kubernetes(written, size):
     assert parse_bytes(written) == size
 
 
+@pytest.mark.parametrize("written", ["0.5", ".5", 0.5, "0.5B", "0.0001k"])
+def test_a_size_of_less_than_a_byte_is_not_taken_for_none(written):
+    with pytest.raises(ValueError, match="4Gi"):
+        parse_bytes(written)
+
+
 @given(st.text())
 def test_text_from_others_becomes_one_short_printable_line(text):
     line = plain(f"\x1b[2J{text}\n", 50)

@@ -3,7 +3,7 @@
 import math
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile, zip_longest
@@ -15,7 +15,8 @@ from dask_autoscaler.model.units import parse_quantity
 Role = Literal["worker", "scheduler"]
 
 _SHELL_COMMAND_FLAG = re.compile(r"-[a-z]*c")
-_SHELL_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?-([^}]*))?\})")
+_KUBERNETES_VARIABLE = re.compile(r"\$\(([\w.-]+)\)")
+_SHELL_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?-([^}]{0,500}+))?\})")
 _ASSIGNMENT = re.compile(r"\w+=")
 # The old name by itself, and not as part of an address, a folder or a longer name.
 _OLD_PROGRAM = re.compile(r"(?<![-\w])(?<!//)dask-(scheduler|worker)(?![-\w.:/])")
@@ -23,6 +24,7 @@ _NEW_PROGRAM = re.compile(r"\bdask (scheduler|worker)\b")
 _SEPARATORS = {";", "&", "&&", "|", "||"}
 # Longer arguments are cut off here, so that a huge one cannot block the operator's event loop.
 _LONGEST_WORD = 20_000
+_MOST_SUBSTITUTED = 5 * _LONGEST_WORD
 
 
 @dataclass(frozen=True)
@@ -43,12 +45,43 @@ class Command:
         return None
 
 
+class _Substitution:
+    """Puts in the values of one pod's variables.
+
+    Variables that refer to each other can turn a small spec into gigabytes. So once `_MOST_SUBSTITUTED` characters
+    have been put in, further references stay as they are written.
+    """
+
+    def __init__(self) -> None:
+        self._room = _MOST_SUBSTITUTED
+
+    def as_kubernetes(self, text: str, env: Mapping[str, str]) -> str:
+        """For `$(NAME)`."""
+        return self._substitute(_KUBERNETES_VARIABLE, text, lambda match: env.get(match[1], match[0]))
+
+    def as_shell(self, script: str, env: Mapping[str, str]) -> str:
+        """For `$NAME`, `${NAME}` and `${NAME:-default}`."""
+        return self._substitute(
+            _SHELL_VARIABLE, script, lambda match: env.get(match[1] or match[2]) or match[3] or match[0]
+        )
+
+    def _substitute(self, reference: re.Pattern[str], text: str, value_of: Callable[[re.Match[str]], str]) -> str:
+        def value_if_it_fits(match: re.Match[str]) -> str:
+            value = value_of(match)
+            self._room -= len(value)
+            return value if self._room >= 0 else match[0]
+
+        text = text[:_LONGEST_WORD]
+        return reference.sub(value_if_it_fits, text)[:_LONGEST_WORD] if "$" in text else text
+
+
 def find_command(spec: PodSpec, role: Role, pod_name: str = "") -> Command:
     """The command that runs Dask in this role. Failing that, of a container named after the role, or of the first."""
-    guesses = []
+    guesses, substitution = [], _Substitution()
     for container in spec.containers or (Container(),):
-        env = _environment(container, pod_name)
-        words = _unwrap_shell([_expand(word, env) for word in (*container.command, *container.args)], env)
+        env = _environment(container, pod_name, substitution)
+        words = [substitution.as_kubernetes(word, env) for word in (*container.command, *container.args)]
+        words = _unwrap_shell(words, env, substitution)
         start = _find_program(words, role)
         if start is not None:
             assigned = dict(word.split("=", 1) for word in words[:start] if _ASSIGNMENT.match(word))
@@ -104,16 +137,15 @@ def _flags(words: Sequence[str]) -> dict[str, str]:
     return flags
 
 
-def _unwrap_shell(words: list[str], env: Mapping[str, str]) -> list[str]:
+def _unwrap_shell(words: list[str], env: Mapping[str, str], substitution: _Substitution) -> list[str]:
     """For `sh -c SCRIPT`, the words of the script."""
     for position, word in enumerate(words[:-1]):
         if _SHELL_COMMAND_FLAG.fullmatch(word):
-            return [*_split_script(words[position + 1], env), *words[position + 2 :]]
+            return [*_split_script(substitution.as_shell(words[position + 1], env)), *words[position + 2 :]]
     return words
 
 
-def _split_script(script: str, env: Mapping[str, str]) -> list[str]:
-    script = _SHELL_VARIABLE.sub(lambda m: env.get(m[1] or m[2]) or m[3] or m[0], script)[:_LONGEST_WORD]
+def _split_script(script: str) -> list[str]:
     lines = [line for line in script.replace("\\\n", " ").splitlines() if not line.lstrip().startswith("#")]
     lexer = shlex.shlex(" ; ".join(lines), posix=True, punctuation_chars=";&|")
     lexer.whitespace_split, lexer.commenters = True, ""
@@ -123,19 +155,11 @@ def _split_script(script: str, env: Mapping[str, str]) -> list[str]:
     return words
 
 
-def _expand(text: str, env: Mapping[str, str]) -> str:
-    """Kubernetes' own `$(NAME)` substitution."""
-    if "$(" not in text:
-        return text[:_LONGEST_WORD]
-    expanded = re.sub(r"\$\(([\w.-]+)\)", lambda match: env.get(match[1], match[0]), text[:_LONGEST_WORD])
-    return expanded[:_LONGEST_WORD]
-
-
-def _environment(container: Container, pod_name: str) -> dict[str, str]:
+def _environment(container: Container, pod_name: str, substitution: _Substitution) -> dict[str, str]:
     env: dict[str, str] = {}
     for variable in container.env:
         if variable.value_from is None:
-            env[variable.name] = _expand(str(variable.value), env)
+            env[variable.name] = substitution.as_kubernetes(str(variable.value), env)
         elif value := _downward_value(variable, container, pod_name):
             env[variable.name] = value
     return env

@@ -19,7 +19,11 @@ from dask_autoscaler.model.units import parse_bytes, parse_quantity
 
 _RESOURCES_SETTING = ["distributed", "worker", "resources"]
 _CONFIG_FOLDER = re.compile(r"/(etc|\.config)/dask(/|$)")
-_ACCELERATOR = re.compile(r".*/(gpu|tpu|mig-.*|neuron.*)")
+_ACCELERATOR = re.compile(r"[^/]*/(gpu|tpu|mig-.*|neuron.*)")
+# Matching begins only at the start of a name, or a long word with no `=` would be read once for each of its letters.
+_RESOURCE_AMOUNT = re.compile(r"""(?<![^\s,="'])([^\s,="']+)=([^\s,="']+)""")
+# No node has more, and `--nworkers auto` searches for the divisors of this number.
+_MOST_CORES = 2**16
 _UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 
 
@@ -93,7 +97,7 @@ class _SpecWorker(Struct):
 
 def _cores(command: Command) -> int | None:
     try:
-        return math.ceil(parse_quantity(command.container.resources.limits["cpu"])) or None
+        return min(math.ceil(parse_quantity(command.container.resources.limits["cpu"])), _MOST_CORES) or None
     except (KeyError, ValueError):
         return None
 
@@ -129,7 +133,7 @@ def _memory(command: Command, setting: str | None, share: float) -> int | None:
 
 
 def _flag_resources(command: Command) -> dict[str, float]:
-    return _amounts(dict(re.findall(r"([^\s,=\"']+)=([^\s,=\"']+)", command.flags.get("--resources", ""))))
+    return _amounts(dict(_RESOURCE_AMOUNT.findall(command.flags.get("--resources", ""))))
 
 
 def _configured_resources(env: Mapping[str, str]) -> dict[str, float]:

@@ -8,7 +8,15 @@ from msgspec import Meta
 from dask_autoscaler.model.objects import Model
 from dask_autoscaler.model.policy import OPTIMIZE_FOR, DrainPolicy, SizingPolicy
 from dask_autoscaler.model.shape import ShapeOverride
-from dask_autoscaler.model.units import parse_bytes, parse_duration
+from dask_autoscaler.model.text import plain
+from dask_autoscaler.model.units import (
+    BYTES_PATTERN,
+    DURATION_PATTERN,
+    LONGEST_DURATION,
+    LONGEST_VALUE,
+    parse_bytes,
+    parse_duration,
+)
 
 MOST_REPLICAS = 10_000
 DEFAULT_MAXIMUM = 100
@@ -19,16 +27,25 @@ COUNT: dict[str, Any] = {"minimum": 0, "maximum": MOST_REPLICAS}
 POSITIVE: dict[str, Any] = COUNT | {"minimum": 1}
 
 
-def int_or_pattern(pattern: str, advice: str) -> dict[str, Any]:
-    """A CEL rule and not an OpenAPI `pattern`, because only a rule can give the user `advice` as its error message."""
-    rule = {"rule": f"type(self) == int || self.matches('^({pattern})$')", "message": advice}
-    return {"minimum": 0, "x-kubernetes-validations": [rule]}
+def int_or_pattern(maximum: int | None, pattern: str, advice: str, but_not: str = "") -> dict[str, Any]:
+    """A CEL rule and not an OpenAPI `pattern`, because only a rule can give the user `advice` as its error message.
+
+    A value that is already stored passes, so that its object can still be edited and get a status. The API server
+    limits the cost of a CRD's rules, which grows with the length of their patterns, and a DaskJob is near that limit.
+    """
+    is_valid = f"self.matches(r'^({pattern})$')" + (f" && !self.matches(r'^({but_not})$')" if but_not else "")
+    rule = f"type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || ({is_valid})"
+    validation = {"rule": rule, "message": advice, "optionalOldSelf": True}
+    bounds = {"minimum": 0, "maxLength": LONGEST_VALUE} | ({"maximum": maximum} if maximum else {})
+    return bounds | {"x-kubernetes-validations": [validation]}
 
 
-# Looser than `parse_duration`, because the API server limits a CEL rule's cost, which grows with the pattern's length.
-_DURATION = "[0-9.]+|([0-9.]+(ms|[smhd]))+"
-DURATION = int_or_pattern(_DURATION, "write a duration like 90, 90s, 5m or 1h30m")
-AUTO_DURATION = int_or_pattern(f"auto|{_DURATION}", "write auto, or a duration like 90, 90s, 5m or 1h30m")
+DURATION = int_or_pattern(LONGEST_DURATION, DURATION_PATTERN, "write a duration like 90, 90s, 5m or 1h30m")
+AUTO_DURATION = int_or_pattern(
+    LONGEST_DURATION, f"auto|{DURATION_PATTERN}", "write auto, or a duration like 90, 90s, 5m or 1h30m"
+)
+# Dask's `--memory-limit` takes a fraction of the machine's memory, but here a number with no unit is bytes.
+MEMORY = int_or_pattern(None, BYTES_PATTERN, "write a size like 4GB or 4Gi", but_not=r"0*\.0*[1-9][0-9]* *[bB]?")
 FALLBACKS = ["LIFO", "Never"]
 MODES = ["Auto", "Recommend"]
 
@@ -72,7 +89,7 @@ def read_count(field: str, value: int, least: int = 0) -> int:
 
 def read_choice(field: str, value: str, choices: list[str]) -> str:
     if value not in choices:
-        raise InvalidSetting(field, f"{value!r} is unknown: choose {' or '.join(choices)}")
+        raise InvalidSetting(field, f"{plain(value, 40)!r} is unknown: choose {' or '.join(choices)}")
     return value
 
 
@@ -120,7 +137,7 @@ class AutoscalerSettings(DrainSettings, frozen=True, kw_only=True):
         doc(
             "Add pods until the remaining work would take this long. `auto` adds a pod if it would be busy for most "
             "of the time that it takes to start.",
-            **AUTO_DURATION,
+            **AUTO_DURATION | {"minimum": 1},
         ),
     ] = "auto"
     scale_down_delay: Annotated[
@@ -157,10 +174,11 @@ class AutoscalerSettings(DrainSettings, frozen=True, kw_only=True):
         int | None, doc("Threads in each worker process. Overrides the detected number.", **POSITIVE)
     ] = None
     worker_memory: Annotated[
-        int | str | None, doc("Memory of each worker process, such as `4GB`. Overrides the detected limit.")
+        int | str | None, doc("Memory of each worker process, such as `4GB`. Overrides the detected limit.", **MEMORY)
     ] = None
     worker_resources: Annotated[
-        dict[str, float] | None, doc("Dask resources of each worker process. Overrides the detected ones.")
+        dict[str, Annotated[float, Meta(extra_json_schema={"minimum": 0})]] | None,
+        doc("Dask resources of each worker process. Overrides the detected ones.", maxProperties=1000),
     ] = None
 
     @property
@@ -168,6 +186,8 @@ class AutoscalerSettings(DrainSettings, frozen=True, kw_only=True):
         return self.mode == "Recommend"
 
     def sizing_policy(self) -> SizingPolicy:
+        """Checks every setting, the drain settings too, so that no caller can accept what another would refuse."""
+        self.drain_policy()
         read_choice("mode", self.mode, MODES)
         minimum = read_count("minimum", self.minimum)
         maximum = max(DEFAULT_MAXIMUM, minimum) if self.maximum is None else min(self.maximum, MOST_REPLICAS)

@@ -38,9 +38,11 @@ spec:
                 x-kubernetes-int-or-string: true
                 description: How long a requested removal waits for tasks, shuffles and results. 10m if unset.
                 minimum: 0
+                maxLength: 100
+                maximum: 315360000
                 x-kubernetes-validations:
-                - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write a duration
-                    like 90, 90s, 5m or 1h30m'}
+                - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|[smhd]))+)$''))',
+                  message: 'write a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
               fallback:
                 type: string
                 description: 'What a requested removal does once the scheduler has been unusable for 30s: `LIFO` (if unset)
@@ -59,48 +61,60 @@ spec:
                 x-kubernetes-int-or-string: true
                 description: 'Add pods until the remaining work would take this long. `auto` adds a pod if it would be busy
                   for most of the time that it takes to start. Default: `auto`.'
-                minimum: 0
+                minimum: 1
+                maxLength: 100
+                maximum: 315360000
                 x-kubernetes-validations:
-                - {rule: 'type(self) == int || self.matches(''^(auto|[0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write
-                    auto, or a duration like 90, 90s, 5m or 1h30m'}
+                - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^(auto|[0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|[smhd]))+)$''))',
+                  message: 'write auto, or a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
               scaleDownDelay:
                 x-kubernetes-int-or-string: true
                 description: 'How long a pod must be unneeded before it is removed. `auto` is about its start-up time, from
                   10s to 5m. Default: `auto`.'
                 minimum: 0
+                maxLength: 100
+                maximum: 315360000
                 x-kubernetes-validations:
-                - {rule: 'type(self) == int || self.matches(''^(auto|[0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write
-                    auto, or a duration like 90, 90s, 5m or 1h30m'}
+                - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^(auto|[0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|[smhd]))+)$''))',
+                  message: 'write auto, or a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
               dataScaleDownDelay:
                 x-kubernetes-int-or-string: true
                 description: 'The scale-down delay of a pod that holds results. `auto` adds a second for each MB, up to 5m
                   in all. Default: `auto`.'
                 minimum: 0
+                maxLength: 100
+                maximum: 315360000
                 x-kubernetes-validations:
-                - {rule: 'type(self) == int || self.matches(''^(auto|[0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write
-                    auto, or a duration like 90, 90s, 5m or 1h30m'}
+                - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^(auto|[0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|[smhd]))+)$''))',
+                  message: 'write auto, or a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
               startupTime:
                 x-kubernetes-int-or-string: true
                 description: How long a pod takes to start and join. Used until that has been measured.
                 minimum: 0
+                maxLength: 100
+                maximum: 315360000
                 x-kubernetes-validations:
-                - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write a duration
-                    like 90, 90s, 5m or 1h30m'}
+                - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|[smhd]))+)$''))',
+                  message: 'write a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
               provisionTimeout:
                 x-kubernetes-int-or-string: true
                 description: 'How long a pod may wait for a node before its work passes to another group. 0 is never. Default:
                   `3m`.'
                 minimum: 0
+                maxLength: 100
+                maximum: 315360000
                 x-kubernetes-validations:
-                - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write a duration
-                    like 90, 90s, 5m or 1h30m'}
+                - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|[smhd]))+)$''))',
+                  message: 'write a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
               shuffleWait:
                 x-kubernetes-int-or-string: true
                 description: 'The longest that a P2P shuffle waits for pods that are starting. 0 disables it. Default: `5m`.'
                 minimum: 0
+                maxLength: 100
+                maximum: 315360000
                 x-kubernetes-validations:
-                - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write a duration
-                    like 90, 90s, 5m or 1h30m'}
+                - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|[smhd]))+)$''))',
+                  message: 'write a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
               maxStepUp: {type: integer, description: The most pods added in 5s. No cap if unset., minimum: 1, maximum: 10000}
               maxStepDown: {type: integer, description: The most pods removed in 5s. No cap if unset., minimum: 1, maximum: 10000}
               mode:
@@ -111,14 +125,23 @@ spec:
                 maximum: 10000}
               workerThreads: {type: integer, description: Threads in each worker process. Overrides the detected number.,
                 minimum: 1, maximum: 10000}
-              workerMemory: {x-kubernetes-int-or-string: true, description: 'Memory of each worker process, such as `4GB`.
-                  Overrides the detected limit.'}
+              workerMemory:
+                x-kubernetes-int-or-string: true
+                description: Memory of each worker process, such as `4GB`. Overrides the detected limit.
+                minimum: 0
+                maxLength: 100
+                x-kubernetes-validations:
+                - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^((?i:\s*([0-9]*\.?[0-9]+(?:e\+?[0-9]{1,2})?)
+                    *([kmgtp]i?|)b?\s*))$'') && !self.matches(r''^(0*\.0*[1-9][0-9]* *[bB]?)$''))', message: write a size
+                    like 4GB or 4Gi, optionalOldSelf: true}
               workerResources:
                 type: object
-                additionalProperties: {type: number}
+                additionalProperties: {type: number, minimum: 0}
                 description: Dask resources of each worker process. Overrides the detected ones.
-              cluster: {type: string, description: 'The DaskCluster, in this namespace.'}
-              workerGroup: {type: string, description: The DaskWorkerGroup to size. `<cluster>-default` if unset.}
+                maxProperties: 1000
+              cluster: {type: string, maxLength: 253, description: 'The DaskCluster, in this namespace.'}
+              workerGroup: {type: string, maxLength: 253, description: The DaskWorkerGroup to size. `<cluster>-default` if
+                  unset.}
               priority: {type: integer, description: 'Of the groups that suit a task equally, the one with the highest priority
                   grows first. 0 if unset.'}
             required: [cluster]
@@ -134,16 +157,16 @@ spec:
                 items:
                   type: object
                   properties:
-                    type: {type: string}
-                    status: {type: string}
-                    reason: {type: string}
-                    message: {type: string}
+                    type: {type: string, maxLength: 32768}
+                    status: {type: string, maxLength: 32768}
+                    reason: {type: string, maxLength: 32768}
+                    message: {type: string, maxLength: 32768}
                     lastTransitionTime: {type: string, format: date-time}
                     observedGeneration: {type: integer}
                   required: [type, status]
                 description: Standard Kubernetes conditions.
-              workerGroup: {type: string, description: The DaskWorkerGroup that this autoscaler sizes.}
+              workerGroup: {type: string, maxLength: 32768, description: The DaskWorkerGroup that this autoscaler sizes.}
               currentReplicas: {type: integer, description: The group's current `replicas`.}
               desiredReplicas: {type: integer, description: The number of pods that the autoscaler wants.}
               maximum: {type: integer, description: 'The maximum in effect, which is the default if the spec has none.'}
-              reason: {type: string, description: Why the group has this size.}
+              reason: {type: string, maxLength: 32768, description: Why the group has this size.}

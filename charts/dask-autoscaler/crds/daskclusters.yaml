@@ -42,11 +42,11 @@ spec:
                     properties:
                       labels:
                         type: object
-                        additionalProperties: {type: string}
+                        additionalProperties: {type: string, maxLength: 63}
                         description: Extra labels for those objects.
                       annotations:
                         type: object
-                        additionalProperties: {type: string}
+                        additionalProperties: {type: string, maxLength: 262144}
                         description: Extra annotations for those objects.
                     description: Added to the scheduler's Deployment, pod and Service.
                   spec:
@@ -2325,8 +2325,8 @@ spec:
                   tls:
                     type: object
                     properties:
-                      secretName: {type: string, description: 'A Secret in this namespace with `ca.crt`, `tls.crt` and `tls.key`,
-                          for the operator to connect with.'}
+                      secretName: {type: string, maxLength: 253, description: 'A Secret in this namespace with `ca.crt`, `tls.crt`
+                          and `tls.key`, for the operator to connect with.'}
                     required: [secretName]
                     description: For a scheduler that requires TLS.
                 required: [spec]
@@ -2338,9 +2338,11 @@ spec:
                     x-kubernetes-int-or-string: true
                     description: How long a requested removal waits for tasks, shuffles and results. 10m if unset.
                     minimum: 0
+                    maxLength: 100
+                    maximum: 315360000
                     x-kubernetes-validations:
-                    - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write a
-                        duration like 90, 90s, 5m or 1h30m'}
+                    - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|[smhd]))+)$''))',
+                      message: 'write a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
                   fallback:
                     type: string
                     description: 'What a requested removal does once the scheduler has been unusable for 30s: `LIFO` (if unset)
@@ -2353,11 +2355,11 @@ spec:
                     properties:
                       labels:
                         type: object
-                        additionalProperties: {type: string}
+                        additionalProperties: {type: string, maxLength: 63}
                         description: Extra labels for those objects.
                       annotations:
                         type: object
-                        additionalProperties: {type: string}
+                        additionalProperties: {type: string, maxLength: 262144}
                         description: Extra annotations for those objects.
                     description: Added to the workers' Deployments and pods.
                   spec:
@@ -4576,48 +4578,66 @@ spec:
                                 storagePolicyName: {type: string}
                                 volumePath: {type: string}
                     description: A Kubernetes pod spec.
-                  restartedAt: {type: string, description: 'Change this, usually to the current time, to replace all workers,
-                      such as after a Secret changes.'}
+                  restartedAt: {type: string, maxLength: 1000, description: 'Change this, usually to the current time, to
+                      replace all workers, such as after a Secret changes.'}
                   maxSurge:
                     x-kubernetes-int-or-string: true
                     description: 'Extra pods during a rollout: a number, or a percentage rounded up. Default: `25%`.'
                     minimum: 0
+                    maxLength: 100
+                    maximum: 10000
                     x-kubernetes-validations:
-                    - {rule: 'type(self) == int || self.matches(''^([0-9]{1,3}%)$'')', message: 'write a number, or a percentage
-                        like 25%'}
+                    - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^([0-9]{1,3}%)$''))',
+                      message: 'write a number, or a percentage like 25%', optionalOldSelf: true}
                   maxUnavailable:
                     x-kubernetes-int-or-string: true
                     description: 'Unavailable pods during a rollout: a number, or a percentage rounded down.'
                     minimum: 0
+                    maxLength: 100
+                    maximum: 10000
                     x-kubernetes-validations:
-                    - {rule: 'type(self) == int || self.matches(''^([0-9]{1,3}%)$'')', message: 'write a number, or a percentage
-                        like 25%'}
+                    - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^([0-9]{1,3}%)$''))',
+                      message: 'write a number, or a percentage like 25%', optionalOldSelf: true}
                   pendingTimeout:
                     x-kubernetes-int-or-string: true
                     description: 'A pod that is pending for this long, and has no scheduling gate, is replaced. 0 disables
                       it. Default: `10m`.'
                     minimum: 0
+                    maxLength: 100
+                    maximum: 315360000
                     x-kubernetes-validations:
-                    - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write a
-                        duration like 90, 90s, 5m or 1h30m'}
+                    - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|[smhd]))+)$''))',
+                      message: 'write a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
                   joinTimeout:
                     x-kubernetes-int-or-string: true
                     description: 'A pod that runs for this long with no worker joined is replaced. One that keeps failing
                       beside healthy pods gets 30s at most. 0 disables both. Default: `10m`.'
                     minimum: 0
+                    maxLength: 100
+                    maximum: 315360000
                     x-kubernetes-validations:
-                    - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write a
-                        duration like 90, 90s, 5m or 1h30m'}
-                  maxMemory: {x-kubernetes-int-or-string: true, description: 'The most memory that one pod may be given, such
-                      as `16Gi`. If set, tasks that run out of memory are tried again alone, and then on larger pods.'}
+                    - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|[smhd]))+)$''))',
+                      message: 'write a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
+                  maxMemory:
+                    x-kubernetes-int-or-string: true
+                    description: The most memory that one pod may be given, such as `16Gi`. If set, tasks that run out of
+                      memory are tried again alone, and then on larger pods.
+                    minimum: 0
+                    maxLength: 100
+                    x-kubernetes-validations:
+                    - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^((?i:\s*([0-9]*\.?[0-9]+(?:e\+?[0-9]{1,2})?)
+                        *([kmgtp]i?|)b?\s*))$'') && !self.matches(r''^(0*\.0*[1-9][0-9]* *[bB]?)$''))', message: write a size
+                        like 4GB or 4Gi, optionalOldSelf: true}
                   pausedTimeout:
                     x-kubernetes-int-or-string: true
                     description: 'A pod is drained and replaced once a worker in it has been paused for this long, with no
                       task finished and its memory not falling, unless its own results fill it. 0 disables it. Default: `5m`.'
                     minimum: 0
+                    maxLength: 100
+                    maximum: 315360000
                     x-kubernetes-validations:
-                    - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write a
-                        duration like 90, 90s, 5m or 1h30m'}
+                    - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|[smhd]))+)$''))',
+                      message: 'write a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
                   preemptible: {type: boolean, description: 'The pods may vanish, as on spot nodes. Their costly results get
                       a second copy, and they are never pinned.'}
                   useHistory: {type: boolean, description: 'Begin with what like groups in this namespace have learnt, and
@@ -4631,9 +4651,11 @@ spec:
                 description: Take `idleAction` after this long with no running or waiting task. 0 disables it.
                 default: 0
                 minimum: 0
+                maxLength: 100
+                maximum: 315360000
                 x-kubernetes-validations:
-                - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write a duration
-                    like 90, 90s, 5m or 1h30m'}
+                - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|[smhd]))+)$''))',
+                  message: 'write a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
               idleAction:
                 type: string
                 description: 'Whether `idleTimeout` deletes the cluster, or sets `suspend`. Default: `Delete`.'
@@ -4646,9 +4668,11 @@ spec:
                 x-kubernetes-int-or-string: true
                 description: How long deleting or suspending the cluster waits for running work. 0 does not wait.
                 minimum: 0
+                maxLength: 100
+                maximum: 315360000
                 x-kubernetes-validations:
-                - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write a duration
-                    like 90, 90s, 5m or 1h30m'}
+                - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|[smhd]))+)$''))',
+                  message: 'write a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
               onShutdown:
                 type: string
                 description: 'What `client.shutdown()` does to the cluster. A DaskJob''s cluster ignores this. Default: `Restart`.'
@@ -4667,30 +4691,32 @@ spec:
                 items:
                   type: object
                   properties:
-                    type: {type: string}
-                    status: {type: string}
-                    reason: {type: string}
-                    message: {type: string}
+                    type: {type: string, maxLength: 32768}
+                    status: {type: string, maxLength: 32768}
+                    reason: {type: string, maxLength: 32768}
+                    message: {type: string, maxLength: 32768}
                     lastTransitionTime: {type: string, format: date-time}
                     observedGeneration: {type: integer}
                   required: [type, status]
                 description: Standard Kubernetes conditions.
-              phase: {type: string, description: '`Pending`, then `Running` once the children exist; `Error` for an invalid
-                  spec.'}
+              phase: {type: string, maxLength: 32768, description: '`Pending`, then `Running` once the children exist; `Error`
+                  for an invalid spec.'}
               replicas: {type: integer, description: The number of worker Deployments in the default group.}
               joinedReplicas: {type: integer, description: 'The number of pods, in all groups, whose workers have joined.'}
-              selector: {type: string, description: 'Selects the default group''s pods, for the scale subresource.'}
+              selector: {type: string, maxLength: 32768, description: 'Selects the default group''s pods, for the scale subresource.'}
               idleDeletionTime: {type: string, format: date-time, description: When `idleTimeout` will delete or suspend the
                   cluster.}
               scheduler:
                 type: object
                 properties:
-                  instance: {type: string, description: The scheduler's pod and restart count. Empty once that process has
-                      ended.}
-                  specHash: {type: string, description: The hash of the spec that the scheduler was created from.}
+                  instance: {type: string, maxLength: 32768, description: The scheduler's pod and restart count. Empty once
+                      that process has ended.}
+                  specHash: {type: string, maxLength: 32768, description: The hash of the spec that the scheduler was created
+                      from.}
                   lostTime: {type: string, format: date-time, description: When a scheduler was last lost. Cleared after a
                       day.}
-                  loss: {type: string, description: A description of the tasks and results that were lost with it.}
+                  loss: {type: string, maxLength: 32768, description: A description of the tasks and results that were lost
+                      with it.}
                 description: The scheduler that last answered.
         x-kubernetes-validations:
         - {rule: 'oldSelf.hasValue() || self.metadata.name.matches(''^[a-z]([-a-z0-9]{0,51}[a-z0-9])?$'')', message: 'the

@@ -40,11 +40,11 @@ spec:
                     properties:
                       labels:
                         type: object
-                        additionalProperties: {type: string}
+                        additionalProperties: {type: string, maxLength: 63}
                         description: Extra labels for those objects.
                       annotations:
                         type: object
-                        additionalProperties: {type: string}
+                        additionalProperties: {type: string, maxLength: 262144}
                         description: Extra annotations for those objects.
                     description: Added to the runner pod.
                   spec:
@@ -2267,9 +2267,11 @@ spec:
                     x-kubernetes-int-or-string: true
                     description: 'How long the pod''s other containers may run after the main one has ended. Default: `5m`.'
                     minimum: 0
+                    maxLength: 100
+                    maximum: 315360000
                     x-kubernetes-validations:
-                    - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write a
-                        duration like 90, 90s, 5m or 1h30m'}
+                    - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|[smhd]))+)$''))',
+                      message: 'write a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
                 description: The runner pod. Its `restartPolicy` is `OnFailure` if unset.
               cluster:
                 type: object
@@ -2279,11 +2281,11 @@ spec:
                     properties:
                       labels:
                         type: object
-                        additionalProperties: {type: string}
+                        additionalProperties: {type: string, maxLength: 63}
                         description: Extra labels for those objects.
                       annotations:
                         type: object
-                        additionalProperties: {type: string}
+                        additionalProperties: {type: string, maxLength: 262144}
                         description: Extra annotations for those objects.
                     description: Added to the DaskCluster.
                   spec:
@@ -2297,11 +2299,11 @@ spec:
                             properties:
                               labels:
                                 type: object
-                                additionalProperties: {type: string}
+                                additionalProperties: {type: string, maxLength: 63}
                                 description: Extra labels for those objects.
                               annotations:
                                 type: object
-                                additionalProperties: {type: string}
+                                additionalProperties: {type: string, maxLength: 262144}
                                 description: Extra annotations for those objects.
                             description: Added to the scheduler's Deployment, pod and Service.
                           spec:
@@ -4580,8 +4582,8 @@ spec:
                           tls:
                             type: object
                             properties:
-                              secretName: {type: string, description: 'A Secret in this namespace with `ca.crt`, `tls.crt`
-                                  and `tls.key`, for the operator to connect with.'}
+                              secretName: {type: string, maxLength: 253, description: 'A Secret in this namespace with `ca.crt`,
+                                  `tls.crt` and `tls.key`, for the operator to connect with.'}
                             required: [secretName]
                             description: For a scheduler that requires TLS.
                         required: [spec]
@@ -4593,9 +4595,11 @@ spec:
                             x-kubernetes-int-or-string: true
                             description: How long a requested removal waits for tasks, shuffles and results. 10m if unset.
                             minimum: 0
+                            maxLength: 100
+                            maximum: 315360000
                             x-kubernetes-validations:
-                            - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write
-                                a duration like 90, 90s, 5m or 1h30m'}
+                            - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|[smhd]))+)$''))',
+                              message: 'write a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
                           fallback:
                             type: string
                             description: 'What a requested removal does once the scheduler has been unusable for 30s: `LIFO`
@@ -4608,11 +4612,11 @@ spec:
                             properties:
                               labels:
                                 type: object
-                                additionalProperties: {type: string}
+                                additionalProperties: {type: string, maxLength: 63}
                                 description: Extra labels for those objects.
                               annotations:
                                 type: object
-                                additionalProperties: {type: string}
+                                additionalProperties: {type: string, maxLength: 262144}
                                 description: Extra annotations for those objects.
                             description: Added to the workers' Deployments and pods.
                           spec:
@@ -6831,50 +6835,67 @@ spec:
                                         storagePolicyName: {type: string}
                                         volumePath: {type: string}
                             description: A Kubernetes pod spec.
-                          restartedAt: {type: string, description: 'Change this, usually to the current time, to replace all
-                              workers, such as after a Secret changes.'}
+                          restartedAt: {type: string, maxLength: 1000, description: 'Change this, usually to the current time,
+                              to replace all workers, such as after a Secret changes.'}
                           maxSurge:
                             x-kubernetes-int-or-string: true
                             description: 'Extra pods during a rollout: a number, or a percentage rounded up. Default: `25%`.'
                             minimum: 0
+                            maxLength: 100
+                            maximum: 10000
                             x-kubernetes-validations:
-                            - {rule: 'type(self) == int || self.matches(''^([0-9]{1,3}%)$'')', message: 'write a number, or
-                                a percentage like 25%'}
+                            - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^([0-9]{1,3}%)$''))',
+                              message: 'write a number, or a percentage like 25%', optionalOldSelf: true}
                           maxUnavailable:
                             x-kubernetes-int-or-string: true
                             description: 'Unavailable pods during a rollout: a number, or a percentage rounded down.'
                             minimum: 0
+                            maxLength: 100
+                            maximum: 10000
                             x-kubernetes-validations:
-                            - {rule: 'type(self) == int || self.matches(''^([0-9]{1,3}%)$'')', message: 'write a number, or
-                                a percentage like 25%'}
+                            - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^([0-9]{1,3}%)$''))',
+                              message: 'write a number, or a percentage like 25%', optionalOldSelf: true}
                           pendingTimeout:
                             x-kubernetes-int-or-string: true
                             description: 'A pod that is pending for this long, and has no scheduling gate, is replaced. 0
                               disables it. Default: `10m`.'
                             minimum: 0
+                            maxLength: 100
+                            maximum: 315360000
                             x-kubernetes-validations:
-                            - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write
-                                a duration like 90, 90s, 5m or 1h30m'}
+                            - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|[smhd]))+)$''))',
+                              message: 'write a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
                           joinTimeout:
                             x-kubernetes-int-or-string: true
                             description: 'A pod that runs for this long with no worker joined is replaced. One that keeps
                               failing beside healthy pods gets 30s at most. 0 disables both. Default: `10m`.'
                             minimum: 0
+                            maxLength: 100
+                            maximum: 315360000
                             x-kubernetes-validations:
-                            - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write
-                                a duration like 90, 90s, 5m or 1h30m'}
-                          maxMemory: {x-kubernetes-int-or-string: true, description: 'The most memory that one pod may be
-                              given, such as `16Gi`. If set, tasks that run out of memory are tried again alone, and then
-                              on larger pods.'}
+                            - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|[smhd]))+)$''))',
+                              message: 'write a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
+                          maxMemory:
+                            x-kubernetes-int-or-string: true
+                            description: The most memory that one pod may be given, such as `16Gi`. If set, tasks that run
+                              out of memory are tried again alone, and then on larger pods.
+                            minimum: 0
+                            maxLength: 100
+                            x-kubernetes-validations:
+                            - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^((?i:\s*([0-9]*\.?[0-9]+(?:e\+?[0-9]{1,2})?)
+                                *([kmgtp]i?|)b?\s*))$'') && !self.matches(r''^(0*\.0*[1-9][0-9]* *[bB]?)$''))', message: write
+                                a size like 4GB or 4Gi, optionalOldSelf: true}
                           pausedTimeout:
                             x-kubernetes-int-or-string: true
                             description: 'A pod is drained and replaced once a worker in it has been paused for this long,
                               with no task finished and its memory not falling, unless its own results fill it. 0 disables
                               it. Default: `5m`.'
                             minimum: 0
+                            maxLength: 100
+                            maximum: 315360000
                             x-kubernetes-validations:
-                            - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write
-                                a duration like 90, 90s, 5m or 1h30m'}
+                            - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|[smhd]))+)$''))',
+                              message: 'write a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
                           preemptible: {type: boolean, description: 'The pods may vanish, as on spot nodes. Their costly results
                               get a second copy, and they are never pinned.'}
                           useHistory: {type: boolean, description: 'Begin with what like groups in this namespace have learnt,
@@ -6888,9 +6909,11 @@ spec:
                         description: Take `idleAction` after this long with no running or waiting task. 0 disables it.
                         default: 0
                         minimum: 0
+                        maxLength: 100
+                        maximum: 315360000
                         x-kubernetes-validations:
-                        - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write
-                            a duration like 90, 90s, 5m or 1h30m'}
+                        - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|[smhd]))+)$''))',
+                          message: 'write a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
                       idleAction:
                         type: string
                         description: 'Whether `idleTimeout` deletes the cluster, or sets `suspend`. Default: `Delete`.'
@@ -6903,9 +6926,11 @@ spec:
                         x-kubernetes-int-or-string: true
                         description: How long deleting or suspending the cluster waits for running work. 0 does not wait.
                         minimum: 0
+                        maxLength: 100
+                        maximum: 315360000
                         x-kubernetes-validations:
-                        - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write
-                            a duration like 90, 90s, 5m or 1h30m'}
+                        - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|[smhd]))+)$''))',
+                          message: 'write a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
                       onShutdown:
                         type: string
                         description: 'What `client.shutdown()` does to the cluster. A DaskJob''s cluster ignores this. Default:
@@ -6921,7 +6946,7 @@ spec:
                   status:
                     type: object
                     properties:
-                      phase: {type: string}
+                      phase: {type: string, maxLength: 32768}
                     description: Ignored. It is allowed because dask-kubernetes allows it.
                 required: [spec]
                 description: The job's cluster.
@@ -6932,9 +6957,11 @@ spec:
                     x-kubernetes-int-or-string: true
                     description: How long a requested removal waits for tasks, shuffles and results. 10m if unset.
                     minimum: 0
+                    maxLength: 100
+                    maximum: 315360000
                     x-kubernetes-validations:
-                    - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write a
-                        duration like 90, 90s, 5m or 1h30m'}
+                    - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|[smhd]))+)$''))',
+                      message: 'write a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
                   fallback:
                     type: string
                     description: 'What a requested removal does once the scheduler has been unusable for 30s: `LIFO` (if unset)
@@ -6953,49 +6980,61 @@ spec:
                     x-kubernetes-int-or-string: true
                     description: 'Add pods until the remaining work would take this long. `auto` adds a pod if it would be
                       busy for most of the time that it takes to start. Default: `auto`.'
-                    minimum: 0
+                    minimum: 1
+                    maxLength: 100
+                    maximum: 315360000
                     x-kubernetes-validations:
-                    - {rule: 'type(self) == int || self.matches(''^(auto|[0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write
-                        auto, or a duration like 90, 90s, 5m or 1h30m'}
+                    - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^(auto|[0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|[smhd]))+)$''))',
+                      message: 'write auto, or a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
                   scaleDownDelay:
                     x-kubernetes-int-or-string: true
                     description: 'How long a pod must be unneeded before it is removed. `auto` is about its start-up time,
                       from 10s to 5m. Default: `auto`.'
                     minimum: 0
+                    maxLength: 100
+                    maximum: 315360000
                     x-kubernetes-validations:
-                    - {rule: 'type(self) == int || self.matches(''^(auto|[0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write
-                        auto, or a duration like 90, 90s, 5m or 1h30m'}
+                    - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^(auto|[0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|[smhd]))+)$''))',
+                      message: 'write auto, or a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
                   dataScaleDownDelay:
                     x-kubernetes-int-or-string: true
                     description: 'The scale-down delay of a pod that holds results. `auto` adds a second for each MB, up to
                       5m in all. Default: `auto`.'
                     minimum: 0
+                    maxLength: 100
+                    maximum: 315360000
                     x-kubernetes-validations:
-                    - {rule: 'type(self) == int || self.matches(''^(auto|[0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write
-                        auto, or a duration like 90, 90s, 5m or 1h30m'}
+                    - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^(auto|[0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|[smhd]))+)$''))',
+                      message: 'write auto, or a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
                   startupTime:
                     x-kubernetes-int-or-string: true
                     description: How long a pod takes to start and join. Used until that has been measured.
                     minimum: 0
+                    maxLength: 100
+                    maximum: 315360000
                     x-kubernetes-validations:
-                    - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write a
-                        duration like 90, 90s, 5m or 1h30m'}
+                    - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|[smhd]))+)$''))',
+                      message: 'write a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
                   provisionTimeout:
                     x-kubernetes-int-or-string: true
                     description: 'How long a pod may wait for a node before its work passes to another group. 0 is never.
                       Default: `3m`.'
                     minimum: 0
+                    maxLength: 100
+                    maximum: 315360000
                     x-kubernetes-validations:
-                    - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write a
-                        duration like 90, 90s, 5m or 1h30m'}
+                    - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|[smhd]))+)$''))',
+                      message: 'write a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
                   shuffleWait:
                     x-kubernetes-int-or-string: true
                     description: 'The longest that a P2P shuffle waits for pods that are starting. 0 disables it. Default:
                       `5m`.'
                     minimum: 0
+                    maxLength: 100
+                    maximum: 315360000
                     x-kubernetes-validations:
-                    - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write a
-                        duration like 90, 90s, 5m or 1h30m'}
+                    - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|[smhd]))+)$''))',
+                      message: 'write a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
                   maxStepUp: {type: integer, description: The most pods added in 5s. No cap if unset., minimum: 1, maximum: 10000}
                   maxStepDown: {type: integer, description: The most pods removed in 5s. No cap if unset., minimum: 1, maximum: 10000}
                   mode:
@@ -7006,12 +7045,20 @@ spec:
                     minimum: 1, maximum: 10000}
                   workerThreads: {type: integer, description: Threads in each worker process. Overrides the detected number.,
                     minimum: 1, maximum: 10000}
-                  workerMemory: {x-kubernetes-int-or-string: true, description: 'Memory of each worker process, such as `4GB`.
-                      Overrides the detected limit.'}
+                  workerMemory:
+                    x-kubernetes-int-or-string: true
+                    description: Memory of each worker process, such as `4GB`. Overrides the detected limit.
+                    minimum: 0
+                    maxLength: 100
+                    x-kubernetes-validations:
+                    - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^((?i:\s*([0-9]*\.?[0-9]+(?:e\+?[0-9]{1,2})?)
+                        *([kmgtp]i?|)b?\s*))$'') && !self.matches(r''^(0*\.0*[1-9][0-9]* *[bB]?)$''))', message: write a size
+                        like 4GB or 4Gi, optionalOldSelf: true}
                   workerResources:
                     type: object
-                    additionalProperties: {type: number}
+                    additionalProperties: {type: number, minimum: 0}
                     description: Dask resources of each worker process. Overrides the detected ones.
+                    maxProperties: 1000
                 x-kubernetes-validations:
                 - {rule: '!has(self.minimum) || !has(self.maximum) || self.minimum <= self.maximum', message: minimum must
                     not be above maximum}
@@ -7033,24 +7080,27 @@ spec:
                 items:
                   type: object
                   properties:
-                    type: {type: string}
-                    status: {type: string}
-                    reason: {type: string}
-                    message: {type: string}
+                    type: {type: string, maxLength: 32768}
+                    status: {type: string, maxLength: 32768}
+                    reason: {type: string, maxLength: 32768}
+                    message: {type: string, maxLength: 32768}
                     lastTransitionTime: {type: string, format: date-time}
                     observedGeneration: {type: integer}
                   required: [type, status]
                 description: Standard Kubernetes conditions.
-              jobStatus: {type: string, description: '`JobCreated`, `ClusterCreated`, `Running`, then `Successful` or `Failed`.'}
-              clusterName: {type: string, description: The job's DaskCluster.}
-              jobRunnerPodName: {type: string, description: The runner pod.}
+              jobStatus: {type: string, maxLength: 32768, description: '`JobCreated`, `ClusterCreated`, `Running`, then `Successful`
+                  or `Failed`.'}
+              clusterName: {type: string, maxLength: 32768, description: The job's DaskCluster.}
+              jobRunnerPodName: {type: string, maxLength: 32768, description: The runner pod.}
               startTime: {type: string, format: date-time, description: When the runner first started.}
               endTime: {type: string, format: date-time, description: When the job ended.}
               activeSince: {type: string, format: date-time, description: When the job was last started or resumed.}
               failed: {type: integer, description: The number of failures of earlier runner pods.}
               retryTime: {type: string, format: date-time, description: When the next runner pod is due.}
-              runnerUid: {type: string, description: 'The UID of the current runner pod, so that its deletion is noticed.'}
-              dismissedRunnerUid: {type: string, description: The UID of the runner pod that last failed or was suspended.}
+              runnerUid: {type: string, maxLength: 32768, description: 'The UID of the current runner pod, so that its deletion
+                  is noticed.'}
+              dismissedRunnerUid: {type: string, maxLength: 32768, description: The UID of the runner pod that last failed
+                  or was suspended.}
               usage:
                 type: object
                 properties:

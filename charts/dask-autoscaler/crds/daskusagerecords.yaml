@@ -24,6 +24,7 @@ spec:
           spec:
             type: object
             properties:
-              cluster: {type: string, description: The DaskCluster or DaskJob that had the group. Empty in a namespace's history.}
+              cluster: {type: string, maxLength: 32768, description: The DaskCluster or DaskJob that had the group. Empty
+                  in a namespace's history.}
               record: {type: object, description: Read by `dask-autoscaler report`., x-kubernetes-preserve-unknown-fields: true}
             required: [cluster, record]

@@ -33,7 +33,7 @@ spec:
           spec:
             type: object
             properties:
-              cluster: {type: string, description: 'The DaskCluster, in this namespace, that the workers join.'}
+              cluster: {type: string, maxLength: 253, description: 'The DaskCluster, in this namespace, that the workers join.'}
               worker:
                 type: object
                 properties:
@@ -41,9 +41,11 @@ spec:
                     x-kubernetes-int-or-string: true
                     description: How long a requested removal waits for tasks, shuffles and results. 10m if unset.
                     minimum: 0
+                    maxLength: 100
+                    maximum: 315360000
                     x-kubernetes-validations:
-                    - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write a
-                        duration like 90, 90s, 5m or 1h30m'}
+                    - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|[smhd]))+)$''))',
+                      message: 'write a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
                   fallback:
                     type: string
                     description: 'What a requested removal does once the scheduler has been unusable for 30s: `LIFO` (if unset)
@@ -56,11 +58,11 @@ spec:
                     properties:
                       labels:
                         type: object
-                        additionalProperties: {type: string}
+                        additionalProperties: {type: string, maxLength: 63}
                         description: Extra labels for those objects.
                       annotations:
                         type: object
-                        additionalProperties: {type: string}
+                        additionalProperties: {type: string, maxLength: 262144}
                         description: Extra annotations for those objects.
                     description: Added to the workers' Deployments and pods.
                   spec:
@@ -2279,48 +2281,66 @@ spec:
                                 storagePolicyName: {type: string}
                                 volumePath: {type: string}
                     description: A Kubernetes pod spec.
-                  restartedAt: {type: string, description: 'Change this, usually to the current time, to replace all workers,
-                      such as after a Secret changes.'}
+                  restartedAt: {type: string, maxLength: 1000, description: 'Change this, usually to the current time, to
+                      replace all workers, such as after a Secret changes.'}
                   maxSurge:
                     x-kubernetes-int-or-string: true
                     description: 'Extra pods during a rollout: a number, or a percentage rounded up. Default: `25%`.'
                     minimum: 0
+                    maxLength: 100
+                    maximum: 10000
                     x-kubernetes-validations:
-                    - {rule: 'type(self) == int || self.matches(''^([0-9]{1,3}%)$'')', message: 'write a number, or a percentage
-                        like 25%'}
+                    - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^([0-9]{1,3}%)$''))',
+                      message: 'write a number, or a percentage like 25%', optionalOldSelf: true}
                   maxUnavailable:
                     x-kubernetes-int-or-string: true
                     description: 'Unavailable pods during a rollout: a number, or a percentage rounded down.'
                     minimum: 0
+                    maxLength: 100
+                    maximum: 10000
                     x-kubernetes-validations:
-                    - {rule: 'type(self) == int || self.matches(''^([0-9]{1,3}%)$'')', message: 'write a number, or a percentage
-                        like 25%'}
+                    - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^([0-9]{1,3}%)$''))',
+                      message: 'write a number, or a percentage like 25%', optionalOldSelf: true}
                   pendingTimeout:
                     x-kubernetes-int-or-string: true
                     description: 'A pod that is pending for this long, and has no scheduling gate, is replaced. 0 disables
                       it. Default: `10m`.'
                     minimum: 0
+                    maxLength: 100
+                    maximum: 315360000
                     x-kubernetes-validations:
-                    - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write a
-                        duration like 90, 90s, 5m or 1h30m'}
+                    - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|[smhd]))+)$''))',
+                      message: 'write a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
                   joinTimeout:
                     x-kubernetes-int-or-string: true
                     description: 'A pod that runs for this long with no worker joined is replaced. One that keeps failing
                       beside healthy pods gets 30s at most. 0 disables both. Default: `10m`.'
                     minimum: 0
+                    maxLength: 100
+                    maximum: 315360000
                     x-kubernetes-validations:
-                    - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write a
-                        duration like 90, 90s, 5m or 1h30m'}
-                  maxMemory: {x-kubernetes-int-or-string: true, description: 'The most memory that one pod may be given, such
-                      as `16Gi`. If set, tasks that run out of memory are tried again alone, and then on larger pods.'}
+                    - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|[smhd]))+)$''))',
+                      message: 'write a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
+                  maxMemory:
+                    x-kubernetes-int-or-string: true
+                    description: The most memory that one pod may be given, such as `16Gi`. If set, tasks that run out of
+                      memory are tried again alone, and then on larger pods.
+                    minimum: 0
+                    maxLength: 100
+                    x-kubernetes-validations:
+                    - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^((?i:\s*([0-9]*\.?[0-9]+(?:e\+?[0-9]{1,2})?)
+                        *([kmgtp]i?|)b?\s*))$'') && !self.matches(r''^(0*\.0*[1-9][0-9]* *[bB]?)$''))', message: write a size
+                        like 4GB or 4Gi, optionalOldSelf: true}
                   pausedTimeout:
                     x-kubernetes-int-or-string: true
                     description: 'A pod is drained and replaced once a worker in it has been paused for this long, with no
                       task finished and its memory not falling, unless its own results fill it. 0 disables it. Default: `5m`.'
                     minimum: 0
+                    maxLength: 100
+                    maximum: 315360000
                     x-kubernetes-validations:
-                    - {rule: 'type(self) == int || self.matches(''^([0-9.]+|([0-9.]+(ms|[smhd]))+)$'')', message: 'write a
-                        duration like 90, 90s, 5m or 1h30m'}
+                    - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|[smhd]))+)$''))',
+                      message: 'write a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
                   preemptible: {type: boolean, description: 'The pods may vanish, as on spot nodes. Their costly results get
                       a second copy, and they are never pinned.'}
                   useHistory: {type: boolean, description: 'Begin with what like groups in this namespace have learnt, and
@@ -2339,23 +2359,24 @@ spec:
                 items:
                   type: object
                   properties:
-                    type: {type: string}
-                    status: {type: string}
-                    reason: {type: string}
-                    message: {type: string}
+                    type: {type: string, maxLength: 32768}
+                    status: {type: string, maxLength: 32768}
+                    reason: {type: string, maxLength: 32768}
+                    message: {type: string, maxLength: 32768}
                     lastTransitionTime: {type: string, format: date-time}
                     observedGeneration: {type: integer}
                   required: [type, status]
                 description: Standard Kubernetes conditions.
               replicas: {type: integer, description: The number of worker Deployments.}
               joinedReplicas: {type: integer, description: 'Pods whose workers have joined, respond and are not draining.'}
-              selector: {type: string, description: 'Selects the pods, for the scale subresource.'}
+              selector: {type: string, maxLength: 32768, description: 'Selects the pods, for the scale subresource.'}
               startupSeconds: {type: integer, description: 'How long a pod takes to start and join, without any wait for a
                   node or for admission.'}
               shape:
                 type: object
                 properties:
-                  specHash: {type: string, description: The hash of the pod spec that these figures apply to.}
+                  specHash: {type: string, maxLength: 32768, description: The hash of the pod spec that these figures apply
+                      to.}
                   processes: {type: integer, description: Worker processes in a pod.}
                   threads: {type: integer, description: Threads in each process.}
                   memory: {type: integer, description: 'The memory limit of each process, in bytes.'}
@@ -2378,9 +2399,9 @@ spec:
                 items:
                   type: object
                   properties:
-                    name: {type: string, description: The pod's name.}
-                    state: {type: string, description: '`Starting`, `Restarting`, `Silent`, `Held` or `Draining`.'}
-                    reason: {type: string, description: Why the pod is in this state.}
+                    name: {type: string, maxLength: 32768, description: The pod's name.}
+                    state: {type: string, maxLength: 32768, description: '`Starting`, `Restarting`, `Silent`, `Held` or `Draining`.'}
+                    reason: {type: string, maxLength: 32768, description: Why the pod is in this state.}
                   required: [name, state]
                 description: Up to 100 running pods whose state needs explaining.
         x-kubernetes-validations:

@@ -93,7 +93,6 @@ def _parse_settings(fields: dict[str, Any]) -> AutoscalerSettings:
     settings = AutoscalerSettings(**{name: value for name, value in fields.items() if value is not None})
     try:
         settings.sizing_policy()
-        settings.drain_policy()
     except InvalidSetting as error:
         raise OneLineError(f"{_flag_for(error.field)}: {error.problem}") from None
     return settings

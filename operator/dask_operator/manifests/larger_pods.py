@@ -17,9 +17,11 @@ RAISED_MEMORY = "autoscaler.dask.org/memory"
 
 _FLAG = "--memory-limit"
 # Dask's limit within one word: a `--flag=value`, a shell script, or the JSON of `dask spec`.
+# The search for a closing bracket is bounded, or each unclosed one would be followed to the end of the text.
 _LIMIT_IN_TEXT = re.compile(
     r"""(?P<name>--memory-limit(?:=|(?:\s|\\\n)+)|\\?"memory_limit\\?"\s*:\s*)"""
-    r"""(?P<value>\\?"[^"]*"|'[^']*'|\$\(\([^\n]*?\)\)|\$\([^)]*\)|\$\{[^}]*\}|(?<==)[0-9.]+ \w+$|[^\s,;&|}]+)"""
+    r"""(?P<value>\\?"[^"]*"|'[^']*'|\$\(\([^\n]{0,500}?\)\)|\$\([^)]{0,500}+\)|\$\{[^}]{0,500}+\}"""
+    r"""|(?<==)[0-9.]+ \w+$|[^\s,;&|}]+)"""
 )
 # These values follow the container's limit by themselves, or turn Dask's limit off.
 _FOLLOWS_CONTAINER = re.compile(r"auto|none|null|0|0?\.[0-9]+|1\.0*", re.IGNORECASE)

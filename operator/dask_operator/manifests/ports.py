@@ -65,7 +65,8 @@ def comm_service_port(scheduler: SchedulerSpec, pod: PodSpec) -> int:
     """The Service port named tcp-comm, or else one that leads to the scheduler's comm port."""
     ports, listening = service_ports(scheduler, pod), scheduler_ports(pod, scheduler.service).comm
     names = {port.name for each in pod.containers for port in each.ports if port.container_port == listening}
-    best = min(ports, key=lambda port: (port["name"] != COMM, port["targetPort"] not in (listening, *names)))
+    targets = {listening, *names}
+    best = min(ports, key=lambda port: (port["name"] != COMM, port["targetPort"] not in targets))
     return int(best["port"])
 
 

@@ -9,7 +9,7 @@ from dask_autoscaler.kube.resources import Resource
 from dask_autoscaler.model.objects import Json, Key, Object
 from dask_autoscaler.model.policy import SizingPolicy
 from dask_autoscaler.model.settings import AutoscalerSettings, doc
-from dask_operator.resources.common import API_VERSION, Status
+from dask_operator.resources.common import API_VERSION, OBJECT_NAME, Status
 from dask_operator.resources.workergroup import default_group_name
 
 _SETTINGS = msgspec.structs.fields(AutoscalerSettings)
@@ -18,8 +18,8 @@ _SETTINGS = msgspec.structs.fields(AutoscalerSettings)
 class AutoscalerSpec(AutoscalerSettings, frozen=True, kw_only=True):
     """A DaskAutoscaler's `spec`: the settings, and the group that they apply to."""
 
-    cluster: Annotated[str, doc("The DaskCluster, in this namespace.")]
-    worker_group: Annotated[str, doc("The DaskWorkerGroup to size. `<cluster>-default` if unset.")] = ""
+    cluster: Annotated[str, doc("The DaskCluster, in this namespace.", **OBJECT_NAME)]
+    worker_group: Annotated[str, doc("The DaskWorkerGroup to size. `<cluster>-default` if unset.", **OBJECT_NAME)] = ""
     priority: Annotated[
         int, doc("Of the groups that suit a task equally, the one with the highest priority grows first. 0 if unset.")
     ] = 0

@@ -10,6 +10,7 @@ from dask_autoscaler.model.settings import COUNT, DURATION, InvalidSetting, doc,
 from dask_operator.resources.common import (
     API_VERSION,
     CLUSTER_NAME,
+    OBJECT_NAME,
     ChildMetadata,
     Part,
     PodSpecJson,
@@ -29,7 +30,11 @@ class SchedulerTls(Part, frozen=True):
     """The client certificate with which the operator connects to the scheduler."""
 
     secret_name: Annotated[
-        str, doc("A Secret in this namespace with `ca.crt`, `tls.crt` and `tls.key`, for the operator to connect with.")
+        str,
+        doc(
+            "A Secret in this namespace with `ca.crt`, `tls.crt` and `tls.key`, for the operator to connect with.",
+            **OBJECT_NAME,
+        ),
     ]
 
 

@@ -12,6 +12,11 @@ from dask_autoscaler.model.settings import InvalidSetting, doc
 API_GROUP = "kubernetes.dask.org"
 API_VERSION = f"{API_GROUP}/v1"
 
+# Kubernetes' own limits. As with the other bounds in a schema, decoding does not check them.
+OBJECT_NAME: dict[str, Any] = {"maxLength": 253}
+_LabelValue = Annotated[str, Meta(extra_json_schema={"maxLength": 63})]
+_AnnotationValue = Annotated[str, Meta(extra_json_schema={"maxLength": 256 * 1024})]
+
 
 class NameRule(NamedTuple):
     """A restriction on `metadata.name`. The CRD enforces it on creation, and `check` for objects that predate that."""
@@ -47,8 +52,8 @@ class Part(Model, frozen=True, omit_defaults=True):
 class ChildMetadata(Part, frozen=True):
     """Labels and annotations for the objects that are made from a spec."""
 
-    labels: Annotated[dict[str, str], doc("Extra labels for those objects.")] = {}
-    annotations: Annotated[dict[str, str], doc("Extra annotations for those objects.")] = {}
+    labels: Annotated[dict[str, _LabelValue], doc("Extra labels for those objects.")] = {}
+    annotations: Annotated[dict[str, _AnnotationValue], doc("Extra annotations for those objects.")] = {}
 
 
 class Status(Part, frozen=True, kw_only=True):

@@ -11,11 +11,14 @@ from dask_autoscaler.model.settings import AutoscalerSettings
 
 KUBERNETES_SCHEMAS = "kubernetes_schemas.json"
 
+# For text whose field sets no bound of its own. It is Kubernetes' limit on a condition's message.
+_LONGEST_TEXT = 32768
+
 _SCALARS: dict[type, Json] = {
     inspect.BoolType: {"type": "boolean"},
     inspect.IntType: {"type": "integer"},
     inspect.FloatType: {"type": "number"},
-    inspect.StrType: {"type": "string"},
+    inspect.StrType: {"type": "string", "maxLength": _LONGEST_TEXT},
     inspect.DateTimeType: {"type": "string", "format": "date-time"},
 }
 _BOUNDS_RULE = {
@@ -32,7 +35,8 @@ def _schema(info: inspect.Type) -> Json:
     if isinstance(info, inspect.Metadata):
         kubernetes_type = (info.extra or {}).get("kubernetes")
         base = _kubernetes_schemas()[kubernetes_type] if kubernetes_type else _schema(info.type)
-        return base | (info.extra_json_schema or {})
+        own = info.extra_json_schema or {}
+        return ({"type": "string"} if "enum" in own else base) | own
     if isinstance(info, inspect.UnionType):
         options = [option for option in info.types if not isinstance(option, inspect.NoneType)]
         return _schema(options[0]) if len(options) == 1 else {"x-kubernetes-int-or-string": True}

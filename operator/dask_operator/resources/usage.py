@@ -11,7 +11,7 @@ from dask_autoscaler.model.text import plain
 from dask_autoscaler.model.work import Batch
 from dask_autoscaler.usage import history
 from dask_autoscaler.usage.history import History
-from dask_autoscaler.usage.record import FORMAT, Companion, Period, Record
+from dask_autoscaler.usage.record import FORMAT, Companion, Period, Record, Setup
 from dask_operator.resources.common import API_VERSION, Part
 
 Content = TypeVar("Content", Record, History)
@@ -69,13 +69,12 @@ class StoredRecord(Object, frozen=True, kw_only=True):
         rows: tuple[Period | Batch | Companion, ...] = (*record.periods, *record.batches, *record.companions)
         self._check_times([record.until, *(row.until for row in rows)], now)
         try:
-            for setup in record.setups:
-                msgspec.convert(setup.settings or {}, AutoscalerSettings).sizing_policy()
+            setups = tuple(map(_checked, record.setups))
         except (msgspec.ValidationError, InvalidSetting) as error:
             raise self._damaged(error) from None
         # The first release kept these two on the object.
         kind = record.kind or (self.controller.kind if self.controller else "DaskCluster")
-        return msgspec.structs.replace(record, group=record.group or self.name, kind=kind)
+        return msgspec.structs.replace(record, group=record.group or self.name, kind=kind, setups=setups)
 
     def read_history(self, now: float) -> History:
         found = self._decode(History, history.FORMAT)
@@ -97,6 +96,19 @@ class StoredRecord(Object, frozen=True, kw_only=True):
 
     def _damaged(self, why: object) -> UnreadableRecord:
         return UnreadableRecord(f"DaskUsageRecord {self.key} is damaged ({plain(str(why), 200)}): delete it")
+
+
+def _checked(setup: Setup) -> Setup:
+    """A stored `workerMemory` can be a fraction, which had no effect on its run and is left out."""
+    settings = dict(setup.settings or {})
+    try:
+        msgspec.convert(settings, AutoscalerSettings).sizing_policy()
+    except InvalidSetting as error:
+        if error.field != "workerMemory":
+            raise
+        del settings[error.field]
+        return msgspec.structs.replace(setup, settings=settings)
+    return setup
 
 
 USAGE_RECORDS = Resource(API_VERSION, "DaskUsageRecord", "daskusagerecords", UsageRecord)

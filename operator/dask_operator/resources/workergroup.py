@@ -13,6 +13,8 @@ from dask_autoscaler.model.policy import DrainPolicy
 from dask_autoscaler.model.settings import (
     COUNT,
     DURATION,
+    MEMORY,
+    MOST_REPLICAS,
     DrainSettings,
     InvalidSetting,
     doc,
@@ -21,9 +23,11 @@ from dask_autoscaler.model.settings import (
     read_count,
     read_duration,
 )
+from dask_autoscaler.model.text import plain
 from dask_operator.resources.common import (
     API_VERSION,
     GROUP_NAME,
+    OBJECT_NAME,
     ChildMetadata,
     Part,
     PodSpecJson,
@@ -34,7 +38,7 @@ from dask_operator.resources.common import (
 MOST_PODS_REPORTED = 100
 
 _PERCENTAGE = "[0-9]{1,3}%"
-_PODS_OR_PERCENTAGE = int_or_pattern(_PERCENTAGE, "write a number, or a percentage like 25%")
+_PODS_OR_PERCENTAGE = int_or_pattern(MOST_REPLICAS, _PERCENTAGE, "write a number, or a percentage like 25%")
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,11 @@ class WorkerSpec(DrainSettings, frozen=True, kw_only=True, omit_defaults=True):
     metadata: Annotated[ChildMetadata, doc("Added to the workers' Deployments and pods.")] = ChildMetadata()
     spec: PodSpecJson
     restarted_at: Annotated[
-        str, doc("Change this, usually to the current time, to replace all workers, such as after a Secret changes.")
+        str,
+        doc(
+            "Change this, usually to the current time, to replace all workers, such as after a Secret changes.",
+            maxLength=1000,
+        ),
     ] = ""
     max_surge: Annotated[
         int | str, doc("Extra pods during a rollout: a number, or a percentage rounded up.", **_PODS_OR_PERCENTAGE)
@@ -83,7 +91,8 @@ class WorkerSpec(DrainSettings, frozen=True, kw_only=True, omit_defaults=True):
         int | str | None,
         doc(
             "The most memory that one pod may be given, such as `16Gi`. If set, tasks that run out of memory are tried "
-            "again alone, and then on larger pods."
+            "again alone, and then on larger pods.",
+            **MEMORY,
         ),
     ] = None
     paused_timeout: Annotated[
@@ -135,14 +144,14 @@ def _pod_count(field: str, value: int | str, replicas: int) -> float:
     if isinstance(value, int):
         return read_count(field, value)
     if not re.fullmatch(_PERCENTAGE, value):
-        raise InvalidSetting(field, f"{value!r} is neither a number nor a percentage such as 25%")
+        raise InvalidSetting(field, f"{plain(value, 40)!r} is neither a number nor a percentage such as 25%")
     return replicas * int(value[:-1]) / 100
 
 
 class WorkerGroupSpec(Part, frozen=True):
     """A DaskWorkerGroup's `spec`."""
 
-    cluster: Annotated[str, doc("The DaskCluster, in this namespace, that the workers join.")]
+    cluster: Annotated[str, doc("The DaskCluster, in this namespace, that the workers join.", **OBJECT_NAME)]
     worker: Annotated[WorkerSpec, doc("The workers.")]
 
 

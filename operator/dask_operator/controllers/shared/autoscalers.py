@@ -16,7 +16,6 @@ from dask_operator.resources.workergroup import WORKER_GROUPS, WorkerGroup
 
 def policy_of(autoscaler: Autoscaler) -> SizingPolicy:
     try:
-        autoscaler.spec.drain_policy()
         return autoscaler.spec.sizing_policy()
     except InvalidSetting as error:
         raise error.under("spec") from None

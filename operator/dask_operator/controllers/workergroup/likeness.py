@@ -1,7 +1,5 @@
 """Says which worker groups are alike, so that a new one can begin with what the others have learnt."""
 
-import re
-
 from dask_autoscaler.model.command import find_command
 from dask_autoscaler.model.objects import PodSpec
 from dask_operator.manifests.metadata import digest
@@ -20,6 +18,8 @@ def likeness_of(cluster: Cluster, group: WorkerGroup, pod: PodSpec) -> str:
     if workload := (cluster.metadata.labels | group.metadata.labels).get(WORKLOAD_LABEL):
         return digest(workload, group.name.removeprefix(cluster.name))
     command = find_command(pod, "worker")
-    repository = re.sub(r"(:[^/]*)?(@.*)?$", "", command.container.image, count=1)
+    # A colon before the last slash is a registry's port.
+    registry, slash, name = command.container.image.partition("@")[0].rpartition("/")
+    repository = registry + slash + name.partition(":")[0]
     flags = [command.flags.get(flag) for flag in _SHAPING_FLAGS]
     return digest(repository, command.container.resources, flags, worker.spec.get("nodeSelector"))
