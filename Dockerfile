@@ -14,6 +14,7 @@ RUN python3 -m venv /opt/dask-autoscaler \
 FROM ${BASE_IMAGE}
 COPY --from=build /opt/dask-autoscaler /opt/dask-autoscaler
 ENV PATH=/opt/dask-autoscaler/bin:$PATH
+# A number, so that the kubelet can check runAsNonRoot. Any other user works too, such as one that OpenShift assigns.
 USER 65532:65532
 EXPOSE 8080
 ENTRYPOINT ["dask-autoscaler"]

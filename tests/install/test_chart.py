@@ -3,8 +3,9 @@
 import json
 
 import pytest
+import yaml
 
-from harness.specs import CHART, pod, unplaced_scheduler, unplaced_workers
+from harness.specs import CHART, ROOT, pod, unplaced_scheduler, unplaced_workers
 from harness.waiting import until
 from tests.support import chart
 
@@ -82,3 +83,30 @@ def test_a_wrong_value_is_refused_by_name(values):
     done = chart.helm("template", CHART, "--kube-version=1.34.0", values=values)
     assert done.returncode
     assert next(iter(values)) in done.stderr
+
+
+def security_contexts(directory, **values):
+    done = chart.helm("template", directory, "--kube-version=1.34.0", values=values)
+    (deployment,) = (each for each in yaml.safe_load_all(done.stdout) if each and each["kind"] == "Deployment")
+    spec = deployment["spec"]["template"]["spec"]
+    return spec["securityContext"] | spec["containers"][0]["securityContext"]
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("dask-autoscaler", {}),
+        ("dask-adapt", {}),
+        ("dask-autoscaler", {"podSecurityContext": {"runAsUser": 65532, "runAsGroup": 65532}}),
+    ],
+    ids=["operator", "adapt", "the values that --reuse-values brings"],
+)
+def test_no_user_is_fixed_so_that_openshift_can_choose_one(name, values):
+    context = security_contexts(CHART.with_name(name), **values)
+    assert context["runAsNonRoot"]
+    assert context.keys().isdisjoint({"runAsUser", "runAsGroup", "fsGroup"})
+
+
+def test_a_user_can_still_be_chosen_and_the_images_own_is_a_number_that_the_kubelet_can_check():
+    assert security_contexts(CHART, podSecurityContext={"runAsUser": 1000})["runAsUser"] == 1000
+    assert "\nUSER 65532:65532\n" in (ROOT / "Dockerfile").read_text()

@@ -12,7 +12,12 @@ spec:
     spec:
       serviceAccountName: {{ include "dask-autoscaler.serviceAccount" . }}
       enableServiceLinks: false
-      securityContext: {{ toJson .Values.podSecurityContext }}
+      {{- /* OpenShift refuses a fixed user. Naming the image's own, as `--reuse-values` can, changes nothing elsewhere. */}}
+      {{- $context := .Values.podSecurityContext | default dict }}
+      {{- if and (eq (int $context.runAsUser) 65532) (eq (int $context.runAsGroup) 65532) }}
+      {{- $context = omit $context "runAsUser" "runAsGroup" }}
+      {{- end }}
+      securityContext: {{ toJson $context }}
       containers:
         - name: operator
           image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion | toString) | quote }}
