@@ -5,13 +5,13 @@ import logging
 import socket
 import uuid
 from collections.abc import Callable, Coroutine
-from dataclasses import replace
 from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
 
 from dask_autoscaler.kube.api import Api
+from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.hpa import Hpa
 from dask_autoscaler.kube.lease import Election
 from dask_autoscaler.kube.nodes import Node
@@ -35,7 +35,7 @@ from dask_operator.controllers.workergroup.grace_periods import GracePeriods
 from dask_operator.controllers.workergroup.quota_sharing import QuotaSharing
 from dask_operator.manifests.metadata import COMPONENT_LABEL, GROUP_LABEL, cluster_of
 from dask_operator.options import Options
-from dask_operator.preflight import OptionalPermissions, check_cluster, optional_permissions
+from dask_operator.preflight import check_cluster, may_read_nodes
 from dask_operator.resources.autoscaler import Autoscaler
 from dask_operator.resources.cluster import CLUSTERS
 from dask_operator.resources.job import JOBS
@@ -49,13 +49,11 @@ async def run_operator(options: Options, health: Health) -> None:
     gc.set_threshold(10_000)
     async with Api.connect(options.kubeconfig) as api:
         await check_cluster(api, options)
-        permissions = await optional_permissions(api, options)
-        if not permissions.deletes_records:  # records with no owner would pile up for ever
-            options = replace(options, usage_retention=0)
+        reads_nodes = await may_read_nodes(api)
 
         async def lead() -> None:
             async with anyio.create_task_group() as tasks:
-                await Manager(api, options, permissions, tasks).run(health)
+                await Manager(api, options, reads_nodes, tasks).run(health)
 
         if options.lease:
             health.ready = True  # a standby is ready too, or a rolling update could never finish
@@ -69,19 +67,16 @@ async def run_operator(options: Options, health: Health) -> None:
 class Manager:
     """Lasts for one term as leader. The controllers know neither each other nor the manager."""
 
-    def __init__(self, api: Api, options: Options, permissions: OptionalPermissions, tasks: TaskGroup) -> None:
+    def __init__(self, api: Api, options: Options, reads_nodes: bool, tasks: TaskGroup) -> None:
         context = self._context = Context(api, options)
-        self._tasks, self._caches = tasks, context.required_caches
+        self._tasks = tasks
+        self._caches: tuple[Cache[Any], ...] = (*context.required_caches, context.hpas, context.quotas)
         self._going_nodes = frozenset[str]()
-        if permissions.watches_nodes:
+        if reads_nodes:
             self._caches += (context.nodes,)
-        if permissions.reads_hpas:
-            self._caches += (context.hpas,)
-        if permissions.reads_quotas:
-            self._caches += (context.quotas,)
 
         monitors = SchedulerMonitors(context, tasks, self._wake_cluster, self._wake_adaptive_groups)
-        stuck_pods, records = StuckPods(context, permissions.reads_nodes), UsageRecords(context, monitors)
+        stuck_pods, records = StuckPods(context, reads_nodes), UsageRecords(context, monitors)
         self._groups = WorkerGroupController(context, monitors, stuck_pods, records, self._on_summary)
         self._clusters = ClusterController(context, monitors, stuck_pods)
         self._autoscalers = AutoscalerController(context, context.autoscalers)

@@ -1,8 +1,6 @@
 """Checks the CRDs and permissions before the operator starts. Each failure is one line that names the fix."""
 
-import logging
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import anyio
 import msgspec
@@ -16,8 +14,6 @@ from dask_operator.options import Options
 from dask_operator.resources.common import API_GROUP, API_VERSION
 from dask_operator.resources.crds import DEFINITIONS
 
-logger = logging.getLogger(__name__)
-
 APPLY_CRDS = "dask-autoscaler crds | kubectl apply --server-side --force-conflicts -f -"
 # The API server publishes a CRD's schema a moment after it is applied.
 PUBLICATION_DELAYS = (0.25, 0.5, 1, 2)
@@ -30,14 +26,17 @@ _OWNER_KINDS = ("daskclusters", "daskworkergroups", "daskjobs")
 PERMISSIONS = (
     *(Permission(API_GROUP, kind, _MANAGE) for kind in ("daskclusters", "daskworkergroups", "daskautoscalers")),
     Permission(API_GROUP, "daskjobs", (*READ, "patch", "delete")),
+    Permission(API_GROUP, "daskusagerecords", ("get", "list", "create", "patch", "delete")),
     *(Permission(API_GROUP, f"{each.resource.plural}/status", ("patch",)) for each in DEFINITIONS if each.has_status),
     # With OwnerReferencesPermissionEnforcement on, `blockOwnerDeletion` needs these.
     *(Permission(API_GROUP, f"{kind}/finalizers", ("update",)) for kind in _OWNER_KINDS),
     Permission("apps", "deployments", _MANAGE),
-    Permission("apps", "replicasets", ("list", "watch")),
+    Permission("apps", "replicasets", _WATCH),
+    Permission("autoscaling", "horizontalpodautoscalers", _WATCH),
+    Permission("", "resourcequotas", _WATCH),
     Permission("", "pods", _MANAGE),
     Permission("", "services", (*READ, "create", "patch")),
-    Permission("", "events", ("create",)),
+    Permission("", "events", ("create", "patch")),
 )
 
 
@@ -65,30 +64,9 @@ async def check_cluster(api: Api, options: Options) -> None:
             await anyio.sleep(delay)
 
 
-class OptionalPermissions(NamedTuple):
-    """The operator also runs without these, so that a Role written for an earlier release still works."""
-
-    reads_nodes: bool
-    watches_nodes: bool
-    reads_hpas: bool
-    reads_quotas: bool
-    deletes_records: bool
-
-
-async def optional_permissions(api: Api, options: Options) -> OptionalPermissions:
-    async def may(verbs: tuple[str, ...], group: str, resource: str, consequence: str) -> bool:
-        permission = Permission(group, resource, verbs)
-        if not (allowed := all([await is_allowed(api, permission, namespace) for namespace in options.namespaces])):
-            logger.warning("without permission to %s %s, %s", verbs[-1], resource, consequence)
-        return allowed
-
-    return OptionalPermissions(
-        await is_allowed(api, Permission("", "nodes", ("get",))),
-        await is_allowed(api, Permission("", "nodes", _WATCH)),
-        await may(_WATCH, "autoscaling", "horizontalpodautoscalers", "an HPA on a worker group goes unnoticed"),
-        await may(_WATCH, "", "resourcequotas", "jobs are not queued when a quota is full"),
-        await may(("list", "delete"), API_GROUP, "daskusagerecords", "usage goes with its cluster or job"),
-    )
+async def may_read_nodes(api: Api) -> bool:
+    """This is optional, because only a ClusterRole can grant it."""
+    return await is_allowed(api, Permission("", "nodes", READ))
 
 
 async def _check_permissions(api: Api, options: Options) -> None:

@@ -4,6 +4,7 @@ import json
 
 from dask_sandbox.processes import free_port
 from harness.program import complaint, run
+from tests.support import chart
 
 LISTEN = "--listen=127.0.0.1:0"
 
@@ -24,6 +25,18 @@ def test_no_permissions(space, tmp_path):
     assert "missing RBAC permission to create daskautoscalers" in complaint(
         "operator", LISTEN, f"--kubeconfig={kubeconfig}"
     )
+
+
+def test_a_role_that_lacks_part_of_the_charts(space, tmp_path):
+    left_out = {"daskusagerecords", "horizontalpodautoscalers", "resourcequotas"}
+    token = chart.grant(space.sandbox, space.name, watchNamespaces=[space.name])
+    rules = json.loads(space.kubectl("get", "role", chart.RELEASE, "--output=json"))["rules"]
+    kubeconfig = space.sandbox.write_kubeconfig(tmp_path / "config", token)
+    kept = [rule for rule in rules if left_out.isdisjoint(rule["resources"])]
+    space.kubectl("patch", "role", chart.RELEASE, "--type=merge", f"--patch={json.dumps({'rules': kept})}")
+    line = complaint("operator", LISTEN, f"--kubeconfig={kubeconfig}", f"--namespace={space.name}")
+    assert "missing RBAC permission to create daskusagerecords" in line
+    assert "list horizontalpodautoscalers, list resourcequotas" in line
 
 
 def test_status_of_nothing(space):

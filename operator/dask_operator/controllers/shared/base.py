@@ -49,7 +49,7 @@ class Context:
         self.jobs = Cache(api, JOBS, namespaces, index=lambda job: job.namespace)
         self.services = Cache(api, SERVICES, namespaces, labels=CLUSTER_LABEL)
         self.workloads = Workloads(api, namespaces)
-        # These three are only read, and stay empty if the operator has no permission to watch them.
+        # These three are only read. The first stays empty if the operator has no permission to watch nodes.
         self.nodes = Cache(api, TAINTED_NODES, index=lambda node: node.is_going)
         self.hpas = Cache(api, HPAS, namespaces, index=lambda hpa: hpa.namespace)
         self.quotas = Cache(api, QUOTAS, namespaces, index=lambda quota: quota.namespace)
