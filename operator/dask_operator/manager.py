@@ -168,9 +168,10 @@ class Manager:
         self._wake_job(autoscaler.cluster_key)
 
     def _on_node(self, node: Node) -> None:
+        """Nodes change often, so their pods' owners are queued only if the node is going or has just stopped going."""
         was_going = node.name in self._going_nodes
         self._going_nodes = self._context.going_nodes
-        if was_going != (node.name in self._going_nodes):
+        if was_going or node.name in self._going_nodes:
             for pod in self._context.workloads.pods:
                 if pod.spec.node_name == node.name:
                     self._on_child(pod)

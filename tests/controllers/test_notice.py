@@ -63,7 +63,11 @@ def test_a_node_that_is_marked_as_going_starts_the_copying_and_a_cordoned_one_do
 
 
 @pytest.mark.soak
-def test_a_worker_with_a_long_task_is_pinned_unless_its_node_is_going_or_it_is_preemptible(space, gate, taint):
+def test_a_worker_with_a_long_task_is_pinned_unless_its_node_will_not_wait_or_it_is_preemptible(space, gate, taint):
+    def set_capacity_type(value):
+        labels = {"karpenter.sh/capacity-type": value}
+        space.call("PATCH", f"/api/v1/nodes/{space.name}", {"metadata": {"labels": labels}})
+
     def is_pinned():
         return "karpenter.sh/do-not-disrupt" in space.pods()[0]["metadata"]["annotations"]
 
@@ -76,11 +80,14 @@ def test_a_worker_with_a_long_task_is_pinned_unless_its_node_is_going_or_it_is_p
     def set_preemptible(value):
         space.patch("daskclusters", "c", {"spec": {"worker": {"preemptible": value}}})
 
+    set_capacity_type("on-demand")
+    taint("karpenter.sh/disrupted")
     space.cluster(workers(1, pod_fields={"nodeName": space.name}))
     tasks = gate.occupy(space.connect(1))
     assert not is_pinned()
     until("the pin", is_pinned, seconds=LONG_TASK + PATIENCE, every=1)
-    toggles(lambda: taint("karpenter.sh/disrupted"), lambda: taint("node.kubernetes.io/unschedulable"))
+    toggles(lambda: set_capacity_type("spot"), lambda: set_capacity_type("on-demand"))
+    toggles(lambda: taint("aws-node-termination-handler/spot-itn"), lambda: taint("karpenter.sh/disrupted"))
     toggles(lambda: set_preemptible(True), lambda: set_preemptible(False))
     finish(gate, tasks)
     until("the pin to go", lambda: not is_pinned())

@@ -62,6 +62,10 @@ class Context:
         return frozenset(node.name for node in self.nodes.under(True))
 
     @property
+    def interrupted_nodes(self) -> frozenset[str]:
+        return frozenset(node.name for node in self.nodes.under(True) if node.is_interrupted)
+
+    @property
     def required_caches(self) -> tuple[Cache[Any], ...]:
         return self.clusters, self.groups, self.autoscalers, self.jobs, self.services, *self.workloads.caches
 

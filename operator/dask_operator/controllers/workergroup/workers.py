@@ -41,13 +41,13 @@ class GroupWorkers:
         workloads, wanted, spec = self._context.workloads, template.metadata, template.group.spec.worker.spec
         # Karpenter does not evict a pinned pod even when its node is being taken, so the worker would get no notice.
         may_pin = self._context.options.pin_pods and not template.group.spec.worker.preemptible
-        going_nodes = self._context.going_nodes
+        interrupted = self._context.interrupted_nodes
 
         async def sync_one(entry: tuple[Deployment, WorkerPod]) -> None:
             deployment, pod = entry
             await sync_deployment(self._context.api, workloads.deployments, deployment, template.spec_hash, spec)
             await sync_metadata(workloads.deployments, deployment, wanted)
-            is_pinned = may_pin and pod.node not in going_nodes and any(each.runs_long_task for each in pod.workers)
+            is_pinned = may_pin and pod.node not in interrupted and any(each.runs_long_task for each in pod.workers)
             of_pod = with_do_not_disrupt(wanted) if is_pinned else wanted
             for each in pod.objects:
                 await sync_metadata(workloads.pods, each, of_pod, deployment.spec.selector.match_labels)
