@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from dask_autoscaler.model.command import old_program_role
-from dask_autoscaler.model.objects import Container, ContainerStatus, Deployment, Pod, find_condition
+from dask_autoscaler.model.objects import Container, ContainerStatus, Deployment, Pod, StateDetail, find_condition
 from dask_autoscaler.model.text import some_of
 
 UNSCHEDULABLE, GATED, QUOTA_EXCEEDED = "Unschedulable", "SchedulingGated", "QuotaExceeded"
@@ -54,20 +54,18 @@ def _container_problem(pod: Pod, status: ContainerStatus, now: float) -> Problem
     if backing_off or (ended and ended.exit_code and status.restart_count > 1 and since_end < 60):
         cause = f"exit code {ended.exit_code} {ended.message}".strip() if ended else "no exit code"
         detail = f": {waiting.message}" if waiting and waiting.message else ""
-        return Problem(
-            "CrashLoopBackOff", f"{_old_program_advice(pod, status)}{where} keeps stopping ({cause}){detail}"
-        )
+        advice = _old_program_advice(pod, status.name, ended)
+        return Problem("CrashLoopBackOff", f"{advice}{where} keeps stopping ({cause}){detail}")
     if waiting and waiting.reason not in _ON_ITS_WAY:
         reason = "ImagePullBackOff" if waiting.reason == "ErrImagePull" else waiting.reason
-        advice = _old_program_advice(pod, status) if ended else ""
+        advice = _old_program_advice(pod, status.name, ended) if ended else ""
         return Problem(reason, f"{advice}{where}: {waiting.message or waiting.reason}")
     return None
 
 
-def _old_program_advice(pod: Pod, status: ContainerStatus) -> str:
+def _old_program_advice(pod: Pod, name: str, ended: StateDetail | None) -> str:
     """This goes first in a message, because the container's own words can be so long that the end is cut off."""
-    container = next((each for each in pod.spec.containers if each.name == status.name), Container())
-    ended = status.state.terminated or status.last_state.terminated
+    container = next((each for each in pod.spec.containers if each.name == name), Container())
     is_command_missing = ended is not None and ended.exit_code == _COMMAND_NOT_FOUND
     role = old_program_role(container, is_command_missing, pod.metadata.labels.get("dask.org/component", ""))
     return f"if the pod runs `dask-{role}`, which Dask 2026.6.0 removed, write `dask {role}` instead; " if role else ""
