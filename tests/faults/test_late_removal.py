@@ -28,3 +28,22 @@ def test_a_retired_worker_that_has_joined_again_is_drained_again(space, proxy, o
     finish(gate, tasks)
     space.wait_for_size(1)
     assert (gate.starts, lost(client, results + tasks)) == (1, 0)
+
+
+def test_no_scale_down_is_reported_while_replicas_stays_as_it_was(space, proxy, operator):
+    """The autoscaler is deleted after it has retired a worker, and the operator's cache does not show that yet."""
+
+    def reads_the_autoscaler(request):
+        return request.method == "GET" and request.path.partition("?")[0].endswith("/daskautoscalers/c")
+
+    space.cluster(workers(1))
+    space.connect(1)
+    proxy.fault_for = lambda request: fail(404) if reads_the_autoscaler(request) else None
+    first = space.deployments()
+    space.autoscale(0, 1, scaleDownDelay=0)
+    until("the count to be refused", lambda: proxy.faults)
+    space.delete("daskautoscalers", "c")
+    until("another pod", lambda: len(space.deployments() - first) == len(space.deployments()) == 1)
+    space.wait_for_events("WorkerRetired")
+    space.wait_for("daskworkergroups", "c-default", "WorkersReady", True)
+    assert (space.replicas(), space.events("ScaledDown")) == (1, [])

@@ -25,6 +25,8 @@ class Drainer:
         self.state = RetirementState(request)
         self.replies: list[Reply] = []
         self._scheduler, self._clock = scheduler, clock
+        # What `replicas` was before we tried to lower it for pods that have yet to be removed. 0 if there are none.
+        self._lowered_from = 0
 
     async def step(
         self, fleet: DrainedFleet, inputs: RetirementInputs, vacated: Sequence[WorkerPod], reporter: Reporter, why: str
@@ -43,6 +45,13 @@ class Drainer:
         if actions.replicas > inputs.goal.replicas:
             await fleet.scale(actions.replicas)
 
+        if actions.replicas < inputs.goal.replicas:
+            self._lowered_from = max(self._lowered_from, inputs.goal.replicas)
+        elif not any(pod.replica is Replica.RELEASED for pod in inputs.pods):
+            self._lowered_from = 0
+        # A pod that was retired for a scale-down which then did not happen is removed too, but it is replaced.
+        is_scale_down = actions.replicas < self._lowered_from
+
         departures, removed = {pod.uid: departure for pod, departure in actions.removals}, list[str]()
 
         def note_removal(pod: WorkerPod) -> None:
@@ -59,7 +68,7 @@ class Drainer:
                 await fleet.remove(removal, actions.replicas)
             finally:
                 gone = [departures[uid] for uid in removed if uid in departures]
-                if resize := _scale_down(inputs.pods, gone, actions.replicas, why, self._clock()):
+                if is_scale_down and (resize := _scale_down(inputs.pods, gone, actions.replicas, why, self._clock())):
                     reporter.resized(resize)
                     reporter.sizing_event(resize.event)
 

@@ -69,8 +69,9 @@ class GroupFleet(DrainedFleet):
 
     async def remove(self, removal: Removal, replicas: int) -> None:
         # Lower the count first. If the operator stopped after only deleting, the next one would replace the pods.
-        if replicas < self.group.spec.worker.replicas and not self.group.deleting:
-            await self.scale(replicas)
+        lowers_count = replicas < self.group.spec.worker.replicas and not self.group.deleting
+        if lowers_count and not await self.scale(replicas):
+            return  # the autoscaler has changed, and its watch event requeues this group
 
         async def delete(pod: WorkerPod) -> None:
             if deployment := self._deployment_of(pod):
