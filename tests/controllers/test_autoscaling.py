@@ -233,3 +233,14 @@ def test_status_can_be_watched_across_namespaces(space):
         pods = (pod for cluster in shown for group in cluster["groups"] for pod in group["pods"])
         assert any(pod["state"] == "Pending" and pod["reason"].startswith("Unschedulable") for pod in pods)
         watching.terminate()
+
+
+def test_adapt_says_so_when_its_groups_spec_is_invalid_and_goes_on_once_that_is_corrected(space, tmp_path):
+    space.cluster(workers(0))
+    where = (f"--kubeconfig={space.sandbox.kubeconfig}", f"--namespace={space.name}")
+    flags = ("--target=daskworkergroup/c-default", "--minimum=1", f"--scheduler={space.scheduler_ip()}")
+    space.patch("daskworkergroups", "c-default", {"spec": {"worker": {"maxSurge": 0}}})
+    adapt = space.enter_context(Service(tmp_path / "adapt.log", "adapt", *flags, *where))
+    adapt.wait_for_log("adapt changes nothing until this is corrected: spec.worker.maxSurge")
+    space.patch("daskworkergroups", "c-default", {"spec": {"worker": {"maxSurge": 1}}})
+    space.wait_for_size(1)

@@ -12,7 +12,7 @@ import yaml
 from harness import specs
 from harness.outages import api_server_down
 from harness.program import Service, complaint
-from harness.waiting import until
+from harness.waiting import stays, until
 from tests.support.marks import in_soak
 from tests.support.work import Churn, finish, lost, scatter
 
@@ -37,6 +37,13 @@ def replicas(space):
 
 def wait_for_size(space, size):
     until(f"{size} pods", lambda: len(worker_pods(space)) == replicas(space) == size)
+
+
+def add_hpa(space):
+    target = {"apiVersion": "apps/v1", "kind": "Deployment", "name": "worker"}
+    space.post(
+        "horizontalpodautoscalers", {"metadata": {"name": "cpu"}, "spec": {"scaleTargetRef": target, "maxReplicas": 5}}
+    )
 
 
 def start_dask(space, size, *scheduler_flags, scheduler_env=None, **container):
@@ -155,13 +162,26 @@ def test_it_changes_nothing_in_a_dry_run_or_beside_an_hpa(space, adapt):
     dry.kill()
     assert [each["verb"] for each in space.requests() if each["verb"] not in ("get", "list")] == []
 
-    target = {"apiVersion": "apps/v1", "kind": "Deployment", "name": "worker"}
-    space.post(
-        "horizontalpodautoscalers", {"metadata": {"name": "cpu"}, "spec": {"scaleTargetRef": target, "maxReplicas": 5}}
-    )
+    add_hpa(space)
     adapt("--maximum=2")
     assert "HorizontalPodAutoscaler cpu" in space.wait_for_events("AlreadyGoverned")[0]
     assert (replicas(space), tasks[0].done()) == (0, False)
+
+
+def test_it_moves_no_task_while_another_autoscaler_governs(space, adapt, gate):
+    """Dask itself leaves the second task where it is: that worker has a thread for it, though no GPU."""
+    worker = specs.workers(2, "dask:8786", "--nthreads=4", "--resources=GPU=1", name=())["spec"]["containers"][0]
+    client = start_dask(space, 2, args=worker["args"])
+    adapt("--minimum=2", "--maximum=2").wait_for_log("the minimum is 2")
+    add_hpa(space)
+    space.wait_for_events("AlreadyGoverned")
+    first = next(iter(client.nthreads()))
+    tasks = gate.submit(client, 2, resources={"GPU": 1}, workers=[first], allow_other_workers=True)
+    until("the first task", lambda: gate.starts)
+    stays("the second task", lambda: gate.starts == 1, seconds=2)
+    space.delete("horizontalpodautoscalers", "cpu")
+    until("the second task to be moved", lambda: gate.starts == 2)
+    finish(gate, tasks)
 
 
 def test_a_missing_target_or_permission_is_one_line(space, kubeconfig):

@@ -13,7 +13,7 @@ from dask_autoscaler.kube.resources import T
 from dask_autoscaler.model.bulletin import ClientMessages
 from dask_autoscaler.model.event import Event
 from dask_autoscaler.model.objects import Key
-from dask_autoscaler.model.settings import AutoscalerSettings
+from dask_autoscaler.model.settings import AutoscalerSettings, InvalidSetting
 from dask_autoscaler.runtime.accountant import Accountant
 from dask_autoscaler.runtime.herald import Herald
 from dask_autoscaler.runtime.metrics import Series
@@ -88,17 +88,16 @@ class Loop:
             self._stop.cancel()
             return DONE
         if unreadable := target_cache.unreadable(key):
-            message = f"adapt changes nothing until this is corrected: {unreadable.cause}"
-            self._notify(Event("Unreadable", message, warning=True))
-            return DONE
+            return self._stand_aside("Unreadable", f"adapt changes nothing until this is corrected: {unreadable.cause}")
         if not self._policy.recommends_only and (other := self._target.conflicting_autoscaler()):
             message = f"{other} already governs this object's size, so adapt changes nothing: remove one of the two"
-            self._notify(Event("AlreadyGoverned", message, warning=True))
-            self._engine = self._new_engine()
-            return DONE
+            return self._stand_aside("AlreadyGoverned", message)
         drain = None if self._policy.recommends_only else self._settings.drain_policy()
         assignment = Assignment(key.name, drain, Autoscaling("adapt", self._policy))
-        report = await self._engine.reconcile(self._target, assignment, self._reporter)
+        try:
+            report = await self._engine.reconcile(self._target, assignment, self._reporter)
+        except InvalidSetting as error:
+            return self._stand_aside("InvalidSpec", f"adapt changes nothing until this is corrected: {error}")
         if report.decision:
             self._publish(report, report.decision)
         bulletin = self._herald.bulletin(report, self._messages, self._clock())
@@ -106,6 +105,13 @@ class Loop:
         self._accountant.observe(report, {}, self._clock())
         self._accountant.ledger.take_entry()  # discarded, because the sidecar stores no usage record
         return Result(min(report.requeue_at, self._clock() + LONGEST_PAUSE))
+
+    def _stand_aside(self, reason: str, message: str) -> Result:
+        """The monitor acts on our last wishes until they are withdrawn: it would go on moving tasks and results."""
+        self._port.close()
+        self._engine = self._new_engine()
+        self._notify(Event(reason, message, warning=True))
+        return DONE
 
     def _publish(self, report: Report, decision: Decision) -> None:
         """The sidecar has no status to write, so it posts Events, and logs the size when that or its reason changes."""
