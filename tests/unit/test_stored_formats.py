@@ -176,3 +176,8 @@ def test_a_functions_hash_never_changes_since_its_duration_is_stored_under_it():
 def test_the_idle_part_of_what_larger_pods_had_on_top():
     record = '{"format":1,"until":70,"totals":[0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,6,0,0,0,0,0,0,2]}'
     assert stored_record(json.loads(record)).read(now=70).totals == Use(extra_memory=6, idle_extra_memory=2)
+
+
+def test_a_record_whose_worker_memory_was_a_fraction_and_so_had_no_effect():
+    record = {"format": 1, "setups": [{"since": 60, "settings": {"maximum": 2, "workerMemory": "0.5"}}]}
+    assert stored_record(record, "c").read(now=70).setups == (Setup(60, {"maximum": 2}),)
