@@ -14,6 +14,8 @@ from tests.support.forking import DASK_MODULES, fork
 from tests.support.marks import in_soak
 
 MORE_CHURN = " ".join(["churn", *map(str, range(2, 14))])
+TOGETHER = [f"together {seed}" for seed in (0, 10)]
+MORE_TOGETHER = [in_soak(f"together {seed}") for seed in range(11, 41)]
 
 
 @pytest.mark.parametrize("release", ["2024.1.0", "installed"])
@@ -21,6 +23,15 @@ MORE_CHURN = " ".join(["churn", *map(str, range(2, 14))])
     "subject", ["stealing", "isolation", "deaths", "copying", "clients", "churn", in_soak(MORE_CHURN)]
 )
 def test_the_stories_end_well(subject, release, request, tmp_path):
+    play(subject, release, request, tmp_path)
+
+
+@pytest.mark.parametrize("subject", [*TOGETHER, *MORE_TOGETHER])
+def test_features_together_are_never_worse_than_fixed_pods(subject, request, tmp_path):
+    play(subject, "installed", request, tmp_path)
+
+
+def play(subject, release, request, tmp_path):
     subject, *seeds = subject.split()
     older = [] if release == "installed" else [other_release(f"distributed-{release}")]
     env = os.environ | LOW_IDLE_CPU | {"PYTHONPATH": os.pathsep.join(map(str, [*older, ROOT]))}

@@ -77,7 +77,7 @@ def read_refusal(message: str) -> tuple[str, Amounts] | None:
     """The quota that refused a pod, and what the pod asked of it. Only the amounts that did not fit are listed."""
     if (refusal := _REFUSAL.search(message)) is None:
         return None
-    return refusal["quota"], _amounts(dict(re.findall(r"([^,=]+)=([^,]+)", refusal["requested"])))
+    return refusal["quota"], _amounts(dict(re.findall(r"(?<![^,])([^,=]+)=([^,]+)", refusal["requested"])))
 
 
 def _amounts(quantities: Json, if_named_twice: Callable[[float, float], float] = max) -> Amounts:

@@ -24,7 +24,7 @@ class Appetite(Struct, frozen=True):
     # How many its waiting tasks could use right now, and how many it wants for any reason.
     needed: int = 0
     wanted: int = 0
-    # Its larger pods, and the pods of its cluster's groups that grow before it. It takes its turn as if it had those too.
+    # Its larger pods, and those of its cluster's groups that grow before it. It takes its turn as if it had those too.
     pods_ahead: int = 0
 
 

@@ -16,7 +16,7 @@ _MOST_DEPARTED = 500
 _BATCH_SECONDS = 1.0
 _JUST_STARTED = 300.0
 # The stimuli with which the scheduler removes a worker that nobody asked to leave.
-UNASKED = ("handle-worker-cleanup", "nanny-close")
+UNASKED = ("handle-worker-cleanup", "nanny-close", "send-all-comm-fail", "worker-send-comm-fail")
 
 
 class _Batch:
