@@ -20,11 +20,12 @@ from distributed import Client, KilledWorker, Scheduler
 from distributed.shuffle._exceptions import P2PConsistencyError
 
 from dask_autoscaler.model.policy import SizingPolicy
-from dask_autoscaler.scheduler.probe.contract import NAME_PREFIX
 from dask_autoscaler.scheduler.probe.part import EVENT_TOPIC
 from dask_autoscaler.scheduler.probe.tally import BARRIER
+from dask_autoscaler.scheduler.probing import SOURCE, name_of
 from tests.scheduler.stories.cluster import LOOPBACK
 from tests.scheduler.stories.pods import ORDINARY, Group, Node, hungry, operate
+from tests.support.in_process import probe_constants
 
 MAXIMUM, STEPS, ALLOWED_FAILURES = 3, 14, 3
 # Shares of an ordinary pod's memory: next to none, too much for two at once, too much for one, and beyond any pod.
@@ -157,7 +158,7 @@ def shuffles_ended_by_us(scheduler):
 
 def describe(node):
     """For the log of a run that hangs."""
-    (probe,) = (each for name, each in node.scheduler.plugins.items() if name.startswith(NAME_PREFIX))
+    probe = node.scheduler.plugins[name_of(SOURCE)]
     needs = next(part.needs for part in probe._parts if hasattr(part, "needs"))
     tasks = [(task, needs.of(task)) for task in node.scheduler.tasks.values() if is_unfinished(task)]
     return pformat((tasks, [group.pods for group in node.groups]), width=200)
@@ -178,6 +179,8 @@ async def play(seed, with_us):
             tasks.start_soon(operate, node)
             while "is_rootish" not in vars(scheduler):  # noqa: ASYNC110
                 await asyncio.sleep(0.05)
+            # A suspect task waits this long for a worker with no scattered data, at each restart of its shuffle.
+            probe_constants(scheduler, name_of(SOURCE))["_PATIENCE"] = 1
             watch_copies(node, run.spot, breaches)
         await run.play()
         outcomes = await run.outcomes(PATIENCE if with_us else ORACLES_PATIENCE)
