@@ -34,6 +34,29 @@ def test_a_preemptible_worker_that_vanishes_loses_nothing_that_was_scattered(spa
     assert lost(client, results) == 0
 
 
+def test_backups_move_to_a_steady_pod_though_the_holder_of_the_originals_is_deaf(space):
+    space.cluster(workers(2, preemptible=True))
+    client = space.connect(2)
+    processes = client.run(os.getpid)
+    deaf = next(iter(processes))
+    results = [client.scatter(os.urandom(1000), workers=[deaf], hash=False) for _ in range(5)]
+    until("the backups", lambda: all(len(holders) == 2 for holders in client.who_has(results).values()))
+    os.kill(processes[deaf], signal.SIGSTOP)
+    try:
+        space.group("c-steady", workers(1))
+
+        def are_on_the_steady_pod():
+            holders = client.who_has(results).values()
+            assert all(len(each) >= 2 for each in holders)
+            return all(set(each) - set(processes) for each in holders)
+
+        until("the backups to move", are_on_the_steady_pod)
+    finally:
+        os.kill(processes[deaf], signal.SIGKILL)
+    until("the worker to go", lambda: deaf not in client.nthreads())
+    assert lost(client, results) == 0
+
+
 @pytest.fixture
 def taint(space):
     """Taints a node that is named after the namespace. The sandbox's kubelet runs a pod that names any node."""

@@ -13,7 +13,8 @@ from dask_autoscaler.model.calls import Action, Call
 from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.scheduler.client import SchedulerClient
 from dask_autoscaler.scheduler.endpoint import Endpoint
-from dask_autoscaler.scheduler.probe.copies import copy_results
+from dask_autoscaler.scheduler.probe import copies
+from dask_autoscaler.scheduler.probe.transfers import Transfers
 from dask_autoscaler.scheduler.probing import Probe
 from dask_autoscaler.scheduler.replies import ProbedWorkers
 from dask_autoscaler.scheduler.rpc import Rpc
@@ -50,6 +51,13 @@ def holders(scheduler, future):
     return {worker.address for worker in scheduler.tasks[future.key].who_has}
 
 
+async def copy_results(scheduler, sources, recipients, silent):
+    transfers = Transfers(scheduler)
+    with transfers.on_stop:
+        transfers.start()
+        await copies.copy_results(transfers, sources, recipients, silent)
+
+
 async def test_a_result_outlives_its_worker_though_the_recipient_reads_its_orders_late(scheduler, manager, cluster):
     client, leaving, recipient = cluster
     result = await client.scatter(b"only copy", workers=[leaving.address])
@@ -73,26 +81,55 @@ async def test_a_result_outlives_its_worker_though_the_recipient_reads_its_order
 async def test_a_transfer_that_fails_beside_ours_does_not_take_the_copy_with_it(scheduler, cluster):
     client, leaving, recipient = cluster
     result = await client.scatter(b"only copy", workers=[leaving.address])
-    asked, cut, get_data = asyncio.Event(), asyncio.Event(), leaving.handlers["get_data"]
+    answers, get_data = asyncio.Queue(), leaving.handlers["get_data"]
 
-    async def fail_once(comm, **request):
-        leaving.handlers["get_data"] = get_data
-        asked.set()
-        await cut.wait()
-        comm.abort()
+    async def answer_when_told(comm, **request):
+        answers.put_nowait(succeeds := asyncio.Future())
+        return await get_data(comm, **request) if await succeeds else comm.abort()
 
-    leaving.handlers["get_data"] = fail_once
-    scheduler.request_acquire_replicas(recipient.address, [result.key], stimulus_id="dask's own")
-    await asked.wait()
+    leaving.handlers["get_data"] = answer_when_told
     copying = asyncio.create_task(copy_results(scheduler, [leaving.address], [recipient.address], []))
-    task = recipient.state.tasks[result.key]
-    told = len(recipient.state.story(task))
-    await eventually(lambda: len(recipient.state.story(task)) > told)
-    cut.set()
+    ours = await answers.get()
+    scheduler.request_acquire_replicas(recipient.address, [result.key], stimulus_id="dask's own")
+    dasks = await answers.get()
+    leaving.handlers["get_data"], task = get_data, recipient.state.tasks[result.key]
+    ours.set_result(True)
     await copying
+    dasks.set_result(False)
     await eventually(lambda: not recipient.state.in_flight_workers)
+    await copy_results(scheduler, [leaving.address], [recipient.address], [])
+    await eventually(lambda: recipient.address in holders(scheduler, result))
 
     assert ("memory", "released") not in [entry[1:3] for entry in recipient.state.story(task)]
+
+
+async def test_an_ordinary_result_is_sent_only_once(scheduler, cluster):
+    client, leaving, recipient = cluster
+    result = await client.scatter(b"only copy", workers=[leaving.address])
+    await copy_results(scheduler, [leaving.address], [recipient.address], [])
+    assert recipient.address in holders(scheduler, result)
+    assert leaving.transfer_outgoing_count_total == 1
+
+
+async def test_a_result_that_cannot_be_read_back_from_disk_spares_the_rest_of_its_batch(scheduler, cluster):
+    client, leaving, recipient = cluster
+    unreadable, *others = await client.scatter([b"a", b"b", b"c", b"d"], workers=[leaving.address])
+
+    async def get_data(comm, keys, **request):
+        if unreadable.key in keys:
+            raise ValueError("the spilled file cannot be loaded")
+        return await leaving.get_data(comm, keys, **request)
+
+    leaving.handlers["get_data"] = get_data
+    await copy_results(scheduler, [leaving.address], [recipient.address], [])
+    assert [each.key in recipient.data for each in (unreadable, *others)] == [False, True, True, True]
+
+
+async def test_a_recipient_that_blocks_run_still_gets_its_copies(scheduler, cluster):
+    client, leaving, recipient = cluster
+    result = await client.scatter(b"only copy", workers=[leaving.address])
+    recipient.blocked_handlers = ["run"]
+    await copy_results(scheduler, [leaving.address], [recipient.address], [])
     assert recipient.address in holders(scheduler, result)
 
 
@@ -108,6 +145,42 @@ async def test_a_recipient_that_stays_paused_still_takes_the_results_and_keeps_t
     manager.run_once()
     assert holders(scheduler, result) == {recipient.address}
     assert recipient.data[result.key] == b"only copy"
+
+
+@pytest.mark.parametrize("copier", ["drain", "evacuation", "backups"])
+async def test_a_recipient_that_misses_its_heartbeats_is_asked_only_once(scheduler, cluster, copier):
+    client, leaving, recipient = cluster
+    result = await client.scatter(b"only copy", workers=[leaving.address])
+    state, asked, wakes = scheduler.workers[recipient.address], [], asyncio.Event()
+
+    run = recipient.handlers["run"]
+
+    async def run_once_awake(comm, **request):
+        asked.append(request)
+        await wakes.wait()
+        return await run(comm, **request)
+
+    recipient.handlers["run"] = run_once_awake
+    recipient.stream_handlers["acquire-replicas"] = lambda **request: asked.append(request)
+    handler, arguments = {
+        "drain": ("copy", {"sources": [leaving.address], "recipients": [recipient.address], "silent": []}),
+        "evacuation": ("evacuate", {"workers": [leaving.address]}),
+        "backups": ("backups", {"workers": {leaving.address: ["pod", "node"]}}),
+    }[copier]
+    async with aclosing(Rpc(Endpoint("127.0.0.1", scheduler.port), PATIENCE)) as rpc:
+        if copier == "evacuation":  # a preemptible worker's results go to whoever is there
+            await Probe(rpc).call("backups", object, workers={leaving.address: ["pod", "node"]})
+        copying = asyncio.create_task(Probe(rpc).call(handler, object, **arguments))
+        await eventually(lambda: asked)
+        recipient.periodic_callbacks["heartbeat"].stop()
+        for _ in range(3):  # the source's heartbeats give the copier time to ask again
+            state.last_seen, heard = 0, scheduler.workers[leaving.address].last_seen
+            await eventually(lambda: scheduler.workers[leaving.address].last_seen > heard)  # noqa: B023
+        assert len(asked) == 1
+        wakes.set()
+        await recipient.heartbeat()
+        await copying
+    await eventually(lambda: recipient.address in holders(scheduler, result))
 
 
 async def test_a_copy_on_a_silent_worker_is_the_spare_one(scheduler, manager, cluster):

@@ -28,12 +28,13 @@ def for_sizing(assignment: Assignment, pods: Sequence[WorkerPod], verdict: Shuff
 def with_orders(interest: Interest, fleet: FleetView, pods: Sequence[WorkerPod], memory: Orders | None) -> Interest:
     """Only the process that drains a group gives orders about its workers."""
     going = (pod for pod in pods if pod.terminating or pod.node in fleet.going_nodes)
-    preemptible = pods if fleet.preemptible else ()
+    preemptible, steady = (pods, ()) if fleet.preemptible else ((), pods)
     return replace(
         interest,
         load=interest.load or bool(memory and memory.ceiling),
         draining=tuple(address for pod in pods if pod.terminating for address in pod.addresses),
         going=tuple(address for pod in going for address in pod.addresses),
         preemptible={address: Site(pod.name, pod.node) for pod in preemptible for address in pod.addresses},
+        steady=tuple(address for pod in steady for address in pod.addresses),
         orders=memory,
     )

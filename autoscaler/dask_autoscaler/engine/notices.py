@@ -10,6 +10,7 @@ from dask_autoscaler.model.objects import Json
 from dask_autoscaler.model.problems import GATED, QUOTA_EXCEEDED, UNSCHEDULABLE, Problem
 from dask_autoscaler.model.resize import Resize
 from dask_autoscaler.model.text import count, format_duration, plain, some_of
+from dask_autoscaler.retirement.blockers import UNTRANSFERABLE
 from dask_autoscaler.sizing.decision import TOO_MANY_REPLICAS, Decision
 
 # The Events that tell of work that was lost or failed, or of what was done about that.
@@ -72,6 +73,20 @@ _AT_MAXIMUM = _Wording(
     "the maximum of {group} no longer holds up the work",
 )
 _IDLE_PODS = _Wording("idle", 10, "work is not reaching the pods of {group}", "", "the pods of {group} get work again")
+_KEPT_BY_RESULT = _Wording(
+    "untransferable",
+    0,
+    "a pod of {group} should go, but one of its results cannot move",
+    "Release that future when you are done with it",
+    "no result that cannot move keeps a pod of {group} any more",
+)
+_NO_BACKUP = _Wording(
+    "no-backup",
+    5,
+    "a result on a preemptible pod of {group} can have no backup",
+    "It is lost if that pod goes",
+    "no result of {group} that cannot be copied is waiting for a backup any more",
+)
 # These two concern the whole cluster, so several groups that notice them make one line.
 _UNRUNNABLE = _Wording(
     "",
@@ -138,10 +153,20 @@ def _problems(report: Report) -> Iterator[tuple[Problem, _Wording]]:
             yield pod.problem, _BY_REASON[pod.problem.reason]
         elif pod.problem and pod.problem.blocks_growth and not pod.joined:
             yield pod.problem, _FAILING
+    yield from _untransferable_results(report)
     if report.decision:
         yield from _problems_of_sizing(report, report.decision)
     elif report.pool.is_default and not report.cluster_adapts:
         yield from _problems_of_a_fixed_cluster(report)
+
+
+def _untransferable_results(report: Report) -> Iterator[tuple[Problem, _Wording]]:
+    for wait in report.waits:
+        if wait.blocker.reason == UNTRANSFERABLE:
+            yield wait.blocker, _KEPT_BY_RESULT
+    for worker in (worker for pod in report.pods for worker in pod.workers):
+        if worker.untransferable and worker.bytes_at_risk:
+            yield Problem(UNTRANSFERABLE, str(worker.untransferable)), _NO_BACKUP
 
 
 def _problems_of_sizing(report: Report, decision: Decision) -> Iterator[tuple[Problem, _Wording]]:

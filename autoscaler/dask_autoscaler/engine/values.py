@@ -11,7 +11,7 @@ from dask_autoscaler.model.policy import DrainPolicy, SizingPolicy
 from dask_autoscaler.model.problems import Problem
 from dask_autoscaler.model.snapshot import SchedulerView
 from dask_autoscaler.model.worker_pod import WorkerPod
-from dask_autoscaler.retirement.blockers import REFUSED
+from dask_autoscaler.retirement.blockers import is_refusal
 from dask_autoscaler.retirement.steps import Wait
 from dask_autoscaler.sizing.allocation import Pool
 from dask_autoscaler.sizing.decision import Decision
@@ -93,7 +93,7 @@ class Report(Struct, frozen=True):
     @property
     def _parked_bytes(self) -> int | None:
         """The size of the group's results, if they are all that keeps its pods."""
-        refused = any(wait.blocker is REFUSED for wait in self.waits)
+        refused = any(is_refusal(wait.blocker) for wait in self.waits)
         if self.decision is None or self.decision.target.size_with_results or refused:
             return None
         return sum(pod.held_bytes for pod in self.pods) if any(pod.holds_results for pod in self.pods) else None

@@ -36,6 +36,8 @@ class Call(Struct, frozen=True):
     recipients: tuple[str, ...] = ()
     # The workers that were silent when the call began. A copy on one of them does not make a result safe.
     silent: tuple[str, ...] = ()
+    # The workers that are to be retired even though they hold results that cannot be copied.
+    abandoned: tuple[str, ...] = ()
 
     @property
     def addresses(self) -> list[str]:
@@ -84,6 +86,8 @@ class Interest(Struct, frozen=True):
     # The workers whose results must be copied away at once, and those whose results should have backups.
     going: tuple[str, ...] = ()
     preemptible: Mapping[str, Site] = {}
+    # The workers that are known not to be preemptible. The probe assumes nothing of a worker that no group lists.
+    steady: tuple[str, ...] = ()
     orders: Orders | None = None
     bulletin: Bulletin | None = None
 

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from dask_autoscaler.model.load import Load
 from dask_autoscaler.model.memory import Death, IsolationReport
+from dask_autoscaler.model.text import plain
 from dask_autoscaler.model.work import MeterReading
 
 # A worker that has sent no heartbeat for this long is hung, or in a task that holds the GIL.
@@ -27,6 +28,21 @@ class Transport(StrEnum):
     HTTP = "http"
     RPC = "rpc"
     LIFO = "lifo"
+
+
+class Untransferable(NamedTuple):
+    """The results that only one worker holds, and that no other could take. The rest describes one of them."""
+
+    results: Annotated[int, Meta(ge=1, le=2**62)]
+    key: Annotated[str, Meta(max_length=1000)]
+    # If so, it was the recipients that could not load it, and a new worker might.
+    can_be_pickled: bool
+    error: Annotated[str, Meta(max_length=1000)]
+
+    def __str__(self) -> str:
+        why = "cannot be loaded by any other worker" if self.can_be_pickled else "cannot be pickled"
+        others = f", and {self.results - 1} more cannot be copied either" if self.results > 1 else ""
+        return f"the result {plain(self.key, 100)} {why} ({plain(self.error, 100)}){others}"
 
 
 class Worker(Struct, frozen=True):
@@ -65,6 +81,8 @@ class Worker(Struct, frozen=True):
     peak_bytes: int = 0
     # For a preemptible worker: the part of `held_bytes` that has no backup.
     bytes_at_risk: int = 0
+    # Known only once a copy has been tried. Detailed snapshots tell this, and those of a cluster that has backups.
+    untransferable: Untransferable | None = None
 
     @property
     def host(self) -> str:
@@ -126,6 +144,7 @@ class Holdings(NamedTuple):
     held_bytes: Annotated[int, Meta(ge=0, le=2**62)]
     backup_bytes: Annotated[int, Meta(ge=0, le=2**62)]
     bytes_at_risk: Annotated[int, Meta(ge=0, le=2**62)]
+    untransferable: Untransferable | None = None
 
     def of(self, worker: Worker) -> Worker:
         return replace(
@@ -134,6 +153,7 @@ class Holdings(NamedTuple):
             held_bytes=self.held_bytes,
             process_bytes=max(worker.process_bytes - self.backup_bytes, 0),
             bytes_at_risk=self.bytes_at_risk,
+            untransferable=self.untransferable,
         )
 
 
@@ -196,7 +216,9 @@ class Snapshot(Struct, frozen=True, dict=True):
         ]
         meter = self.meter and (self.meter.runnable, self.meter.last_batch, self.meter.unmet)
         has_backlog = any(each.backlog for each in self.workers)
-        return self.transport, self.busy, self.idle_since, workers, has_backlog, meter, self.deaths, self.isolation
+        without_backup = [each.untransferable for each in self.workers if each.bytes_at_risk]
+        tasks = self.busy, self.idle_since, has_backlog, meter
+        return self.transport, workers, without_backup, tasks, self.deaths, self.isolation
 
     def following(self, before: "Snapshot | None") -> "Snapshot":
         """This snapshot, with each worker's age, silence, use and peaks counted on from the snapshot `before`."""

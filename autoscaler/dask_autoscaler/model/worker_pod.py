@@ -6,7 +6,7 @@ from dask_autoscaler.model.cause import Cause, Replica
 from dask_autoscaler.model.drain import Drain
 from dask_autoscaler.model.objects import Pod
 from dask_autoscaler.model.problems import Problem
-from dask_autoscaler.model.snapshot import Worker
+from dask_autoscaler.model.snapshot import Untransferable, Worker
 
 
 class WorkerPod(Struct, frozen=True):
@@ -126,6 +126,13 @@ class WorkerPod(Struct, frozen=True):
     @property
     def held_bytes(self) -> int:
         return sum(worker.held_bytes for worker in self.workers)
+
+    @property
+    def untransferable(self) -> Untransferable | None:
+        """For all of its workers together. A result that a new worker might yet load is named first."""
+        found = [worker.untransferable for worker in self.workers if worker.untransferable]
+        named = max(found, key=lambda each: each.can_be_pickled, default=None)
+        return named and named._replace(results=sum(each.results for each in found))
 
     @property
     def cancellable(self) -> bool:

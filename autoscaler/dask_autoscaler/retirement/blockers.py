@@ -27,6 +27,7 @@ CLIENT_RESTART = Problem("WorkerRestarting", "a client is restarting the workers
 MOVING = Problem("MovingResults", "its results are being moved")
 UNRANKED = Problem("Unranked", "tasks are running, and without RPC the scheduler cannot say which workers they need")
 DELEGATED = Problem("SchedulerChoosing", "the scheduler is choosing workers to retire")
+UNTRANSFERABLE = "UntransferableResult"
 
 
 def scheduler_must_choose(snapshot: Snapshot) -> bool:
@@ -36,6 +37,8 @@ def scheduler_must_choose(snapshot: Snapshot) -> bool:
 
 def activity_blocker(pod: WorkerPod, cause: Cause, inputs: DrainInputs, snapshot: Snapshot) -> Problem | None:
     """What the pod is doing that a cordon would disturb."""
+    if blocker := untransferable(pod):
+        return blocker
     if inputs.progress_of(pod).recently_refused(pod, inputs.now):
         return REFUSED
     if pod.busy and not _may_cordon_while_busy(pod, cause, inputs, snapshot):
@@ -48,6 +51,22 @@ def _may_cordon_while_busy(pod: WorkerPod, cause: Cause, inputs: DrainInputs, sn
     takes_tasks = any(worker.accepting for worker in pod.workers)
     is_harmless = snapshot.shuffles_avoid_cordons or not takes_tasks
     return cause.takes_busy_pods and inputs.can_cordon and (cause.has_deadline or is_harmless)
+
+
+def untransferable(pod: WorkerPod) -> Problem | None:
+    """Such a pod is not cordoned either: the tasks that need its result would go to workers that cannot get it."""
+    return pod.untransferable and Problem(UNTRANSFERABLE, str(pod.untransferable))
+
+
+def awaits_loader(pod: WorkerPod, inputs: DrainInputs) -> Problem | None:
+    """A pod of the same group that is on its way can probably load what the workers of other groups could not."""
+    could_travel = pod.untransferable is not None and pod.untransferable.can_be_pickled
+    return untransferable(pod) if could_travel and any(each.arriving for each in inputs.pods) else None
+
+
+def is_refusal(blocker: Problem | None) -> bool:
+    """Whether the scheduler will not let the pod go, however much headroom other workers have."""
+    return blocker is not None and blocker.reason in (REFUSED.reason, UNTRANSFERABLE)
 
 
 def replacement_blocker(pod: WorkerPod, cause: Cause, inputs: DrainInputs) -> Problem | None:

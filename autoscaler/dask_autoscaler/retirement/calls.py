@@ -73,6 +73,7 @@ class CallLog(Struct, frozen=True):
         if inputs.snapshot is None or inputs.now < self.failed_at + RETRY_INTERVAL:
             return self, []
         calls, silent = [], inputs.snapshot.silent_workers
+        abandoning = {step.pod.uid for step in steps if isinstance(step, Retire) and step.abandons}
         for kind, action in _ACTIONS.items():
             pods = [step.pod for step in steps if isinstance(step, kind)]
             # A call returns only when all of its workers are done, so each silent pod gets a call of its own.
@@ -80,7 +81,8 @@ class CallLog(Struct, frozen=True):
             for batch in filter(None, batches):
                 moves_results = kind is not ForceRetire and any(pod.holds_results or pod.busy for pod in batch)
                 recipients = inputs.hand_over.destinations(batch) if moves_results else ()
-                calls.append(Call(action, tuple(batch), recipients=recipients, silent=silent))
+                abandoned = tuple(address for pod in batch if pod.uid in abandoning for address in pod.addresses)
+                calls.append(Call(action, tuple(batch), recipients=recipients, silent=silent, abandoned=abandoned))
         delegated = [step.cause for step in steps if isinstance(step, Delegate)]
         if delegated:
             joined = tuple(pod for pod in inputs.pods if pod.joined)

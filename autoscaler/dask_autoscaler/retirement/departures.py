@@ -8,7 +8,7 @@ from dask_autoscaler.model.cause import Cause
 from dask_autoscaler.model.departure import Departure, Dropped, Outcome
 from dask_autoscaler.model.snapshot import Exit, Snapshot, Transport
 from dask_autoscaler.model.worker_pod import WorkerPod
-from dask_autoscaler.retirement.blockers import REFUSED
+from dask_autoscaler.retirement.blockers import is_refusal
 from dask_autoscaler.retirement.calls import CallLog
 from dask_autoscaler.retirement.inputs import DrainInputs
 from dask_autoscaler.retirement.progress import Progress
@@ -44,7 +44,7 @@ def of_emptied(pod: WorkerPod, cause: Cause, calls: CallLog, inputs: DrainInputs
 
 
 def of_refusals(steps: Sequence[Step], snapshot: Snapshot | None) -> list[Departure]:
-    refused = (step.pod for step in steps if isinstance(step, Cancel) and step.blocker is REFUSED)
+    refused = (step.pod for step in steps if isinstance(step, Cancel) and is_refusal(step.blocker))
     return [Departure(pod, pod.cause, Outcome.REFUSED, snapshot.transport) for pod in refused if pod.cause and snapshot]
 
 
@@ -65,5 +65,5 @@ def _presumed_loss(pod: WorkerPod, progress: Progress, overdue: bool) -> Dropped
     if not (pod.joined and pod.described):
         return None
     if progress.retired:
-        return Dropped(pod.running_tasks if overdue else 0, 0)
+        return Dropped(pod.running_tasks if overdue else 0, pod.untransferable.results if pod.untransferable else 0)
     return Dropped(pod.running_tasks, pod.results) if overdue else None

@@ -22,11 +22,11 @@ def departure_event(departure: Departure) -> Event:
         case Outcome.ALREADY_GONE:
             return Event("WorkerRemoved", f"Removed {_identify(pod)} ({cause}): its workers had already gone")
         case Outcome.REFUSED:
-            return Event("RetirementRefused", f"Kept {_identify(pod)}: {REFUSED.message}", warning=True)
+            why = pod.untransferable or REFUSED.message
+            return Event("RetirementRefused", f"Kept {_identify(pod)}: {why}", warning=True)
         case Outcome.LOST:
-            message = (
-                f"Lost {_identify(pod)} ({cause}): it stopped before it was drained; dropped {_dropped(departure)}"
-            )
+            why = "not all of its results could move" if pod.untransferable else "it stopped before it was drained"
+            message = f"Lost {_identify(pod)} ({cause}): {why}; dropped {_dropped(departure)}"
             return Event("WorkerLost", message, warning=True)
         case Outcome.UNCONFIRMED if not pod.running:
             message = f"Removed {_identify(pod)} ({cause}) without asking the scheduler, which could not be used"
@@ -74,4 +74,5 @@ def _dropped(departure: Departure) -> str:
         return "whatever it was running and holding, which the scheduler did not say"
     size = f" ({format_bytes(pod.held_bytes)})" if dropped.results and dropped.results == pod.results else ""
     saved = f"; saved {count(departure.saved, 'result')} by copying" if departure.saved else ""
-    return f"{count(dropped.tasks, 'running task')} and {count(dropped.results, 'result')}{size}{saved}"
+    why = f"; {pod.untransferable}" if pod.untransferable and dropped.results else ""
+    return f"{count(dropped.tasks, 'running task')} and {count(dropped.results, 'result')}{size}{saved}{why}"

@@ -111,6 +111,8 @@ def _cordon(draining: _Draining) -> Step:
     pod, cause, inputs = draining.pod, draining.cause, draining.inputs
     if pod.silent and cause.has_deadline:
         return _cordon_silent(draining)
+    if pod.untransferable and cause.terminating:
+        return _abandon_results(draining)
     blocker = (
         blockers.activity_blocker(pod, cause, inputs, draining.snapshot)
         or blockers.replacement_blocker(pod, cause, inputs)
@@ -139,9 +141,22 @@ def _cordon_silent(draining: _Draining) -> Step:
 def _retire(draining: _Draining) -> Step:
     pod, inputs = draining.pod, draining.inputs
     share = blockers.fill_limit(pod, draining.cause, inputs, TOLERABLE)
-    if blocker := blockers.results_blocker(pod, inputs.hand_over, share):
+    if blocker := blockers.untransferable(pod) or blockers.results_blocker(pod, inputs.hand_over, share):
         return Wait(pod, blocker)
     return Wait(pod, blockers.REFUSED) if draining.recently_refused else Retire(pod)
+
+
+def _abandon_results(draining: _Draining) -> Step:
+    """An evicted pod cannot stay for a result that cannot travel, so it goes as soon as that costs nothing else."""
+    pod, inputs = draining.pod, draining.inputs
+    if pod.busy:
+        return _await_tasks(draining)
+    if blockers.is_protected(pod, draining.snapshot):
+        return Wait(pod, blockers.PROTECTED)
+    share = blockers.fill_limit(pod, draining.cause, inputs, TOLERABLE)
+    if blocker := blockers.results_blocker(pod, inputs.hand_over, share):
+        return Wait(pod, blocker)
+    return _save_results(draining)
 
 
 def _remove(draining: _Draining) -> Step:
@@ -156,13 +171,15 @@ def _save_results(draining: _Draining) -> Step:
         # The kubelet sets the end, and until then a worker may yet arrive to take the results.
         if not can_save:
             return Wait(pod, blockers.only_copy(pod, plan))
-        return Wait(pod, blockers.MOVING) if draining.recently_refused else Retire(pod)
+        if blocker := blockers.awaits_loader(pod, draining.inputs):
+            return Wait(pod, blocker)
+        return Wait(pod, blockers.MOVING) if draining.recently_refused else Retire(pod, abandons=True)
     tried = progress.last_action if progress.called_at >= draining.deadline else None
     if not can_save or progress.force_retired or tried not in (None, Action.CORDON):
         return _time_out(draining)
     # The copy can take long. If it ends in a cordon, the request can still be withdrawn without any task being dropped.
     copies_first = tried is None and pod.cancellable and pod.holds_results and draining.inputs.can_cordon
-    return Cordon(pod) if copies_first else Retire(pod)
+    return Cordon(pod) if copies_first else Retire(pod, abandons=True)
 
 
 def _await_last_reply(draining: _Draining) -> Step:

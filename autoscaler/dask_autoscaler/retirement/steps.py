@@ -43,6 +43,9 @@ class Cordon(Step, frozen=True):
 class Retire(Step, frozen=True):
     """Have the scheduler move the pod's results and close its workers."""
 
+    # The pod must go, so results that cannot be copied are left behind.
+    abandons: bool = False
+
 
 class ForceRetire(Step, frozen=True):
     """Have the scheduler drop the pod's workers, whatever they run and hold."""

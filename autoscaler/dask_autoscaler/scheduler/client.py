@@ -61,6 +61,7 @@ class SchedulerClient:
         self._steal_probe, self._copy_probe = Probe(self._load_rpc), Probe(self._rpc)
         self._meter, self._teller = MeterReader(Probe(self._rpc)), Teller(Probe(self._rpc))
         self._load_version: object = None
+        self._has_backups = False
         # Rises whenever the load shows that a worker has joined or left.
         self.worker_changes = 0
 
@@ -75,6 +76,8 @@ class SchedulerClient:
         bulletins = [each.bulletin for each in interests if each.bulletin]
         going = [address for each in interests for address in each.going]
         preemptible = {address: site for each in interests for address, site in each.preemptible.items()}
+        steady = [address for each in interests for address in each.steady]
+        self._has_backups = bool(preemptible)
 
         async def by_rpc() -> Snapshot:
             if going:
@@ -84,7 +87,7 @@ class SchedulerClient:
             isolation = await self._isolate(orders) if orders else None
             snapshot = replace(await self._snapshot_by_rpc(detailed, draining), isolation=isolation)
             await self._teller.tell(sorted(bulletins, key=lambda each: each.speaker))
-            return await self._without_backups(snapshot, preemptible) if preemptible else snapshot
+            return await self._without_backups(snapshot, preemptible, steady) if preemptible else snapshot
 
         async def by_http() -> Snapshot:
             isolation = IsolationReport(unsupported=_ONLY_HTTP) if orders else None
@@ -132,9 +135,13 @@ class SchedulerClient:
             return IsolationReport(unsupported=str(error))
         return report
 
-    async def _without_backups(self, snapshot: Snapshot, preemptible: Mapping[str, Site]) -> Snapshot:
+    async def _without_backups(
+        self, snapshot: Snapshot, preemptible: Mapping[str, Site], steady: Sequence[str]
+    ) -> Snapshot:
         try:
-            held: dict[str, Holdings] = await self._copy_probe.call("backups", _Held, workers=preemptible)
+            held: dict[str, Holdings] = await self._copy_probe.call(
+                "backups", _Held, workers=preemptible, steady=steady
+            )
         except Unsupported:
             exposed = (each for each in snapshot.workers if each.address in preemptible)
             held = {each.address: Holdings(each.results, each.held_bytes, 0, each.held_bytes) for each in exposed}
@@ -142,7 +149,7 @@ class SchedulerClient:
         return replace(snapshot, workers=tuple(workers))
 
     async def make(self, call: Call) -> Reply:
-        return await Retirement(call, self._endpoint, self._http, self._timeout).run()
+        return await Retirement(call, self._endpoint, self._http, self._timeout, self._has_backups).run()
 
     async def _read(self, rpc: Rpc, by_rpc: Callable[[], Awaitable[R]], by_http: Callable[[], Awaitable[R]]) -> R:
         """Reads prefer RPC, which is cheaper and tells more."""
@@ -187,9 +194,10 @@ class SchedulerClient:
             counted = (replace(each, assigned=array_length(tasks[each.address])) for each in workers)
             return replace(snapshot, workers=tuple(counted))
         known = ((address, each) for address, each in identity.workers.items() if address in probed.workers)
+        workers = (each.as_worker(address, probed.workers[address]) for address, each in known)
         return replace(
             snapshot,
-            workers=tuple(each.as_worker(address, probed.workers[address]) for address, each in known),
+            workers=tuple(replace(each, untransferable=probed.untransferable.get(each.address)) for each in workers),
             exits={address: Exit(*counts) for address, counts in probed.exits.items()},
             replicated=tuple(Replicated(frozenset(holders), *sizes) for holders, *sizes in probed.replicated),
             restarting=probed.restarting,

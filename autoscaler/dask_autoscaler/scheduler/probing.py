@@ -29,8 +29,10 @@ _FILES = (
     "meter",
     "load",
     "spares",
-    "copies",
     "exposure",
+    "transfers",
+    "copies",
+    "retirements",
     "evacuation",
     "backups",
     "drains",
@@ -41,7 +43,9 @@ _FILES = (
     "plugin",
 )
 _OWN_IMPORT = re.compile(r"^from (__future__|dask_autoscaler\S*) import (\([^)]*\)|.*)$", re.MULTILINE)
-SOURCE = "from __future__ import annotations\n" + "".join(
+# The probe and the preStop hook send this on to workers.
+RECIPIENT_SOURCE = files(__package__).joinpath("probe", "recipient.py").read_text()
+SOURCE = f"from __future__ import annotations\nRECIPIENT_SOURCE = {RECIPIENT_SOURCE!r}\n" + "".join(
     _OWN_IMPORT.sub("", files(__package__).joinpath("probe", f"{name}.py").read_text()) for name in _FILES
 )
 

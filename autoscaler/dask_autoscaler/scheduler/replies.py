@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from dask_autoscaler.model.load import CapacityRequest, Load, Stage
 from dask_autoscaler.model.memory import Death, Need
-from dask_autoscaler.model.snapshot import Worker
+from dask_autoscaler.model.snapshot import Untransferable, Worker
 from dask_autoscaler.model.work import Batch, MeteredBatch, MeterReading
 from dask_autoscaler.scheduler.probe.contract import MOST_DEATHS, MOST_EXITS, MOST_HOLDER_SETS
 from dask_autoscaler.scheduler.probe.meter import MOST_BATCHES, WORKERS_SAMPLED
@@ -65,6 +65,7 @@ class ProbedWorkers(Struct):
     exits: Annotated[dict[Text, tuple[Count, Count, Count]], Meta(max_length=MOST_EXITS)]
     # (holders, results, bytes) for a sample of the results that have more than one holder.
     replicated: Annotated[list[tuple[Addresses, Count, Count]], Meta(max_length=MOST_HOLDER_SETS)]
+    untransferable: Annotated[dict[Text, Untransferable], PER_WORKER] = {}
     restarting: bool = False
     shuffles_avoid_cordons: bool = False
 

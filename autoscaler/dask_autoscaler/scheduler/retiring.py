@@ -1,7 +1,7 @@
 """Cordons and retires workers, after copying their results to the recipients that the engine chose."""
 
 from collections.abc import Callable, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any
 
 import anyio
@@ -21,20 +21,28 @@ COPY_INTERVAL = 0.5
 COPY_ATTEMPTS = 3
 # The scheduler carries on when we hang up, and asking again is safe.
 CALL_TIMEOUT = 300.0
+# How long a drain waits for the backups on its workers to be made again elsewhere, without a deadline and with one.
+BACKUP_WAIT, HURRIED_BACKUP_WAIT = 120.0, 10.0
 
 
 class Retirement:
     """One call to the scheduler, on connections of its own."""
 
-    def __init__(self, call: Call, endpoint: Endpoint, http: Callable[[], HttpApi], timeout: float) -> None:
+    def __init__(
+        self, call: Call, endpoint: Endpoint, http: Callable[[], HttpApi], timeout: float, has_backups: bool
+    ) -> None:
         self._call, self._endpoint, self._http, self._timeout = call, endpoint, http, timeout
+        is_gentle = call.action in (Action.CORDON, Action.RETIRE)
+        self._needs_preparing = is_gentle and (has_backups or bool(call.abandoned))
         self._copy_error = ""
 
     async def run(self) -> Reply:
-        if not self._call.recipients:
+        if not (self._call.recipients or self._needs_preparing):
             return await self._make_call(self._call.addresses)
         async with aclosing(Rpc(self._endpoint, CALL_TIMEOUT)) as rpc:
-            probe = await self._copy_first(rpc)
+            probe = await self._copy_first(rpc) if self._call.recipients else Probe(rpc)
+            if self._needs_preparing:
+                await self._prepare(probe)
             protected = await self._now_protected() if self._call.action is Action.CORDON else frozenset()
             addresses = [each for each in self._call.addresses if each not in protected]
             reply = await self._call_while_copying(addresses, probe) if addresses else Reply(self._call, frozenset())
@@ -59,6 +67,14 @@ class Retirement:
         self._copy_error = ""
         return True
 
+    async def _prepare(self, probe: Probe) -> None:
+        """With no probe there are no backups to replace, and nothing is known to be untransferable."""
+        call = self._call
+        is_hurried = any(pod.cause and pod.cause.has_deadline for pod in call.pods)
+        seconds = HURRIED_BACKUP_WAIT if is_hurried else BACKUP_WAIT
+        with suppress(SchedulerError):
+            await probe.call("prepare", bool, workers=call.addresses, abandoned=call.abandoned, seconds=seconds)
+
     async def _now_protected(self) -> frozenset[str]:
         """A copy can take minutes. A shuffle may have begun meanwhile, and a cordon would stall it."""
         try:
@@ -72,7 +88,7 @@ class Retirement:
         """Copying goes on during the call, since running tasks give new results and recipients may pause."""
 
         async def keep_copying() -> None:
-            while True:
+            while self._call.recipients:
                 await anyio.sleep(COPY_INTERVAL)
                 await self._copy(probe)
 

@@ -10,16 +10,20 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import pickle
 import signal
 import socket
 import ssl
 import struct
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import msgpack
+
+from dask_autoscaler.scheduler.probing import RECIPIENT_SOURCE  # `prestop.py` puts the text in place of this line
 
 # Scheduler metadata: a value for each worker that the operator is draining, which changes while the operator is alive.
 DRAINS_KEY = "dask-autoscaler-drains"
@@ -34,6 +38,10 @@ HEARTBEAT_TIMEOUT, RECIPIENT_TIMEOUT = 15, 30
 # Seconds that Dask gets to exit after SIGTERM. It does not exit while a task is running.
 EXIT_TIMEOUT = 25
 CONNECT_TIMEOUT, REPLY_TIMEOUT = 2, 60
+# Without the probe: the size of a batch of results, and how many workers are offered one that cannot be loaded.
+BATCH_BYTES, BATCH_KEYS, RECIPIENTS_TRIED = 50_000_000, 1000, 3
+FETCH = f"(lambda scope: exec({RECIPIENT_SOURCE!r}, scope) or scope['fetch_copies_or_raise'])({{}})"
+CORDON = "lambda dask_worker: setattr(dask_worker, 'status', type(dask_worker.status).closing_gracefully)"
 
 
 def is_connected(ports: list[int]) -> bool:
@@ -51,6 +59,16 @@ def connect(address: str, ports: list[int]) -> socket.socket:
         except socket.timeout:
             if not is_connected(ports):
                 raise
+
+
+class Evaluated:
+    """Unpickles to the value of an expression, whatever the worker's version of Python."""
+
+    def __init__(self, expression: str) -> None:
+        self.expression = expression
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return eval, (self.expression,)
 
 
 class SchedulerConnection:
@@ -74,6 +92,12 @@ class SchedulerConnection:
 
     def call(self, op: str, **arguments: object) -> Any:
         return self.exchange({"op": op, "reply": True, **arguments})
+
+    def run_on(self, worker: str, function: str, *arguments: object) -> str | None:
+        """As `Client.run`. Returns the function's error, which is empty if it had none, or None if it did not run."""
+        message = {"op": "run", "function": pickle.dumps(Evaluated(function), 4), "args": pickle.dumps(arguments, 4)}
+        reply = self.call("broadcast", msg=message, workers=[worker]).get(worker)
+        return str(reply.get("exception_text", "")) if reply else None
 
     def exchange(self, message: object) -> Any:
         frame = msgpack.packb(message)
@@ -130,6 +154,7 @@ class OwnDrain:
         self.pod, self.call = pod, pod.scheduler.call
         self.heard_at = self.progress_at = self.due = time.monotonic()
         self.deadline, self.last_heartbeat, self.idle_heartbeats = self.due + seconds, 0, 0
+        self.was_refused = False
 
     def step(self, now: float) -> bool:
         """Returns False when there is no more to hope for."""
@@ -157,22 +182,73 @@ class OwnDrain:
         # A call about a worker that is hung would never return, so each waits for a new heartbeat.
         if not own or before in (0, heartbeat):
             return True
+        # Dask's own copying hangs on a result that cannot travel, unless the probe is there to refuse the retirement.
+        error = self.copy_results(workers) if evacuated is None or self.was_refused else ""
+        if error and now < self.deadline and (busy or not (cordoned or self.may_cordon())):
+            self.progress_at = now
+        elif error:
+            self.abandon(workers, error)
+            return False
         # One idle heartbeat is not enough: the first after a cordon may have been sent before it.
-        if self.idle_heartbeats > 2 or now > self.deadline:
-            self.call("retire_workers", workers=list(own), close_workers=True, remove=True)
-        elif not cordoned and own.keys() <= set(self.call("workers_to_close", n=len(workers))):
-            self.call("retire_workers", workers=list(own), close_workers=False, remove=False)
+        elif self.idle_heartbeats > 2 or now > self.deadline:
+            self.retire(list(own), close_workers=True, remove=True)
+        elif not cordoned and self.may_cordon():
+            self.retire(list(own), close_workers=False, remove=False)
         elif not cordoned:
-            self.progress_at = now  # a cordon would stall the worker's shuffle or seceded task
-            if evacuated is None:
-                self.replicate(list(own), [each for each in self.call("ncores_running") if each not in own])
+            self.progress_at = now
         return True
 
-    def replicate(self, own: list[str], others: list[str]) -> None:
-        """Dask's memory manager may drop these copies, so they are made again at each step."""
-        keys = [key for held in self.call("has_what", workers=own).values() for key in held]
-        if keys and others:
-            self.call("replicate", keys=keys, n=1, workers=others, delete=False)
+    def may_cordon(self) -> bool:
+        """A cordon would stall a worker's shuffle or seceded task."""
+        return set(self.pod.workers) <= set(self.call("workers_to_close", n=self.pod.cluster_size))
+
+    def retire(self, own: list[str], **options: bool) -> None:
+        self.was_refused = not set(own) <= set(self.call("retire_workers", workers=own, **options))
+
+    def abandon(self, workers: dict[str, Any], error: str) -> None:
+        """Dask's memory manager drops spare copies from a cordoned worker first, so these last copies stay."""
+        for address in self.pod.workers:
+            self.pod.scheduler.run_on(address, CORDON)
+        self.copy_results(workers)
+        line = f"dask-autoscaler: a worker's pod is being stopped, and a result cannot be copied from it: {error}"
+        self.call("log_event", topic="print", msg={"args": [line], "file": 2})
+
+    def copy_results(self, workers: dict[str, Any]) -> str:
+        """Copies what only this pod holds, each batch to the emptiest worker. Returns why a result could not travel.
+
+        Dask's memory manager may drop these copies, so they are made again at each step.
+        """
+        heard_since = max(each["last_seen"] for each in workers.values()) - HEARTBEAT_TIMEOUT
+        used_bytes = {
+            address: each["metrics"].get("memory", 0)
+            for address, each in workers.items()
+            if address not in self.pod.workers and each["status"] == "running" and each["last_seen"] > heard_since
+        }
+        error = ""
+        for source, keys, size in self.batches(set(used_bytes)) if used_bytes else ():
+            for recipient in sorted(used_bytes, key=used_bytes.__getitem__)[:RECIPIENTS_TRIED]:
+                used_bytes[recipient] += size
+                failure = self.pod.scheduler.run_on(recipient, FETCH, source, keys)
+                if failure is None:  # `run` or `broadcast` is blocked
+                    self.call("replicate", keys=keys, n=1, workers=[recipient], delete=False)
+                if not (failure and failure.startswith("PickleError")):
+                    break
+            else:
+                error = "".join(filter(str.isprintable, str(failure)))
+        return error
+
+    def batches(self, recipients: set[str]) -> Iterator[tuple[str, list[Any], int]]:
+        """(source, keys, bytes) for the results that none of the recipients holds."""
+        for source, held in self.call("has_what", workers=self.pod.workers).items():
+            holders = self.call("who_has", keys=held)
+            at_risk = [key for key in held if holders.get(key) and recipients.isdisjoint(holders[key])]
+            sizes = self.call("nbytes", keys=at_risk, summary=False)
+            while at_risk:
+                keys, size = list[Any](), 0
+                while at_risk and size < BATCH_BYTES and len(keys) < BATCH_KEYS:
+                    keys.append(at_risk.pop())
+                    size += sizes.get(keys[-1], 0)
+                yield source, keys, size
 
 
 def hand_over(pod: LeavingPod, seconds: float) -> None:

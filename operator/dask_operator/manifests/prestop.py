@@ -11,6 +11,7 @@ from importlib.resources import files
 from dask_autoscaler.model.command import Command
 from dask_autoscaler.model.drain import time_for_tasks
 from dask_autoscaler.model.objects import Json
+from dask_autoscaler.scheduler.probing import RECIPIENT_SOURCE
 from dask_operator.manifests.pods import container_named
 
 # Marks a pod whose grace period we lengthened, so that we can shorten it again once its worker has left.
@@ -60,9 +61,18 @@ def _shell(ports: Iterable[int]) -> str:
 
 @functools.cache
 def _script() -> str:
-    """hand_over.py, minified because every worker's Deployment, ReplicaSet and pod holds a copy."""
-    tree = ast.parse(files(__package__).joinpath("hand_over.py").read_text())
+    """hand_over.py, with the text that it imports from us written in."""
+    script = files(__package__).joinpath("hand_over.py").read_text()
+    assignment = f"RECIPIENT_SOURCE = {_minified(RECIPIENT_SOURCE)!r}"
+    return _minified(re.sub(r"(?m)^from \S+ import RECIPIENT_SOURCE.*$", lambda _: assignment, script))
+
+
+def _minified(source: str) -> str:
+    """Every worker's Deployment, ReplicaSet and pod holds a copy of the script."""
+    tree = ast.parse(source)
     for node in ast.walk(tree):
-        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef) and ast.get_docstring(
+            node
+        ):
             del node.body[0]
     return re.sub(r"(?m)^( {4})+", lambda indent: " " * (len(indent[0]) // 4), ast.unparse(tree))

@@ -1,12 +1,19 @@
 """Results are copied off workers that are going, and backed up on those that may."""
 
 import asyncio
+import importlib
+import sys
+import threading
 import time
 
-from distributed import Worker
+import numpy
+from distributed import Worker, get_worker
 from distributed.core import Status
 
-from dask_autoscaler.model.calls import Interest, Site
+from dask_autoscaler.model.calls import Action, Call, Interest, Site
+from dask_autoscaler.model.snapshot import Worker as Described
+from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_autoscaler.scheduler.probing import SOURCE, Probe
 from dask_operator.manifests.hand_over import LeavingPod, OwnDrain, SchedulerConnection
 from tests.scheduler.stories.cluster import ERRORS, LOOPBACK, gated, main, story
 
@@ -27,10 +34,72 @@ def holders(cluster, future):
 
 
 async def preemptible(cluster, *workers):
-    """A worker is named after its node and its pod, as in "n1-a"."""
+    """A worker is named after its node and its pod, as in "n1-a". One that is named "steady" is said to be so."""
     sites = {each.address: Site(each.name, each.name.partition("-")[0]) for each in workers}
-    snapshot = await cluster.ours.snapshot(True, [Interest(preemptible=sites)])
+    steady = tuple(address for address, each in cluster.scheduler.workers.items() if each.name == "steady")
+    snapshot = await cluster.ours.snapshot(True, [Interest(preemptible=sites, steady=steady)])
     return {worker.name: worker for worker in snapshot.workers}, snapshot
+
+
+async def backed_up(cluster, source, backup):
+    result = await cluster.client.scatter(b"precious", workers=[source.address])
+    await preemptible(cluster, source, backup)
+    await cluster.until(lambda: holders(cluster, result) == {source.name, backup.name})
+    await preemptible(cluster, source, backup)
+    return result
+
+
+def drop_spares(cluster):
+    cluster.scheduler.extensions["amm"].run_once()
+
+
+class Deafness:
+    """Its workers take each request for results, and answer none until `end`."""
+
+    def __init__(self, *workers):
+        self.askers, self._ended = [], asyncio.Event()
+        self.end = self._ended.set
+        for worker in workers:
+            worker.handlers["get_data"] = self._delaying(worker.handlers["get_data"])
+
+    def _delaying(self, get_data):
+        async def delayed(comm, **request):
+            self.askers.append(request["who"])
+            await self._ended.wait()
+            return await get_data(comm, **request)
+
+        return delayed
+
+
+class OnGpu:
+    """It can be loaded only while there is a module `gpu`."""
+
+    def __reduce__(self):
+        return importlib.import_module, ("gpu",)
+
+
+async def computed_on(cluster, worker, function, *arguments):
+    result = cluster.client.submit(function, *arguments, workers=[worker.address], allow_other_workers=True, pure=False)
+    await cluster.until(result.done)
+    return result
+
+
+async def can_still_fetch(cluster, source, recipient):
+    """Dask leaves a connection broken after a result has failed to travel on it, and the next task then hangs."""
+    number = cluster.client.submit(abs, -1, workers=[source.address], pure=False)
+    return await cluster.client.submit(str, number, workers=[recipient.address]) == "1"
+
+
+async def call(cluster, action, worker, **options):
+    pod = WorkerPod("uid", "pod", 0, workers=(Described(worker.address),))
+    return await cluster.ours.make(Call(action, (pod,), **options))
+
+
+async def untransferable_on(cluster, worker):
+    while True:
+        for each in (await cluster.ours.snapshot(True)).workers:
+            if each.address == worker.address and each.untransferable:
+                return each.untransferable
 
 
 async def hook_of(cluster, name):
@@ -47,15 +116,14 @@ async def a_going_worker_sends_the_most_precious_first_and_each_new_result_with_
     scattered = await client.scatter(bytes(60_000_000))
     await cluster.submit(range(1), workers=["going"])
     recipient = await cluster.worker("recipient")
-    acquire = recipient.stream_handlers["acquire-replicas"]
-    recipient.stream_handlers["acquire-replicas"] = lambda **sent: (order.extend(sent["who_has"]), acquire(**sent))
+    going.handlers["get_data"] = lambda comm, **sent: order.extend(sent["keys"]) or going.get_data(comm, **sent)
     await cluster.ours.snapshot(interests=[Interest(going=(going.address,))])
     await cluster.until(lambda: len(recipient.data) == 3)
     assert order == [each.key for each in (scattered, *reversed(computed))]
     await cluster.finish()
     await cluster.until(lambda: "recipient" in holders(cluster, cluster.tasks[0]))
     assert going.status == Status.running
-    cluster.scheduler.extensions["amm"].run_once()
+    drop_spares(cluster)
     assert holders(cluster, scattered) == {"recipient"}
     await cluster.kill(going)
     assert [death.saved_results for death in (await cluster.ours.snapshot()).deaths] == [4]
@@ -111,7 +179,7 @@ async def a_backup_goes_to_the_safest_pod_is_not_counted_and_is_made_again(clust
         await preemptible(cluster, *workers[:3])
         await cluster.until(lambda: name in holders(cluster, costly) & holders(cluster, scattered))  # noqa: B023
         await preemptible(cluster, *workers[:3])
-        cluster.scheduler.extensions["amm"].run_once()
+        drop_spares(cluster)
         assert holders(cluster, costly) == holders(cluster, scattered) == {"n1-a", name}
     shown, snapshot = await preemptible(cluster, *workers[:3])
     assert (shown["steady"].holds_results, snapshot.replicated, holders(cluster, quick)) == (False, (), {"n1-a"})
@@ -135,6 +203,257 @@ async def backups_need_headroom_and_give_way_first(cluster):
     roomy.status = Status.paused
     await cluster.until(lambda: result.key not in roomy.data)
     assert holders(cluster, result) == {"n1-a"}
+
+
+@story(**BY_HAND)
+async def a_backup_stays_until_the_safer_one_exists(cluster):
+    source, old = await cluster.worker("n1-a"), await cluster.worker("n1-b")
+    result = await backed_up(cluster, source, old)
+    deafness = Deafness(source, old)
+    await cluster.worker("steady")
+    await preemptible(cluster, source, old)
+    await cluster.until(lambda: deafness.askers)
+    drop_spares(cluster)
+    assert holders(cluster, result) == {"n1-a", "n1-b"}
+    deafness.end()
+    await cluster.until(lambda: holders(cluster, result) == {"n1-a", "steady"})
+
+
+@story(**BY_HAND)
+async def a_newcomer_is_not_steady_until_it_is_said_to_be(cluster):
+    source, old = await cluster.worker("n1-a"), await cluster.worker("n2-b")
+    result = await backed_up(cluster, source, old)
+    await cluster.worker("newcomer")
+    await cluster.client.submit(len, result, workers=["newcomer"])
+    later = await cluster.client.scatter(b"later", workers=["n1-a"])
+    await cluster.until(lambda: len(holders(cluster, later)) == 2)
+    drop_spares(cluster)
+    assert holders(cluster, result) == holders(cluster, later) == {"n1-a", "n2-b"}
+
+
+@story(**BY_HAND)
+async def a_steady_workers_copy_is_the_one_that_makes_a_backup_spare(cluster):
+    source, old = await cluster.worker("n1-a"), await cluster.worker("n2-b")
+    result = await backed_up(cluster, source, old)
+    await cluster.worker("steady")
+    ballast = await cluster.client.scatter(bytes(10_000), workers=["steady"])  # Dask drops from the fullest first
+    await cluster.client.submit(len, result, workers=["steady"])
+    await preemptible(cluster, source, old)
+    drop_spares(cluster)
+    assert "steady" in holders(cluster, result), ballast
+
+
+async def keeps_both_copies_until_there_is_a_third(cluster, disturb):
+    workers = source, backup = await cluster.worker("n1-a"), await cluster.worker("n2-b")
+    result = await backed_up(cluster, source, backup)
+    await preemptible(cluster, source, backup, await cluster.worker("n3-c"))
+    deafness = Deafness(*workers)
+    disturbance = asyncio.ensure_future(disturb(source, backup))
+    await cluster.until(lambda: deafness.askers)
+    drop_spares(cluster)
+    assert holders(cluster, result) == {"n1-a", "n2-b"}
+    deafness.end()
+    await disturbance
+    await cluster.until(lambda: "n3-c" in holders(cluster, result))
+
+
+@story(**BY_HAND)
+async def a_backup_on_an_evicted_worker_stays_until_it_is_replaced(cluster):
+    async def evict(source, backup):
+        sites = {each.address: Site(each.name, each.name) for each in (source, backup)}
+        await cluster.ours.snapshot(interests=[Interest(going=(backup.address,), preemptible=sites)])
+        await call(cluster, Action.RETIRE, backup)
+
+    await keeps_both_copies_until_there_is_a_third(cluster, evict)
+
+
+@story(**BY_HAND)
+async def a_cordoned_worker_keeps_a_backup_that_has_no_other_place(cluster):
+    source, backup = await cluster.worker("n1-a"), await cluster.worker("n2-b")
+    result = await backed_up(cluster, source, backup)
+    assert (await call(cluster, Action.CORDON, backup)).accepted
+    assert holders(cluster, result) == {"n1-a", "n2-b"}
+
+
+@story(**BY_HAND)
+async def a_backup_on_a_paused_worker_stays_until_it_is_replaced(cluster):
+    async def pause(_, backup):
+        backup.status = Status.paused
+
+    await keeps_both_copies_until_there_is_a_third(cluster, pause)
+
+
+@story(**BY_HAND)
+async def a_drain_replaces_a_backup_before_it_retires_the_holder(cluster):
+    await keeps_both_copies_until_there_is_a_third(cluster, lambda _, backup: call(cluster, Action.RETIRE, backup))
+
+
+@story(**BY_HAND)
+async def a_drain_makes_a_new_backup_before_it_retires_the_holder_of_the_original(cluster):
+    await keeps_both_copies_until_there_is_a_third(cluster, lambda source, _: call(cluster, Action.RETIRE, source))
+
+
+@story(**BY_HAND)
+async def backups_outlast_a_change_of_probe(cluster):
+    result = await backed_up(cluster, await cluster.worker("n1-a"), await cluster.worker("n2-b"))
+    await Probe(cluster.ours._rpc, SOURCE + "# the next version").call("workers", object, draining=[])
+    drop_spares(cluster)
+    assert holders(cluster, result) == {"n1-a", "n2-b"}
+
+
+@story(**BY_HAND)
+async def a_result_that_cannot_have_a_backup_is_named_and_harms_nothing(cluster):
+    source, other = await cluster.worker("n1-a"), await cluster.worker("n2-b")
+    lock = await computed_on(cluster, source, lambda: slow(0) or {"lock": threading.Lock()})
+    result = await cluster.client.scatter(b"precious", workers=["n1-a"])
+    await preemptible(cluster, source, other)
+    await cluster.until(lambda: "n2-b" in holders(cluster, result))
+    assert await can_still_fetch(cluster, source, other)
+    named = None
+    while not named:
+        shown, _ = await preemptible(cluster, source, other)
+        named = shown["n1-a"].untransferable
+    assert (named.results, named.key, named.can_be_pickled) == (1, lock.key, False)
+    ERRORS.flush()
+
+
+@story(**BY_HAND)
+async def a_going_worker_saves_all_that_can_travel_and_tries_each_new_recipient(cluster):
+    going, plain = await cluster.worker("going"), await cluster.worker("plain")
+    locks = await computed_on(cluster, going, lambda: numpy.array([threading.Lock()]))
+    on_gpu, result = await computed_on(cluster, going, OnGpu), await computed_on(cluster, going, bytes, 10)
+    await cluster.ours.snapshot(interests=[Interest(going=(going.address,))])
+    await cluster.until(lambda: "plain" in holders(cluster, result))
+    assert await can_still_fetch(cluster, going, plain)
+    assert (await untransferable_on(cluster, going))[:3] == (2, on_gpu.key, True)
+    sys.modules["gpu"] = numpy
+    await cluster.worker("with a GPU")
+    await cluster.until(lambda: "with a GPU" in holders(cluster, on_gpu))
+    del sys.modules["gpu"]
+    assert (await untransferable_on(cluster, going))[:2] == (1, locks.key)
+    ERRORS.flush()
+
+
+@story(**BY_HAND)
+async def a_result_that_kills_whoever_loads_it_is_given_up_and_the_rest_of_its_batch_is_saved(cluster):
+    going = await cluster.worker("going")
+    deadly, result = await cluster.client.scatter([b"deadly", b"harmless"])
+    recipients = {each.address: each for each in [await cluster.worker(name) for name in "abcd"]}
+
+    async def get_data(comm, keys, who):
+        if deadly.key not in keys:
+            return await going.get_data(comm, keys, who)
+        await cluster.kill(recipients.pop(who))
+        return comm.abort()
+
+    going.handlers["get_data"] = get_data
+    await cluster.ours.snapshot(interests=[Interest(going=(going.address,))])
+    assert (await untransferable_on(cluster, going))[:2] == (1, deadly.key)
+    await cluster.until(lambda: len(holders(cluster, result)) == 2)
+    assert len(recipients) == 1
+    ERRORS.flush()
+
+
+async def keeps_its_worker(cluster, make, retire):
+    leaving, other = await cluster.worker("leaving"), await cluster.worker("other")
+    stuck, result = await computed_on(cluster, leaving, make), await computed_on(cluster, leaving, bytes, 10)
+    await cluster.read()
+    assert not await retire(leaving, other)
+    await cluster.until(lambda: len(cluster.scheduler.running) == 2 and leaving.status == Status.running)
+    assert "other" in holders(cluster, result)
+    assert await can_still_fetch(cluster, leaving, other)
+    assert await cluster.client.submit(bool, stuck)
+    assert (await untransferable_on(cluster, leaving)).key == stuck.key
+    ERRORS.flush()
+
+
+@story()
+async def a_cordon_is_refused_for_a_result_that_cannot_be_pickled(cluster):
+    async def cordon(leaving, _):
+        return (await call(cluster, Action.CORDON, leaving)).accepted
+
+    await keeps_its_worker(cluster, lambda: threading.Lock(), cordon)
+
+
+@story()
+async def a_retirement_is_refused_for_a_result_that_a_paused_recipient_cannot_load(cluster):
+    async def retire(leaving, other):
+        other.status = Status.paused
+        await cluster.until(lambda: len(cluster.scheduler.running) == 1)
+        reply = await call(cluster, Action.RETIRE, leaving, recipients=(other.address,))
+        other.status = Status.running
+        return reply.accepted
+
+    await keeps_its_worker(cluster, OnGpu, retire)
+
+
+@story(**{"distributed.scheduler.active-memory-manager.start": False})
+async def a_clients_own_retirement_is_refused_too_with_no_memory_manager(cluster):
+    await keeps_its_worker(cluster, OnGpu, lambda leaving, _: cluster.client.retire_workers([leaving.address]))
+
+
+@story()
+async def a_result_that_cannot_travel_and_appears_after_the_cordon_lifts_it(cluster):
+    leaving, other = await cluster.worker("leaving"), await cluster.worker("other")
+    on_leaving = {"workers": ["leaving"], "allow_other_workers": True}
+    lock = cluster.client.submit(lambda: gated() or threading.Lock(), **on_leaving)
+    may_end = leaving.may_end = threading.Event()
+    number = cluster.client.submit(lambda: gated() or get_worker().may_end.wait(), **on_leaving)
+    use, unrelated = cluster.client.submit(bool, lock), cluster.client.submit(int, number, workers=["other"])
+
+    def has_failed_to_fetch(result):
+        return result.key in other.state.tasks and other.state.tasks[result.key].state == "error"
+
+    await cluster.until(lambda: len(cluster.starts) == 2)
+    assert (await call(cluster, Action.CORDON, leaving)).accepted
+    leaving.gate.set()
+    await cluster.until(lambda: has_failed_to_fetch(lock))
+    may_end.set()
+    await cluster.until(lambda: has_failed_to_fetch(number) or unrelated.done())
+    assert not (await call(cluster, Action.RETIRE, leaving)).accepted
+    assert (await use, await unrelated) == (True, 1)
+    assert await can_still_fetch(cluster, leaving, other)
+    ERRORS.flush()
+
+
+@story()
+async def a_required_retirement_leaves_behind_only_what_cannot_travel(cluster):
+    leaving, other = await cluster.worker("leaving"), await cluster.worker("other")
+    lock = await computed_on(cluster, leaving, lambda: threading.Lock())
+    result = await cluster.client.scatter(b"only copy", workers=["leaving"])
+    reply = await call(cluster, Action.RETIRE, leaving, recipients=(other.address,), abandoned=(leaving.address,))
+    assert (reply.accepted, await result) == ({leaving.address}, b"only copy")
+    assert await cluster.client.submit(bool, lock)  # it has been computed again
+    ERRORS.flush()
+
+
+async def the_hook_saves_all_that_can_travel(cluster, has_probe):
+    leaving, other = await cluster.worker("pod"), await cluster.worker("other")
+    lock = cluster.client.submit(lambda: threading.Lock(), workers=["pod"], allow_other_workers=True)
+    await cluster.client.submit(bool, lock)
+    result = await cluster.client.scatter(b"only copy", workers=["pod"])
+    ballast = await cluster.client.scatter(bytes(10_000), workers=["other"])  # Dask drops from the fullest first
+    if has_probe:
+        await cluster.read()
+    pod = await hook_of(cluster, "pod")
+    drain = OwnDrain(pod, 600)
+    while await asyncio.to_thread(lambda: pod.find_workers() and drain.step(time.monotonic())):
+        await leaving.heartbeat()
+    drop_spares(cluster)
+    await cluster.until(lambda: "other" in holders(cluster, result))
+    await cluster.kill(leaving)
+    assert await cluster.client.submit(len, result, workers=[other.address]) == 9, ballast
+    ERRORS.flush()
+
+
+@story(**BY_HAND)
+async def a_hook_with_the_probe_saves_all_that_can_travel(cluster):
+    await the_hook_saves_all_that_can_travel(cluster, has_probe=True)
+
+
+@story(**BY_HAND)
+async def a_hook_with_no_probe_saves_all_that_can_travel(cluster):
+    await the_hook_saves_all_that_can_travel(cluster, has_probe=False)
 
 
 @story()

@@ -2,34 +2,42 @@
 
 from __future__ import annotations
 
-import asyncio
 import itertools
 import math
-import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from dask_autoscaler.scheduler.probe.spares import is_responsive, unsafe_workers
+from dask_autoscaler.scheduler.probe.transfers import (
+    BATCH_KEYS,
+    BATCH_WAIT,
+    Transfers,
+    most_bytes_at_once,
+    next_batch,
+    pace,
+    within,
+)
 
-_BATCH_BYTES = 100_000_000
-_BATCH_KEYS = 1000
-# How long to wait for one batch to arrive before sending the next.
-_BATCH_WAIT = 10.0
 # How long paused recipients get to spill and resume.
 _RESUME_WAIT = 3.0
-# How long a worker takes to spill again what it has read back.
-_SPILL_WAIT = 0.15
+# How long a drain waits while no recipient sends heartbeats. By then the operator sees that, and chooses others.
+_HEARTBEAT_WAIT = 20.0
 _INPUTS_CHECKED = 10
 
 
 async def copy_results(
-    scheduler: Any, sources: Sequence[str], recipients: Sequence[str], silent: Sequence[str]
+    transfers: Transfers,
+    sources: Sequence[str],
+    recipients: Sequence[str],
+    silent: Sequence[str],
+    heartbeat_wait: float = _HEARTBEAT_WAIT,
 ) -> None:
     """Copy whatever only `sources` and `silent` workers hold, each batch to the emptiest of `recipients`.
 
     `retire_workers` would send it to the emptiest worker of all, even one that is hung or is about to leave too.
     """
-    unsafe = {*sources, *silent}
+    scheduler, unsafe = transfers.scheduler, {*sources, *silent}
     unsafe_workers(scheduler).update(unsafe)
     unsafe_workers(scheduler).difference_update(recipients)
 
@@ -42,27 +50,30 @@ async def copy_results(
     def present(addresses: Sequence[str]) -> list[Any]:
         return [scheduler.workers[each] for each in addresses if each in scheduler.workers]
 
+    def responsive_recipients() -> list[Any]:
+        return [each for each in present(recipients) if is_responsive(scheduler, each)]
+
     def any_recipient_runs() -> bool:
         return not scheduler.running.isdisjoint(present(recipients))
 
-    def running_then_emptiest(worker: Any) -> tuple[bool, bool, int]:
-        return not is_responsive(scheduler, worker), worker not in scheduler.running, worker.nbytes
+    def running_then_emptiest(worker: Any) -> tuple[bool, int]:
+        return worker not in scheduler.running, worker.nbytes
 
     stays_paused = False
     for source in present(sources):
-        remaining = sorted(source.has_what, key=worth)
-        while remaining and present(recipients) and source.address in scheduler.workers:
-            if not stays_paused and any(map(is_at_risk, remaining[-_BATCH_KEYS:])):
-                stays_paused = not await _within(_RESUME_WAIT, any_recipient_runs)
-            recipient = min(present(recipients), key=running_then_emptiest, default=None)
-            batch = next_batch(remaining, is_at_risk, most_bytes_at_once(source))
-            if recipient in scheduler.running:
-                stays_paused = False
-                remaining += await send_batch(scheduler, batch, source, recipient, is_at_risk)
-            elif recipient and batch:
-                # A paused worker fetches nothing by itself, but spills what it is given.
-                await scheduler.gather_on_worker(recipient.address, {task.key: [source.address] for task in batch})
-            await pace(source, batch)
+        remaining = sorted(filter(is_at_risk, source.has_what), key=worth)
+        while remaining and source.address in scheduler.workers:
+            if not stays_paused and present(recipients) and any(map(is_at_risk, remaining[-BATCH_KEYS:])):
+                stays_paused = not await within(_RESUME_WAIT, any_recipient_runs)
+            await within(heartbeat_wait, lambda: bool(responsive_recipients()) or not present(recipients))
+            if not (candidates := responsive_recipients()):
+                return
+            if takers := takers_of_next(transfers, remaining, candidates):
+                recipient = min(takers, key=running_then_emptiest)
+                stays_paused = stays_paused and recipient not in scheduler.running
+                can_travel = partial(transfers.may_take, recipient)
+                batch = next_batch(remaining, is_at_risk, most_bytes_at_once(source), can_travel=can_travel)
+                remaining += await send_batch(transfers, batch, source, recipient, is_at_risk)
 
 
 def worth(task: Any, seconds: float | None = None) -> float:
@@ -74,66 +85,31 @@ def worth(task: Any, seconds: float | None = None) -> float:
     return float((seconds or max(task.prefix.duration_average, 0)) / max(task.get_nbytes(), 1))
 
 
-def most_bytes_at_once(source: Any) -> float:
-    """A worker reads spilled results back to send them, and its nanny kills it at 95% of its limit."""
-    if not (source.memory_limit and source.memory.spilled):
-        return _BATCH_BYTES
-    return float(min(max(0.95 * source.memory_limit - source.memory.process, 1) / 4, _BATCH_BYTES))
-
-
-async def pace(source: Any, batch: list[Any]) -> None:
-    """Lets the scheduler run between two batches, and the source spill again what it has read back."""
-    await asyncio.sleep(_SPILL_WAIT if batch and source.memory.spilled else 0)
-
-
-def next_batch(
-    remaining: list[Any], is_at_risk: Callable[[Any], bool], most_bytes: float, headroom: float = math.inf
-) -> list[Any]:
-    """Takes tasks from the end of the list. One that would not fit in the recipient's `headroom` is passed over."""
-    batch: list[Any] = []
-    size = 0
-    for _ in range(min(_BATCH_KEYS, len(remaining))):
-        if batch and size + remaining[-1].get_nbytes() > most_bytes:
-            break
-        if is_at_risk(task := remaining.pop()) and size + task.get_nbytes() <= headroom:
-            batch.append(task)
-            size += task.get_nbytes()
-    return batch
-
-
-def request_copies(scheduler: Any, batch: list[Any], source: Any, recipient: Any) -> None:
-    """`request_acquire_replicas` would offer every holder as a source, a hung one too.
-
-    `gather_on_worker` bypasses the worker's own transfers, and loses its copy if a transfer of the same key fails.
-    """
-    order = {
-        "op": "acquire-replicas",
-        "who_has": {task.key: [source.address] for task in batch},
-        "nbytes": {task.key: task.nbytes for task in batch},
-        "stimulus_id": f"dask-autoscaler-copy-{time.time()}",
-    }
-    scheduler.worker_send(recipient.address, order)
+def takers_of_next(transfers: Transfers, remaining: list[Any], candidates: Sequence[Any]) -> list[Any]:
+    """The candidates that can take the last task of the list. Tasks that none can take are removed from its end."""
+    while remaining:
+        if takers := [each for each in candidates if transfers.may_take(each, remaining[-1])]:
+            return takers
+        remaining.pop()
+    return []
 
 
 async def send_batch(
-    scheduler: Any, batch: list[Any], source: Any, recipient: Any, is_at_risk: Callable[[Any], bool]
+    transfers: Transfers, batch: list[Any], source: Any, recipient: Any, is_at_risk: Callable[[Any], bool]
 ) -> list[Any]:
-    """Has the recipient fetch the batch. Returns the tasks that need another recipient, if this one fails."""
+    """Has the recipient fetch the batch. Returns the tasks that need another recipient."""
+    scheduler, status = transfers.scheduler, recipient.status
 
     def has_failed() -> bool:
-        return recipient not in scheduler.running or not is_responsive(scheduler, recipient)
+        has_changed = recipient.status != status and recipient not in scheduler.running
+        return has_changed or not is_responsive(scheduler, recipient)
+
+    def is_awaited(task: Any) -> bool:
+        return is_at_risk(task) and transfers.is_under_way(task, source, recipient)
 
     if batch:
-        request_copies(scheduler, batch, source, recipient)
-        await asyncio.sleep(0.01)
-        await _within(_BATCH_WAIT, lambda: has_failed() or not any(map(is_at_risk, batch)))
-    return batch[::-1] if has_failed() else []
-
-
-async def _within(seconds: float, has_happened: Callable[[], bool]) -> bool:
-    deadline = time.monotonic() + seconds
-    while not has_happened():
-        if time.monotonic() > deadline:
-            return False
-        await asyncio.sleep(0.01)
-    return True
+        transfers.request(batch, source, recipient)
+        await within(BATCH_WAIT, lambda: has_failed() or not any(map(is_awaited, batch)))
+    await pace(source, batch)
+    needs_another = batch if has_failed() else [task for task in batch if not transfers.may_take(recipient, task)]
+    return needs_another[::-1]

@@ -13,8 +13,10 @@ from dask_autoscaler.scheduler.probe.copies import copy_results
 from dask_autoscaler.scheduler.probe.evacuation import Evacuation
 from dask_autoscaler.scheduler.probe.exposure import Exposure
 from dask_autoscaler.scheduler.probe.part import Part, wrapping
+from dask_autoscaler.scheduler.probe.retirements import Retirements
 from dask_autoscaler.scheduler.probe.shuffles import SHUFFLE_HANDLER
 from dask_autoscaler.scheduler.probe.spares import restore_memory_policies
+from dask_autoscaler.scheduler.probe.transfers import Transfers
 
 # The preStop hook reads this, to learn whether anyone else is draining its worker.
 DRAINS_KEY = "dask-autoscaler-drains"
@@ -25,11 +27,19 @@ _MOST_REPLICAS = 20_000
 class Drains(Part):
     """What these handlers leave on the scheduler is shared by all versions, so a drain outlasts a change of probe."""
 
-    handlers = ("workers", "copy")
+    handlers = ("workers", "copy", "prepare")
 
-    def __init__(self, scheduler: Any, exposure: Exposure, evacuation: Evacuation, backups: Backups) -> None:
-        super().__init__(scheduler)
-        self._exposure, self._evacuation, self._backups = exposure, evacuation, backups
+    def __init__(
+        self,
+        exposure: Exposure,
+        transfers: Transfers,
+        evacuation: Evacuation,
+        backups: Backups,
+        retirements: Retirements,
+    ) -> None:
+        super().__init__(transfers.scheduler)
+        self._exposure, self._transfers, self._evacuation = exposure, transfers, evacuation
+        self._backups, self._retirements = backups, retirements
         self._restarts = 0
 
     def start(self) -> None:
@@ -49,6 +59,7 @@ class Drains(Part):
             },
             "replicated": _replicated_results(self.scheduler, self._backups.original_holders),
             "exits": _exits(self.scheduler, self._exposure.saved),
+            "untransferable": self._transfers.untransferable(),
             "restarting": self._restarts > 0,
             "shuffles_avoid_cordons": hasattr(self.scheduler.handlers.get(SHUFFLE_HANDLER), "__wrapped__"),
         }
@@ -56,7 +67,13 @@ class Drains(Part):
     async def copy(self, sources: Sequence[str], recipients: Sequence[str], silent: Sequence[str]) -> bool:
         for address in sources:
             await self._evacuation.first_pass(address)
-        await copy_results(self.scheduler, sources, recipients, silent)
+        await copy_results(self._transfers, sources, recipients, silent)
+        return True
+
+    async def prepare(self, workers: Sequence[str], abandoned: Sequence[str], seconds: float) -> bool:
+        """Comes just before a cordon or a retirement, and waits so many seconds at most for new backups."""
+        await self._backups.replace_copies_on([each for each in workers if each not in abandoned], seconds)
+        self._retirements.abandon(abandoned)
         return True
 
     async def _restart(self, proceed: Callable[[], Awaitable[Any]], arguments: dict[str, Any]) -> Any:
@@ -65,6 +82,13 @@ class Drains(Part):
             return await proceed()
         finally:
             self._restarts -= 1
+
+
+def copying_parts(scheduler: Any, exposure: Exposure) -> list[Part]:
+    transfers = Transfers(scheduler)
+    evacuation, backups = Evacuation(scheduler, exposure, transfers), Backups(scheduler, exposure, transfers)
+    retirements = Retirements(scheduler, transfers)
+    return [transfers, evacuation, backups, retirements, Drains(exposure, transfers, evacuation, backups, retirements)]
 
 
 def forget_drains(scheduler: Any) -> None:

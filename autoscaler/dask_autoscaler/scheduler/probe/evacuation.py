@@ -14,10 +14,11 @@ from typing import Any
 
 from distributed.comm.addressing import get_address_host
 
-from dask_autoscaler.scheduler.probe.copies import copy_results, most_bytes_at_once, next_batch, pace, send_batch, worth
+from dask_autoscaler.scheduler.probe.copies import copy_results, send_batch, takers_of_next, worth
 from dask_autoscaler.scheduler.probe.exposure import EXPOSURE_LASTS, Exposure, headroom_below
 from dask_autoscaler.scheduler.probe.part import Part, wrapping
 from dask_autoscaler.scheduler.probe.spares import unsafe_workers
+from dask_autoscaler.scheduler.probe.transfers import Transfers, most_bytes_at_once, next_batch
 
 # A preStop hook logs events on this topic. Under this metadata key it reads whether a worker's first pass has ended.
 LEAVING_TOPIC = "dask-autoscaler-leaving"
@@ -35,9 +36,9 @@ class Evacuation(Part):
 
     handlers = ("evacuate",)
 
-    def __init__(self, scheduler: Any, exposure: Exposure) -> None:
+    def __init__(self, scheduler: Any, exposure: Exposure, transfers: Transfers) -> None:
         super().__init__(scheduler)
-        self._exposure = exposure
+        self._exposure, self._transfers = exposure, transfers
         # By the leaving worker's address.
         self._jobs: dict[str, asyncio.Future[None]] = {}
         self._first_passes: dict[str, asyncio.Event] = {}
@@ -92,10 +93,11 @@ class Evacuation(Part):
                 at_risk = sorted(filter(self._is_at_risk, source.has_what), key=worth)
                 # With very many results, or many leaving workers, finding them must not take up the scheduler.
                 pause = _PASS_INTERVAL * (1 + len(self._jobs) / 10) + 100 * (time.monotonic() - began)
-                await self._copy(source, at_risk)
+                await self._copy(source, list(at_risk))
                 if source.address in self._exposure.sites and any(map(self._is_at_risk, at_risk)):
                     staying = filter(self._exposure.will_stay, self.scheduler.workers.values())
-                    await copy_results(self.scheduler, [source.address], [each.address for each in staying], [])
+                    recipients = [each.address for each in staying]
+                    await copy_results(self._transfers, [source.address], recipients, [], heartbeat_wait=0)
                 if not first_pass.is_set():
                     first_pass.set()
                     self._publish()
@@ -110,23 +112,23 @@ class Evacuation(Part):
     async def _copy(self, source: Any, remaining: list[Any]) -> None:
         """The recipient is chosen anew for each batch, so one that has just joined is used."""
         while remaining and self._exposure.is_leaving(source):
+            if not (takers := takers_of_next(self._transfers, remaining, self._exposure.recipients())):
+                return
             most_bytes = most_bytes_at_once(source)
             size = max(most_bytes, remaining[-1].get_nbytes())
-            preference = partial(self._preference, size, unsafe_workers(self.scheduler))
-            if (recipient := max(self._exposure.recipients(), key=preference, default=None)) is None:
-                return
-            batch = next_batch(remaining, self._is_at_risk, most_bytes, self._headroom(recipient))
+            recipient = max(takers, key=partial(self._preference, size, unsafe_workers(self.scheduler)))
+            can_travel = partial(self._transfers.may_take, recipient)
+            batch = next_batch(remaining, self._is_at_risk, most_bytes, self._headroom(recipient), can_travel)
             size = sum(task.get_nbytes() for task in batch)
             self._exposure.copied_from[source.address].update(batch)
             self._incoming[recipient] += size
             try:
-                remaining += await send_batch(self.scheduler, batch, source, recipient, self._is_at_risk)
+                remaining += await send_batch(self._transfers, batch, source, recipient, self._is_at_risk)
             finally:
                 self._incoming -= Counter({recipient: size})
-            await pace(source, batch)
 
     def _preference(self, size: float, draining: set[str], worker: Any) -> tuple[bool, bool, bool, float]:
-        has_headroom, is_steady = self._headroom(worker) >= size, worker.address not in self._exposure.sites
+        has_headroom, is_steady = self._headroom(worker) >= size, self._exposure.is_steady(worker)
         return has_headroom, worker.address not in draining, is_steady and has_headroom, self._headroom(worker)
 
     def _headroom(self, worker: Any) -> float:

@@ -25,11 +25,12 @@ class Site(NamedTuple):
 
 
 class Exposure:
-    """Shared by the parts that copy. Workers are known by address, and one that is not listed is taken to be steady."""
+    """Shared by the parts that copy. Workers are known by address. One that is not listed may be of either kind."""
 
     def __init__(self, scheduler: Any) -> None:
         self.leaving_until: dict[str, float] = {}
         self.sites: dict[str, Site] = {}
+        self.steady_until: dict[str, float] = {}
         self.copied_from: dict[str, weakref.WeakSet[Any]] = defaultdict(weakref.WeakSet)
         # For the latest workers that have gone: how many of the results that were copied from each outlived it.
         self.saved: dict[str, int] = {}
@@ -37,6 +38,9 @@ class Exposure:
 
     def is_leaving(self, worker: Any) -> bool:
         return time.monotonic() < self.leaving_until.get(worker.address, 0)
+
+    def is_steady(self, worker: Any) -> bool:
+        return time.monotonic() < self.steady_until.get(worker.address, 0)
 
     def will_stay(self, worker: Any) -> bool:
         is_there = self._scheduler.workers.get(worker.address) is worker and worker.status.name in ("running", "paused")
@@ -49,12 +53,17 @@ class Exposure:
     def note_departure(self, address: str) -> None:
         self.leaving_until.pop(address, None)
         self.sites.pop(address, None)
+        self.steady_until.pop(address, None)
         if copied := self.copied_from.pop(address, None):
             saved = [*self.saved.items(), (address, sum(bool(task.who_has) for task in copied))]
             self.saved = dict(saved[-_MOST_REMEMBERED:])
 
 
+def memory_limit_of(worker: Any) -> int:
+    return int(worker.memory_limit or _ASSUMED_LIMIT)
+
+
 def headroom_below(share: float, worker: Any) -> float:
     """A worker's memory is known only by heartbeat, so the results that it has got since the last are added."""
     arrived = max(worker.nbytes - worker.metrics.get("managed_bytes", 0), 0)
-    return float(share * (worker.memory_limit or _ASSUMED_LIMIT) - worker.metrics.get("memory", 0) - arrived)
+    return float(share * memory_limit_of(worker) - worker.metrics.get("memory", 0) - arrived)

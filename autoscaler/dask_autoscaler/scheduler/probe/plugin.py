@@ -12,12 +12,10 @@ from typing import Any
 from distributed.core import Status
 from distributed.diagnostics.plugin import SchedulerPlugin
 
-from dask_autoscaler.scheduler.probe.backups import Backups
 from dask_autoscaler.scheduler.probe.clients import Clients
 from dask_autoscaler.scheduler.probe.contract import NAME_PREFIX
 from dask_autoscaler.scheduler.probe.deaths import Deaths
-from dask_autoscaler.scheduler.probe.drains import Drains, forget_drains
-from dask_autoscaler.scheduler.probe.evacuation import Evacuation
+from dask_autoscaler.scheduler.probe.drains import copying_parts, forget_drains
 from dask_autoscaler.scheduler.probe.exposure import Exposure
 from dask_autoscaler.scheduler.probe.isolation import Isolation
 from dask_autoscaler.scheduler.probe.load import LoadCounter, Metering
@@ -53,8 +51,7 @@ def install(scheduler: Any, name: str) -> None:
 
     counter = LoadCounter(scheduler, meter)  # it comes first, since the later parts read what it has noted
     exposure = Exposure(scheduler)
-    evacuation, backups = Evacuation(scheduler, exposure), Backups(scheduler, exposure)
-    copying = [evacuation, backups, Drains(scheduler, exposure, evacuation, backups)]
+    copying = copying_parts(scheduler, exposure)
     memory = [
         Metering(scheduler, counter),
         Deaths(scheduler, meter, exposure),

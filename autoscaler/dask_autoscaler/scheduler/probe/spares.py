@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import time
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-# The scheduler's attributes with the addresses of leaving and silent workers, and with each task's backup holder.
+# The scheduler's attributes with the addresses of leaving and silent workers, with each task's backup holder, and with
+# a function that gives the workers whose copies of a task's result must stay.
 _UNSAFE_WORKERS = "dask_autoscaler_unsafe"
 _BACKUP_HOLDERS = "dask_autoscaler_backups"
+_COPIES_TO_KEEP = "dask_autoscaler_copies_to_keep"
 
 
 def unsafe_workers(scheduler: Any) -> set[str]:
@@ -25,11 +26,15 @@ def unsafe_workers(scheduler: Any) -> set[str]:
     return addresses
 
 
-def backup_holders(scheduler: Any) -> dict[Any, Any]:
-    """A task that is added to this dictionary keeps its copy on the given worker, and one more."""
+def protect_backups(scheduler: Any, holders: dict[Any, Any], copies_to_keep: Callable[[Any], set[Any]]) -> None:
+    """The manager asks `copies_to_keep` at each drop. `holders` is there for the next probe to take over."""
+    vars(scheduler).update({_BACKUP_HOLDERS: holders, _COPIES_TO_KEEP: copies_to_keep})
     _steer(scheduler)
-    holders: dict[Any, Any] = vars(scheduler).setdefault(_BACKUP_HOLDERS, {})
-    return holders
+
+
+def existing_backups(scheduler: Any) -> dict[Any, Any]:
+    """The worker that has each task's backup, as the probe before this one knows them."""
+    return dict(vars(scheduler).get(_BACKUP_HOLDERS, {}))
 
 
 def is_responsive(scheduler: Any, worker: Any) -> bool:
@@ -37,8 +42,12 @@ def is_responsive(scheduler: Any, worker: Any) -> bool:
     return bool(time.time() < worker.last_seen + 3 + len(scheduler.workers) / 25)
 
 
+def is_retiring(worker: Any) -> bool:
+    return bool(worker.status.name == "closing_gracefully")
+
+
 def restore_memory_policies(scheduler: Any) -> None:
-    for name in (_UNSAFE_WORKERS, _BACKUP_HOLDERS):
+    for name in (_UNSAFE_WORKERS, _BACKUP_HOLDERS, _COPIES_TO_KEEP):
         if vars(scheduler).pop(name, None) is not None:
             for policy in _reduce_replicas_policies(scheduler):
                 vars(policy).pop("run", None)
@@ -50,18 +59,14 @@ def _steer(scheduler: Any) -> None:
 
 
 def _steered_drops(scheduler: Any, policy: Any) -> Iterator[Any]:
-    unsafe, backups = vars(scheduler).get(_UNSAFE_WORKERS, ()), vars(scheduler).get(_BACKUP_HOLDERS, {})
-    dropped: Counter[Any] = Counter()
+    unsafe = vars(scheduler).get(_UNSAFE_WORKERS, ())
+    copies_to_keep = vars(scheduler).get(_COPIES_TO_KEEP, lambda task: set())
     for drop in type(policy).run(policy):
-        task, backup = drop.ts, backups.get(drop.ts)
-        dropped[task] += 1
-        if backup and len(task.who_has) - dropped[task] < 2:
-            continue
-        holders = task.who_has - {backup}
-        doubtful = {each for each in holders if each.address in unsafe or not is_responsive(scheduler, each)}
+        spare = drop.ts.who_has - copies_to_keep(drop.ts)
+        doubtful = {each for each in spare if each.address in unsafe or not is_responsive(scheduler, each)}
         # While no holder is sound, there is no telling which copy will last.
-        if doubtful != holders or backup:
-            yield drop._replace(candidates=doubtful or holders)
+        if spare and doubtful != drop.ts.who_has:
+            yield drop._replace(candidates=doubtful or spare)
 
 
 def _reduce_replicas_policies(scheduler: Any) -> list[Any]:
