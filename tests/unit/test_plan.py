@@ -8,7 +8,7 @@ from dask_autoscaler.model.departure import Outcome
 from dask_autoscaler.model.drain import Drain
 from dask_autoscaler.model.goal import Goal, ScaleDownTarget
 from dask_autoscaler.model.policy import DrainPolicy
-from dask_autoscaler.model.snapshot import Exit, Outage, Replicated, SchedulerView, Transport, Worker
+from dask_autoscaler.model.snapshot import Exit, Outage, Replicated, SchedulerView, Transport, Untransferable, Worker
 from dask_autoscaler.retirement.causes import CAUSES, EVICTION, IDLE, ROLLOUT, SCALE_DOWN
 from dask_autoscaler.retirement.counts import count_replicas
 from dask_autoscaler.retirement.inputs import DrainInputs
@@ -69,6 +69,28 @@ def test_another_groups_workers_take_results_but_are_never_chosen():
     pods = [joined("a", held=GB)]
     assert steps(pods, 0) == [("Wait", "a")]
     assert steps(pods, 0, snapshot=snapshot(pods, others=[Worker("other")])) == [("RecordDrain", "a")]
+
+
+def holding(pod, can_be_pickled=False, key="lock"):
+    untransferable = Untransferable(1, key, can_be_pickled, "TypeError")
+    return replace(pod, workers=(replace(pod.workers[0], results=1, untransferable=untransferable),))
+
+
+def test_a_pod_whose_result_cannot_travel_is_passed_over_and_the_result_is_named_in_plain_text():
+    pods = [holding(joined("a"), key="lock\x1b[2J\n"), joined("b", held=GB)]
+    assert steps(pods, 1) == [("RecordDrain", "b")]
+    (wait,) = plan([pods[0], joined("b", tasks=1)], targeting(2, 1)).steps
+    assert wait.blocker.message == "the result lock [2J  cannot be pickled (TypeError)"
+
+
+@pytest.mark.parametrize(
+    ("tasks", "can_be_pickled", "step"), [(0, False, "Retire"), (1, False, "Wait"), (0, True, "Wait")]
+)
+def test_an_evicted_pod_gives_up_such_a_result_after_its_tasks_unless_a_new_pod_may_load_it(
+    tasks, can_be_pickled, step
+):
+    evicted = holding(joined("a", tasks=tasks, drain=Drain(EVICTION, NOW, 600)), can_be_pickled)
+    assert steps([evicted, joined("b"), unjoined("replacement")], 2) == [(step, "a")]
 
 
 def test_a_pod_that_a_strange_worker_may_be_in_is_not_taken_for_unjoined():

@@ -14,7 +14,7 @@ from typing import Any
 from dask_autoscaler.scheduler.probe.copies import worth
 from dask_autoscaler.scheduler.probe.exposure import EXPOSURE_LASTS, Exposure, Site, headroom_below
 from dask_autoscaler.scheduler.probe.part import Part, noticing_scatters, wrapping_method
-from dask_autoscaler.scheduler.probe.spares import existing_backups, is_responsive, is_retiring, protect_backups
+from dask_autoscaler.scheduler.probe.spares import existing_backups, is_responsive, is_retiring, protecting_backups
 from dask_autoscaler.scheduler.probe.transfers import Transfers, within
 
 MOST_BACKUPS = 10_000
@@ -107,7 +107,7 @@ class Backups(Part):
         if self._is_active:
             return
         self._is_active = True
-        protect_backups(self.scheduler, self._holders, self._copies_to_keep)
+        self._active.enter_context(protecting_backups(self.scheduler, self._holders, self._copies_to_keep))
         self._active.callback(self._forget_everything)
         self._active.callback(asyncio.ensure_future(self._keep_reviewing()).cancel)
         self._active.enter_context(noticing_scatters(self, self._consider_scattered))

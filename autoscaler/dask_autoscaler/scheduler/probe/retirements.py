@@ -75,34 +75,35 @@ class Retirements(Part):
             self.fail(error)
 
     def _end_retirement(self, worker: Any, stranded: set[Any]) -> None:
+        """A worker that was cordoned before it had such a result has no policy, and so no copying to wait for."""
         policies = _retirement_policies(self.scheduler, worker.address)
         others = (task for task in worker.has_what if task not in stranded and not task.actor)
         if policies and not all(has_other_copy(task, besides=worker) for task in others):
             return
-        is_abandoned = worker.address in self._abandoned_until
-        if is_abandoned and not policies:
-            return
-        if is_abandoned:
-            self.abandon([worker.address])  # it stays cordoned in the moment that Dask takes to remove it
-        for policy in policies:
-            policy.no_recipients = not is_abandoned
-            policy.manager.policies.remove(policy)
         # While the worker took no tasks, those that need its results went to workers that cannot get them.
         waiters = {waiter for task in stranded for waiter in task.waiters or ()}
         misplaced = [each for each in waiters if each.processing_on not in (None, worker)]
-        for other in {each.processing_on for each in misplaced}:
-            repair = asyncio.ensure_future(self._repair(other, worker))
-            self._repairs.add(repair)
-            repair.add_done_callback(self._repairs.discard)
-        if not is_abandoned:
+        if worker.address not in self._abandoned_until:
+            _end_policies(policies, refused=True)
+            self._start_repairs(misplaced, worker)
             self._uncordon(worker)
             self.scheduler.transitions({each.key: "released" for each in misplaced}, _RETIREMENT_STIMULUS)
+        elif policies:
+            _end_policies(policies, refused=False)
+            self._start_repairs(misplaced, worker)
+            self.abandon([worker.address])  # so that it stays cordoned in the moment that Dask takes to remove it
 
     def _uncordon(self, worker: Any) -> None:
         """The scheduler's own record changes at once, so that the next task can go to the worker."""
         order = {"op": "worker-status-change", "status": "running", "stimulus_id": _RETIREMENT_STIMULUS}
         self.scheduler.worker_send(worker.address, order)
         self.scheduler.handle_worker_status_change("running", worker, _RETIREMENT_STIMULUS)
+
+    def _start_repairs(self, misplaced: Iterable[Any], source: Any) -> None:
+        for worker in {task.processing_on for task in misplaced}:
+            repair = asyncio.ensure_future(self._repair(worker, source))
+            self._repairs.add(repair)
+            repair.add_done_callback(self._repairs.discard)
 
     async def _repair(self, worker: Any, source: Any) -> None:
         """Dask never tries again the inputs that failed in one transfer with a result that cannot travel."""
@@ -112,6 +113,13 @@ class Retirements(Part):
                 if task.who_has:
                     holder = min(task.who_has, key=is_retiring)
                     self._transfers.request([task], holder, worker)
+
+
+def _end_policies(policies: Iterable[Any], refused: bool) -> None:
+    """`retire_workers` waits for each worker's policy to leave its manager, and then reads `no_recipients`."""
+    for policy in policies:
+        policy.no_recipients = refused
+        policy.manager.policies.remove(policy)
 
 
 def _retirement_policies(scheduler: Any, address: str) -> list[Any]:

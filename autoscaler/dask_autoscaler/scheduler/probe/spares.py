@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -26,10 +27,16 @@ def unsafe_workers(scheduler: Any) -> set[str]:
     return addresses
 
 
-def protect_backups(scheduler: Any, holders: dict[Any, Any], copies_to_keep: Callable[[Any], set[Any]]) -> None:
-    """The manager asks `copies_to_keep` at each drop. `holders` is there for the next probe to take over."""
-    vars(scheduler).update({_BACKUP_HOLDERS: holders, _COPIES_TO_KEEP: copies_to_keep})
+@contextmanager
+def protecting_backups(scheduler: Any, holders: dict[Any, Any], to_keep: Callable[[Any], set[Any]]) -> Iterator[None]:
+    """The manager asks `to_keep` at each drop. `holders` is there for the next probe to take over."""
+    vars(scheduler).update({_BACKUP_HOLDERS: holders, _COPIES_TO_KEEP: to_keep})
     _steer(scheduler)
+    try:
+        yield
+    finally:
+        if vars(scheduler).get(_COPIES_TO_KEEP) is to_keep:
+            delattr(scheduler, _COPIES_TO_KEEP)
 
 
 def existing_backups(scheduler: Any) -> dict[Any, Any]:
@@ -47,7 +54,7 @@ def is_retiring(worker: Any) -> bool:
 
 
 def restore_memory_policies(scheduler: Any) -> None:
-    for name in (_UNSAFE_WORKERS, _BACKUP_HOLDERS, _COPIES_TO_KEEP):
+    for name in (_UNSAFE_WORKERS, _BACKUP_HOLDERS):
         if vars(scheduler).pop(name, None) is not None:
             for policy in _reduce_replicas_policies(scheduler):
                 vars(policy).pop("run", None)
