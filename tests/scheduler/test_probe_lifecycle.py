@@ -347,6 +347,16 @@ async def test_dasks_handler_runs_once_if_our_code_before_or_after_it_fails(sche
     caplog.clear()
 
 
+async def test_the_memory_manager_drops_spare_copies_by_itself_if_our_steering_fails(scheduler, client, ours, caplog):
+    data = await client.scatter(7, broadcast=True)
+    await ours.call("copy", sources=[], recipients=[], silent=[])
+    probe_constants(scheduler, ours.name)["is_responsive"] = lambda *_: 1 / 0
+    scheduler.extensions["amm"].run_once()
+    await eventually(lambda: len(scheduler.tasks[data.key].who_has) == 1)
+    assert "ZeroDivisionError" in scheduler.get_events(EVENT_TOPIC)[-1][1]["error"]
+    caplog.clear()
+
+
 async def test_an_error_of_dasks_own_handler_reaches_the_client_and_stops_no_part(scheduler, client, ours, caplog):
     await ours.load()
     with pytest.raises(KeyError, match="tcp:"):

@@ -98,7 +98,7 @@ def test_a_sigkill_is_not_put_down_to_memory_before_the_pod_is_seen_to_have_outl
 def test_sigkills_raise_a_task_to_the_largest_pod_and_are_then_left_to_dask(size, verdict):
     fleet, report = fleet_with(ended(), memory=size), IsolationReport({DEATH.address: Hold("f-1", 1, was_retry=True)})
     scheduler = SchedulerView(snapshot=Snapshot(NOW, (), deaths=(REPEATED,), isolation=report))
-    _, plan = manage_memory(MemoryState(), MemoryInputs("g", fleet, fleet.pods, scheduler, Shape(), 10), NOW)
+    _, plan = manage_memory(MemoryState(), MemoryInputs("g", fleet, fleet.pods, scheduler, Shape(), GB, 10), NOW)
     assert plan.orders.verdicts == {DEATH.address: verdict}
 
 

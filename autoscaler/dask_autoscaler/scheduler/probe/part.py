@@ -33,20 +33,23 @@ class Part:
         """Stops the part for a while. A broken hook would otherwise log a traceback for every task."""
         if self.failure:
             return
-        logging.getLogger("distributed.scheduler").error("A part of the dask-autoscaler probe failed", exc_info=error)
         self.failure, self._failed_at = repr(error), time.monotonic()
         # Undoing the part may move tasks, which has to wait if Dask is in the middle of a transition.
-        asyncio.get_running_loop().call_soon(self._stop_after_failure)
+        asyncio.get_running_loop().call_soon(self._stop_after_failure, error)
 
     def restart_if_due(self) -> None:
         if self.failure and time.monotonic() > self._failed_at + _RESTART_AFTER:
             self.failure = ""
             self.start()
 
-    def _stop_after_failure(self) -> None:
-        event = {"action": "probe-failed", "part": type(self).__name__, "error": self.failure}
-        self.scheduler.log_event(EVENT_TOPIC, event)
+    def _stop_after_failure(self, error: BaseException) -> None:
+        report_failure(self.scheduler, type(self).__name__, error)
         self.on_stop.close()
+
+
+def report_failure(scheduler: Any, part: str, error: BaseException) -> None:
+    logging.getLogger("distributed.scheduler").error("A part of the dask-autoscaler probe failed", exc_info=error)
+    scheduler.log_event(EVENT_TOPIC, {"action": "probe-failed", "part": part, "error": repr(error)})
 
 
 @contextmanager

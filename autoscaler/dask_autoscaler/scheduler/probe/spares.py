@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from dask_autoscaler.scheduler.probe.part import report_failure
+
 # The scheduler's attributes with the addresses of leaving and silent workers, with each task's backup holder, and with
 # a function that gives the workers whose copies of a task's result must stay.
 _UNSAFE_WORKERS = "dask_autoscaler_unsafe"
@@ -65,15 +67,26 @@ def _steer(scheduler: Any) -> None:
         policy.run = partial(_steered_drops, scheduler, policy)
 
 
-def _steered_drops(scheduler: Any, policy: Any) -> Iterator[Any]:
+def _steered_drops(scheduler: Any, policy: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
+    """If steering fails, the policy is Dask's own again until the next drain or backup."""
+    drops = list(type(policy).run(policy, *args, **kwargs))
+    try:
+        drops = list(filter(None, (_steered(scheduler, drop) for drop in drops)))
+    except Exception as error:
+        report_failure(scheduler, "ReduceReplicas", error)
+        del policy.run
+    # The manager sends its choice back, which `yield from` would pass on to the list.
+    for drop in drops:  # noqa: UP028
+        yield drop
+
+
+def _steered(scheduler: Any, drop: Any) -> Any:
     unsafe = vars(scheduler).get(_UNSAFE_WORKERS, ())
     copies_to_keep = vars(scheduler).get(_COPIES_TO_KEEP, lambda task: set())
-    for drop in type(policy).run(policy):
-        spare = drop.ts.who_has - copies_to_keep(drop.ts)
-        doubtful = {each for each in spare if each.address in unsafe or not is_responsive(scheduler, each)}
-        # While no holder is sound, there is no telling which copy will last.
-        if spare and doubtful != drop.ts.who_has:
-            yield drop._replace(candidates=doubtful or spare)
+    spare = drop.ts.who_has - copies_to_keep(drop.ts)
+    doubtful = {each for each in spare if each.address in unsafe or not is_responsive(scheduler, each)}
+    # While no holder is sound, there is no telling which copy will last.
+    return drop._replace(candidates=doubtful or spare) if spare and doubtful != drop.ts.who_has else None
 
 
 def _reduce_replicas_policies(scheduler: Any) -> list[Any]:
