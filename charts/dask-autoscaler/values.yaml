@@ -42,8 +42,10 @@ resources:  # Enough for 1,000 clusters; see docs/performance.md.
 
 podLabels: {}  # For the operator's pods.
 podAnnotations: {}  # For the operator's pods.
-podSecurityContext:  # For the operator's pods. With securityContext, it meets the restricted Pod Security level. The user is the image's, 65532, or the one that OpenShift assigns.
+podSecurityContext:  # For the operator's pods. With securityContext, it meets the restricted Pod Security level. On OpenShift, which assigns the user and the group, 65532 is left out.
   runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
   seccompProfile: {type: RuntimeDefault}
 securityContext:  # For the operator's container.
   allowPrivilegeEscalation: false

@@ -5,7 +5,7 @@ import json
 import pytest
 import yaml
 
-from harness.specs import CHART, ROOT, pod, unplaced_scheduler, unplaced_workers
+from harness.specs import CHART, pod, unplaced_scheduler, unplaced_workers
 from harness.waiting import until
 from tests.support import chart
 
@@ -85,28 +85,23 @@ def test_a_wrong_value_is_refused_by_name(values):
     assert next(iter(values)) in done.stderr
 
 
-def security_contexts(directory, **values):
-    done = chart.helm("template", directory, "--kube-version=1.34.0", values=values)
+ON_OPENSHIFT = "--api-versions=security.openshift.io/v1"
+
+
+def security_contexts(directory, *flags, **values):
+    done = chart.helm("template", directory, "--kube-version=1.34.0", *flags, values=values)
     (deployment,) = (each for each in yaml.safe_load_all(done.stdout) if each and each["kind"] == "Deployment")
     spec = deployment["spec"]["template"]["spec"]
     return spec["securityContext"] | spec["containers"][0]["securityContext"]
 
 
-@pytest.mark.parametrize(
-    ("name", "values"),
-    [
-        ("dask-autoscaler", {}),
-        ("dask-adapt", {}),
-        ("dask-autoscaler", {"podSecurityContext": {"runAsUser": 65532, "runAsGroup": 65532}}),
-    ],
-    ids=["operator", "adapt", "the values that --reuse-values brings"],
-)
-def test_no_user_is_fixed_so_that_openshift_can_choose_one(name, values):
-    context = security_contexts(CHART.with_name(name), **values)
-    assert context["runAsNonRoot"]
-    assert context.keys().isdisjoint({"runAsUser", "runAsGroup", "fsGroup"})
+@pytest.mark.parametrize("name", ["dask-autoscaler", "dask-adapt"])
+def test_openshift_chooses_the_user_and_elsewhere_even_an_image_that_names_none_runs_as_non_root(name):
+    on_openshift, elsewhere = (security_contexts(CHART.with_name(name), *flags) for flags in ([ON_OPENSHIFT], []))
+    assert on_openshift["runAsNonRoot"]
+    assert on_openshift.keys().isdisjoint({"runAsUser", "runAsGroup", "fsGroup"})
+    assert elsewhere == on_openshift | {"runAsUser": 65532, "runAsGroup": 65532}
 
 
-def test_a_user_can_still_be_chosen_and_the_images_own_is_a_number_that_the_kubelet_can_check():
-    assert security_contexts(CHART, podSecurityContext={"runAsUser": 1000})["runAsUser"] == 1000
-    assert "\nUSER 65532:65532\n" in (ROOT / "Dockerfile").read_text()
+def test_a_user_can_still_be_chosen_on_openshift():
+    assert security_contexts(CHART, ON_OPENSHIFT, podSecurityContext={"runAsUser": 1000})["runAsUser"] == 1000

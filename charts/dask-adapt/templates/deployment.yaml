@@ -23,7 +23,14 @@ spec:
     spec:
       serviceAccountName: {{ include "dask-adapt.name" . | quote }}
       enableServiceLinks: false
-      securityContext: {runAsNonRoot: true, seccompProfile: {type: RuntimeDefault}}
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: {type: RuntimeDefault}
+        {{- /* OpenShift refuses a fixed user. Elsewhere, an image that names no user needs one. */}}
+        {{- if not (.Capabilities.APIVersions.Has "security.openshift.io/v1") }}
+        runAsUser: 65532
+        runAsGroup: 65532
+        {{- end }}
       containers:
         - name: adapt
           image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion | toString) | quote }}

@@ -12,10 +12,12 @@ spec:
     spec:
       serviceAccountName: {{ include "dask-autoscaler.serviceAccount" . }}
       enableServiceLinks: false
-      {{- /* OpenShift refuses a fixed user. Naming the image's own, as `--reuse-values` can, changes nothing elsewhere. */}}
-      {{- $context := .Values.podSecurityContext | default dict }}
-      {{- if and (eq (int $context.runAsUser) 65532) (eq (int $context.runAsGroup) 65532) }}
-      {{- $context = omit $context "runAsUser" "runAsGroup" }}
+      {{- $context := deepCopy (.Values.podSecurityContext | default dict) }}
+      {{- /* OpenShift refuses a fixed user. Elsewhere, an image that names no user needs one. */}}
+      {{- if .Capabilities.APIVersions.Has "security.openshift.io/v1" }}
+      {{- range list "runAsUser" "runAsGroup" }}
+      {{- if eq (int (get $context .)) 65532 }}{{ $_ := unset $context . }}{{ end }}
+      {{- end }}
       {{- end }}
       securityContext: {{ toJson $context }}
       containers:
