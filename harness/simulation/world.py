@@ -5,16 +5,14 @@ from random import Random
 
 from msgspec.structs import replace
 
-from dask_autoscaler.engine.values import Autoscaling, Report
-from dask_autoscaler.memory.deaths import Diagnosis
+from dask_autoscaler.events import Event
 from dask_autoscaler.model.clock import ServerClock
 from dask_autoscaler.model.departure import Departure
-from dask_autoscaler.model.event import Event
 from dask_autoscaler.model.goal import Request
 from dask_autoscaler.model.objects import PodSpec
 from dask_autoscaler.model.policy import DrainPolicy, SizingPolicy
-from dask_autoscaler.model.resize import Resize
-from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_autoscaler.observed import Autoscaling
+from dask_autoscaler.plan import Report
 from dask_autoscaler.simulation.kubernetes import SimPodSpec
 from dask_autoscaler.simulation.loop import Timeline
 from dask_autoscaler.simulation.world import DEBOUNCE, SimWorkerGroup, World
@@ -33,35 +31,16 @@ _WORKER_POLICY = WorkerPolicy(PodSpec(), DrainPolicy(), 600.0, 600.0, max_surge=
 
 
 class Journal:
-    """The engines' `Reporter`. It keeps what users would have been told, and when."""
+    """Keeps what users would have been told, and when."""
 
     def __init__(self, timeline: Timeline) -> None:
         self.events: list[tuple[float, Event]] = []
         self.departures: list[tuple[float, Departure]] = []
         self._timeline = timeline
 
-    def sizing_event(self, event: Event) -> None:
-        self.events.append((self._timeline.now, event))
-
-    pod_event = sizing_event
-
-    def departed(self, departure: Departure, now: float) -> None:
-        self.departures.append((self._timeline.now, departure))
-
-    def resized(self, resize: Resize) -> None:
-        """Only for the status."""
-
-    def decided(self, reason: str) -> None:
-        """Only for metrics."""
-
-    def joined(self, startup_seconds: float) -> None:
-        """Only for metrics."""
-
-    def died(self, diagnosis: Diagnosis) -> None:
-        """Only for metrics."""
-
-    def counted(self, desired: int, pods: Sequence[WorkerPod]) -> None:
-        """Only for metrics."""
+    def publish(self, report: Report) -> None:
+        self.events += ((self._timeline.now, event) for event in report.news.events)
+        self.departures += ((self._timeline.now, departure) for departure in report.news.departures)
 
 
 class FaultyWorld(World):
@@ -91,7 +70,7 @@ class FaultyWorld(World):
 
     def add_group(self, name: str, spec: SimPodSpec) -> "FaultyWorkerGroup":
         fleet = FaultyFleet(self.kubernetes, spec, is_default=not self.groups)
-        group = FaultyWorkerGroup(self, name, fleet, self.journal)
+        group = FaultyWorkerGroup(self, name, fleet, self.journal.publish)
         self.groups = [*self.groups, group]
         return group
 

@@ -5,10 +5,10 @@ from contextlib import asynccontextmanager
 import anyio
 import pytest
 
+from dask_autoscaler.events import Event
 from dask_autoscaler.kube.api import Api
 from dask_autoscaler.kube.events import REPEAT_AFTER, Recorder
 from dask_autoscaler.kube.kubeconfig import Source
-from dask_autoscaler.model.event import Event
 from dask_operator.resources.workergroup import WORKER_GROUPS
 from tests.kube.objects import eventually, manifest
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import pytest
 from msgspec.structs import replace
 
-from dask_autoscaler.engine.interest import with_orders
 from dask_autoscaler.model.cause import DrainsWanted
 from dask_autoscaler.model.departure import Dropped
 from dask_autoscaler.model.memory import Verdict
 from dask_autoscaler.model.problems import Problem
+from dask_autoscaler.planner import probe_config
 from dask_autoscaler.retirement.steps import Retire
 from dask_autoscaler.sizing.decision import decide
 from dask_autoscaler.sizing.limits import Limit
@@ -58,8 +58,8 @@ FAULTS = {
         f"{RETIREMENT}.departures._recorded_loss", always(Dropped(0, 0)), "false report", "full workers"
     ),
     "no backups are ordered": Fault(
-        "dask_autoscaler.engine.engine.with_orders",
-        lambda *arguments: replace(with_orders(*arguments), preemptible={}),
+        "dask_autoscaler.planner.probe_config",
+        lambda *arguments: replace(probe_config(*arguments), preemptible={}),
         "results lost",
         "preemptions",
     ),
@@ -117,7 +117,7 @@ def every_able_pool(pools, needs, has_fixed_workers):
 
 # The target, its replacement, the promise, and the seed from which to search, since these histories are costly.
 CAPACITY_FAULTS = {
-    "a shortage is ignored": ("dask_autoscaler.engine.engine.assess_supply", always(Supply()), "work waited", 4),
+    "a shortage is ignored": ("dask_autoscaler.planner.assess_supply", always(Supply()), "work waited", 4),
     "a quota is not shared": (f"{SIZING}.limits._for_quota_share", always(()), "quota not shared", 1),
     "a quota limits nothing": (f"{SIZING}.step.find_limits", always(([], Appetite())), "many refused", 1),
     "the maximum is ignored": (f"{SIZING}.step.decide", decide_with_a_higher_maximum, "maximum exceeded", 6),

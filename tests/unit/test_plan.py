@@ -6,15 +6,18 @@ from msgspec.structs import replace
 from dask_autoscaler.model.calls import Action, Call, Reply
 from dask_autoscaler.model.departure import Outcome
 from dask_autoscaler.model.drain import Drain
+from dask_autoscaler.model.fleet import FleetView
 from dask_autoscaler.model.goal import Goal, ScaleDownTarget
+from dask_autoscaler.model.objects import PodSpec
 from dask_autoscaler.model.policy import DrainPolicy
 from dask_autoscaler.model.snapshot import Exit, Outage, Replicated, SchedulerView, Transport, Untransferable, Worker
+from dask_autoscaler.observed import GroupConfig, Observed
 from dask_autoscaler.retirement.causes import CAUSES, EVICTION, IDLE, ROLLOUT, SCALE_DOWN
 from dask_autoscaler.retirement.counts import count_replicas
 from dask_autoscaler.retirement.inputs import DrainInputs
 from dask_autoscaler.retirement.phases import Phase, next_step, phase_of
 from dask_autoscaler.retirement.progress import Progress
-from dask_autoscaler.retirement.step import RetirementInputs, RetirementState, after_removal, retire
+from dask_autoscaler.retirement.step import RetirementState, after_removal, retire
 from dask_autoscaler.retirement.steps import Remove
 from tests.support.values import GB, NOW, joined, plan, snapshot, unjoined
 
@@ -23,6 +26,11 @@ REQUESTED = Drain(SCALE_DOWN, NOW)
 
 def steps(pods, goal, **fields):
     return [(type(step).__name__, step.pod.uid) for step in plan(pods, goal, **fields).steps]
+
+
+def observed(pods, view, now=NOW, **fields):
+    fleet = FleetView(len(pods), False, PodSpec(), pods)
+    return Observed(now, GroupConfig("g", DrainPolicy()), fleet, view, pods, **{"is_fresh": True} | fields)
 
 
 def targeting(replicas, size):
@@ -190,10 +198,9 @@ def test_only_a_cause_with_a_deadline_ever_removes_a_pod_that_has_workers(cause,
 
 def test_a_drain_goes_on_as_soon_as_the_scheduler_answers():
     unheard = [unjoined("a", running=True, drain=REQUESTED)]
-    inputs = RetirementInputs(unheard, Goal(0), DrainPolicy(), SchedulerView(), is_fresh=True)
-    state, _ = retire(RetirementState(), inputs, NOW)
+    state = retire(RetirementState(), observed(unheard, SchedulerView()), Goal(0)).state
     heard = [joined("a", drain=REQUESTED)]
-    state, _ = retire(state, replace(inputs, pods=heard, scheduler=SchedulerView(snapshot(heard)), is_fresh=False), NOW)
+    state = retire(state, observed(heard, SchedulerView(snapshot(heard)), is_fresh=False), Goal(0)).state
     assert state.snapshot_due == NOW
 
 
@@ -226,9 +233,9 @@ def calls_over_time(reply_to, seconds):
     pods = [joined("a", drain=REQUESTED), joined("b")]
     state, made, replies = RetirementState(), [], []
     for elapsed in range(seconds):
-        inputs = RetirementInputs(pods, Goal(1), DrainPolicy(), SchedulerView(snapshot(pods)), True, replies)
-        state, actions = retire(state, inputs, NOW + elapsed)
-        assert [*actions.removals, *actions.records, *actions.departures] == []
+        actions = retire(state, observed(pods, SchedulerView(snapshot(pods)), NOW + elapsed, replies=replies), Goal(1))
+        state = actions.state
+        assert [*actions.removals, *actions.annotations, *actions.departures] == []
         made += [(elapsed, call.action) for call in actions.calls]
         replies = [reply_to(call) for call in actions.calls]
     return made
@@ -249,8 +256,8 @@ def test_a_call_is_made_again_once_none_of_its_recipients_is_left():
     def calls_with(state, *others):
         pods = [joined("a", held=GB, drain=REQUESTED), *others]
         view = SchedulerView(snapshot(pods, others=[Worker("hung", silent_for=60)]))
-        state, actions = retire(state, RetirementInputs(pods, Goal(1), DrainPolicy(), view, True), NOW)
-        return state, [call.recipients for call in actions.calls]
+        actions = retire(state, observed(pods, view), Goal(1))
+        return actions.state, [call.recipients for call in actions.calls]
 
     state, first = calls_with(RetirementState(), joined("b"))
     state, meanwhile = calls_with(state, joined("b"))
@@ -270,6 +277,7 @@ def test_a_worker_that_restarts_in_a_pod_that_we_deleted_is_reported_again_only_
     state = after_removal(RetirementState(), unjoined("a", running=True), IDLE)
     for pods in ([joined("a", drain=Drain(EVICTION, NOW, 600))], []):
         view = SchedulerView(replace(snapshot(pods), exits={"a": Exit(0, lost)}))
-        state, actions = retire(state, RetirementInputs(pods, Goal(0), DrainPolicy(), view, True), NOW)
+        actions = retire(state, observed(pods, view), Goal(0))
+        state = actions.state
         state = replace(state, calls=state.calls.after_reply(Reply(actions.calls[0]), NOW)) if pods else state
     assert [departure.outcome for departure in actions.departures] == reported

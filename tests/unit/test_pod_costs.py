@@ -4,11 +4,11 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from dask_autoscaler.engine.values import Report
-from dask_autoscaler.memory.larger_pods import as_surplus
 from dask_autoscaler.model.fleet import FleetView
 from dask_autoscaler.model.objects import PodSpec, PodStatus, instant
 from dask_autoscaler.model.snapshot import SchedulerView
+from dask_autoscaler.observed import GroupConfig, Observed
+from dask_autoscaler.plan import Report
 from dask_autoscaler.runtime.accountant import Accountant
 from dask_autoscaler.runtime.metrics import Series
 from dask_autoscaler.sizing.allocation import Pool
@@ -66,8 +66,10 @@ def test_a_pod_costs_what_kubernetes_reserves_for_it(fields, cost):
 @pytest.mark.parametrize("ordinary", [0, 1, 3])
 @pytest.mark.parametrize("scaled_to_zero", [False, True])
 def test_each_pod_costs_its_own_size_busy_or_idle(ordinary, scaled_to_zero):
-    fleet = FleetView(0, False, spec(), [LARGER, *(idle(str(each), spec()) for each in range(ordinary))])
-    report = one_second_of(*(as_surplus(fleet) if scaled_to_zero else fleet).pods)
+    fleet = FleetView(
+        0 if scaled_to_zero else 1, False, spec(), [LARGER, *(idle(str(each), spec()) for each in range(ordinary))]
+    )
+    report = one_second_of(*Observed.of(START, GroupConfig("g", None), fleet, SchedulerView()).fleet.pods)
     (cluster,) = report.clusters
     assert cluster.totals.cost == cluster.totals.idle_cost == 5 + 2 * ordinary
     assert cluster.groups[0].memory.requested_bytes == GIB

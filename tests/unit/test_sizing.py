@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from dask_autoscaler.events import scaled
 from dask_autoscaler.model.experience import Experience
 from dask_autoscaler.model.fleet import FleetView
 from dask_autoscaler.model.load import CapacityRequest, Load, Stage
@@ -263,7 +264,7 @@ def test_failing_pods_stop_growth():
 
 def test_a_group_that_may_not_grow_still_reaches_its_minimum_and_says_so():
     (decision,) = follow(SizingPolicy(3, 9), [(0, 9)], growth_blocker=Problem("CrashLoopBackOff", "pods fail"))
-    assert decision.resize_from(0, NOW).event.message == "Scaled up from 0 to 3 pods: the minimum is 3"
+    assert scaled(decision.resize_from(0, NOW)).message == "Scaled up from 0 to 3 pods: the minimum is 3"
 
 
 @given(st.lists(st.tuples(st.integers(1, 20), st.integers(2, 9)), min_size=1), st.integers(0, 30))

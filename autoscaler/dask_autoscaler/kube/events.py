@@ -8,10 +8,10 @@ from typing import NoReturn
 
 import anyio
 
+from dask_autoscaler.events import Event
 from dask_autoscaler.kube.api import Api, ApiError
 from dask_autoscaler.kube.resources import EVENTS, Resource, T
 from dask_autoscaler.model.clock import Clock
-from dask_autoscaler.model.event import Event
 from dask_autoscaler.model.objects import Json, Key, instant
 from dask_autoscaler.model.text import plain
 

@@ -3,15 +3,18 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from dask_autoscaler import events
+from dask_autoscaler.events import Event
 from dask_autoscaler.model.command import find_command
 from dask_autoscaler.model.declared_shape import shape_from_spec, worker_memory
-from dask_autoscaler.model.event import Event
 from dask_autoscaler.model.fleet import FleetView
 from dask_autoscaler.model.memory import Death, Killer
 from dask_autoscaler.model.objects import EPOCH, Pod, StateDetail
 from dask_autoscaler.model.placement import place_workers
 from dask_autoscaler.model.snapshot import Worker
-from dask_autoscaler.model.text import count, format_bytes, plain, some_of
+from dask_autoscaler.model.text import plain
 from dask_autoscaler.model.worker_pod import WorkerPod
 
 # How long a pod's status may take to show why its container or the pod itself has ended.
@@ -138,25 +141,17 @@ def _limit_of_one_worker(pod: Pod | None) -> int:
 
 
 def death_event(diagnosis: Diagnosis, remedy: str) -> Event:
-    """`remedy` is for a worker that exceeded its limit. Deaths of one cause and the same functions are one series."""
+    """`remedy` is for a worker that exceeded its limit."""
     death, pod, killer, detail, vanished, presumed = diagnosis
     if vanished:
-        lost = "whatever only it held" if death.lost_results is None else count(death.lost_results, "result")
-        costs = f"dropped {count(death.running, 'running task')} and {lost}"
-        saved = f"saved {count(death.saved_results, 'result')} by copying"
-        message = f"Lost worker {death.address} -> pod {pod.name}: it went with no notice; {costs}; {saved}"
-        return Event("WorkerLost", message, warning=True)
+        return events.worker_vanished(death, pod)
     cause = "it was killed, and probably ran out of memory" if presumed else _HOW[killer]
     how = f"{cause} ({plain(detail, 200)})" if detail else cause
-    most = death.memory_limit or _limit_of_one_worker(pod.object)
-    limit = f"a limit of {format_bytes(most)}" if most else "no limit"
-    running = f"{count(death.running, 'task')} of {some_of(death.functions)}" if death.running else "no task"
     if killer is Killer.KUBELET:
         remedy = "Set the pod's memory request as high as its limit, so that its node has that much for it"
     elif not diagnosis.exceeded_limit:
         remedy = "The pod's log may show the cause"
     elif not death.running:
         remedy = "Look for a leak, or raise the workers' memory limit"
-    facts = f"It had {limit}, was last seen using {format_bytes(death.process_bytes)}, and was running {running}"
-    message = f"worker {death.address} in pod {pod.name} died: {how}. {facts}. {remedy}"
-    return Event("WorkerDied", message, warning=True, series=" ".join((killer, *death.functions)))
+    limit = death.memory_limit or _limit_of_one_worker(pod.object)
+    return events.worker_died(replace(death, killer=killer), pod, how, limit, remedy)

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from dask_autoscaler.model.fleet import FleetView
 from dask_autoscaler.model.load import Load
 from dask_autoscaler.model.memory import Need
 from dask_autoscaler.model.worker_pod import WorkerPod
@@ -14,13 +13,6 @@ from dask_autoscaler.sizing.forecast import make_forecast
 from dask_autoscaler.sizing.inputs import SizingInputs
 from dask_autoscaler.sizing.rounds import Rounds
 from dask_autoscaler.sizing.supply import Supply
-
-
-def as_surplus(fleet: FleetView) -> FleetView:
-    """For a group that someone has scaled to zero or deleted. Its larger pods then drain as the others do."""
-    policy = fleet.memory and replace(fleet.memory, max_memory=0)
-    pods = [replace(pod, memory=0, was_larger=pod.is_larger) for pod in fleet.pods]
-    return replace(fleet, pods=pods, memory=policy)
 
 
 def needs_by_size(load: Load, group: str, sizes: Sequence[int]) -> dict[int, set[Need]]:

@@ -9,16 +9,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from dask_autoscaler import events
+from dask_autoscaler.events import Event
 from dask_autoscaler.memory.deaths import Diagnosis, death_event
 from dask_autoscaler.memory.inputs import MemoryInputs
 from dask_autoscaler.memory.inquest import Inquests
 from dask_autoscaler.memory.provision import Provision, ProvisionState, provide
 from dask_autoscaler.memory.sizes import pod_sizes
 from dask_autoscaler.memory.verdicts import ease, judge
-from dask_autoscaler.model.event import Event
 from dask_autoscaler.model.memory import Failure, IsolationReport, Kind, MemoryPolicy, Orders, Verdict
 from dask_autoscaler.model.problems import Problem
-from dask_autoscaler.model.text import format_duration, format_memory, plain
+from dask_autoscaler.model.text import format_duration, format_memory
 
 DEATH_SHOWN_FOR = 600.0
 _LOWER_THREADS = "raise the workers' memory limit, or give them fewer threads"
@@ -91,8 +92,8 @@ def manage_memory(state: MemoryState, inputs: MemoryInputs, now: float) -> tuple
         *(each.deadline for each in provision_state.awaited.values()),
     )
     orders = _orders(inputs, report, sizes, verdicts, provision)
-    events = [*(death_event(each, remedy) for each in deaths), *raises, *for_inputs, *warnings]
-    return state, MemoryPlan(orders, provision, events, deaths, problem, review_at)
+    news = [*(death_event(each, remedy) for each in deaths), *raises, *for_inputs, *warnings]
+    return state, MemoryPlan(orders, provision, news, deaths, problem, review_at)
 
 
 def _shortage(state: MemoryState, inputs: MemoryInputs, timeout: float, now: float) -> Shortage | None:
@@ -152,26 +153,22 @@ def _raises(
         if memory not in sizes:
             continue
         hold, before = report.holds[address], diagnoses[address].pod.memory or sizes[0]
-        task = f"Task {plain(hold.task, 200)} ran out of memory alone in {format_memory(before)}"
         if hold.is_pinned:
-            why = "It cannot move to a larger pod, because workers= or a shuffle pins it to its worker"
-            yield Event("MemoryExhausted", f"{task}. {why}: raise the workers' memory limit, or split it", warning=True)
+            yield events.pinned_task_out_of_memory(hold.task, before)
         elif memory > before:
-            who = "it and like tasks get pods" if of_like_tasks == memory else "it gets a pod"
-            yield Event("MemoryRaised", f"{task}, so {who} with {format_memory(memory)}")
+            yield events.memory_raised(hold.task, before, memory, for_similar_tasks=of_like_tasks == memory)
 
 
 def _raises_for_inputs(group: str, report: IsolationReport, sizes: Sequence[int]) -> Iterator[Event]:
     for kind, need in report.large_inputs.items():
         if need.group == group and (size := next((each for each in sizes if each >= need.memory), None)):
-            too_large = f"The inputs of a task of {plain(kind, 200)} are more than its worker can hold"
-            yield Event("MemoryRaised", f"{too_large}, so it gets a pod with {format_memory(size)}")
+            yield events.memory_raised_for_inputs(kind, size)
 
 
 def _failure_event(failure: Failure, policy: MemoryPolicy, shortage: Shortage | None) -> Event:
-    too_small = f"it does not fit in the maxMemory of {format_memory(policy.max_memory)}: raise that, or split the task"
-    why = f"it needs more memory, and {shortage.why}" if shortage else too_small
-    return Event("MemoryExhausted", f"Task {plain(failure.task, 200)} failed, because {why}", warning=True)
+    if shortage:
+        return events.larger_pod_did_not_come(failure.task, shortage.why)
+    return events.task_exceeds_max_memory(failure.task, policy.max_memory)
 
 
 def _orders(

@@ -6,8 +6,13 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from dask_autoscaler.model.cause import Cause
+from dask_autoscaler.model.problems import Problem
 from dask_autoscaler.model.snapshot import Transport
 from dask_autoscaler.model.worker_pod import WorkerPod
+
+REFUSED = Problem(
+    "RetirementRefused", "the scheduler refused to retire it: it hosts an actor, or no worker could take its results"
+)
 
 
 class Outcome(StrEnum):

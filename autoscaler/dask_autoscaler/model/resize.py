@@ -2,8 +2,6 @@
 
 from msgspec import Struct
 
-from dask_autoscaler.model.event import Event
-from dask_autoscaler.model.text import count
 from dask_autoscaler.model.units import Count, Name, Time
 
 REQUESTED = "Resized"
@@ -19,10 +17,3 @@ class Resize(Struct, frozen=True, array_like=True, omit_defaults=True):
     why: Name = ""
     # How many changes this one stands for. Old changes are merged to keep the stored record small.
     changes: Count = 1
-
-    @property
-    def event(self) -> Event:
-        way = "up" if self.after > self.before else "down"
-        return Event(
-            f"Scaled{way.title()}", f"Scaled {way} from {self.before} to {count(self.after, 'pod')}: {self.why}"
-        )

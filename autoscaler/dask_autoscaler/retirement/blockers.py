@@ -3,6 +3,7 @@
 import math
 
 from dask_autoscaler.model.cause import Cause
+from dask_autoscaler.model.departure import REFUSED
 from dask_autoscaler.model.drain import seconds_to_move
 from dask_autoscaler.model.problems import Problem
 from dask_autoscaler.model.snapshot import Snapshot
@@ -14,9 +15,6 @@ from dask_autoscaler.retirement.inputs import DrainInputs
 UNIDENTIFIED = Problem(
     "UnidentifiedWorker",
     "a worker that maps to no pod may be running in it; pass --name $(DASK_WORKER_NAME) to the workers",
-)
-REFUSED = Problem(
-    "RetirementRefused", "the scheduler refused to retire it: it hosts an actor, or no worker could take its results"
 )
 SILENT = Problem("WorkerSilent", "its worker has stopped sending heartbeats, but may only be holding the GIL")
 PROTECTED = Problem("Protected", "it takes part in a shuffle or runs a seceded task")

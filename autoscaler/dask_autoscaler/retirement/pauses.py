@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dask_autoscaler.model.event import Event
+from dask_autoscaler.events import Event, worker_paused
 from dask_autoscaler.model.problems import Problem
 from dask_autoscaler.model.snapshot import Snapshot, Worker
 from dask_autoscaler.model.text import format_bytes, format_duration
@@ -64,8 +64,7 @@ class Pauses(Struct, frozen=True):
             elif pause.problem is None or pause.is_leak != _is_leak(worker):
                 problem = _explain(pod, worker, timeout)
                 pause = replace(pause, problem=problem, is_leak=_is_leak(worker))
-                series = "leak" if pause.is_leak else "results"
-                events.append(Event(problem.reason, problem.message, warning=True, series=series))
+                events.append(worker_paused(problem, pause.is_leak))
             pauses[worker.address] = pause
         ends = (each.since + timeout for each in pauses.values() if each.problem is None)
         return Pauses(pauses, min(ends, default=math.inf)), events

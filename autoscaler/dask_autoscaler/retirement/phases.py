@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from dask_autoscaler.model.calls import Action
 from dask_autoscaler.model.cause import Cause, Replica
-from dask_autoscaler.model.departure import Outcome
+from dask_autoscaler.model.departure import REFUSED, Outcome
 from dask_autoscaler.model.drain import Drain, seconds_to_move
 from dask_autoscaler.model.shape import COMFORTABLE
 from dask_autoscaler.model.snapshot import Snapshot, Transport
@@ -143,7 +143,7 @@ def _retire(draining: _Draining) -> Step:
     share = blockers.fill_limit(pod, draining.cause, inputs, TOLERABLE)
     if blocker := blockers.untransferable(pod) or blockers.results_blocker(pod, inputs.hand_over, share):
         return Wait(pod, blocker)
-    return Wait(pod, blockers.REFUSED) if draining.recently_refused else Retire(pod)
+    return Wait(pod, REFUSED) if draining.recently_refused else Retire(pod)
 
 
 def _abandon_results(draining: _Draining) -> Step:

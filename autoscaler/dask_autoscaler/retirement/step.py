@@ -1,4 +1,4 @@
-"""The retirement step: (state, inputs, now) -> (state, actions). Every way that a worker leaves goes through it."""
+"""The retirement step: (state, observed, goal) -> a plan. Every way that a worker leaves goes through it."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,13 +6,17 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dask_autoscaler.model.calls import Call, Reply
+from dask_autoscaler import events
+from dask_autoscaler.events import Event
+from dask_autoscaler.model.calls import Call
 from dask_autoscaler.model.cause import Cause, Replica
 from dask_autoscaler.model.departure import Departure, Outcome
+from dask_autoscaler.model.drain import Drain
 from dask_autoscaler.model.goal import Goal, ReplicaCounts, Request
-from dask_autoscaler.model.policy import DrainPolicy
-from dask_autoscaler.model.snapshot import SchedulerView
+from dask_autoscaler.model.resize import Resize
+from dask_autoscaler.model.text import count
 from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_autoscaler.observed import Observed
 from dask_autoscaler.retirement import departures
 from dask_autoscaler.retirement.calls import CallLog
 from dask_autoscaler.retirement.counts import count_replicas
@@ -25,18 +29,6 @@ from dask_autoscaler.retirement.steps import Cancel, RecordDrain, Remove, Wait
 DRAINING_INTERVAL = 0.5
 WAITING_INTERVAL = 2.0
 _REMEMBERED_REMOVALS = 1000
-
-
-class RetirementInputs(Struct, frozen=True):
-    """All that one step may know."""
-
-    pods: Sequence[WorkerPod]
-    goal: Goal
-    policy: DrainPolicy
-    scheduler: SchedulerView
-    # Whether a detailed snapshot was taken for this very step, after `replies` had come. Drains advance only then.
-    is_fresh: bool
-    replies: Sequence[Reply] = ()
 
 
 class RetirementState(Struct, frozen=True):
@@ -53,30 +45,72 @@ class RetirementState(Struct, frozen=True):
     # The pods that we deleted and reported, by UID, and whether each had workers then. They terminate as evicted pods
     # do. A worker that joins from one afterwards is drained, but is worth a second report only if it loses work.
     removed: Mapping[str, bool] = {}
+    # What `replicas` was before we tried to lower it for pods that have yet to be removed. 0 if there are none.
+    lowered_from: int = 0
 
 
-class Actions(Struct, frozen=True):
+class DrainPlan(Struct, frozen=True):
     """What to do now, and what to report."""
 
+    # What to remember once the calls have begun.
+    state: RetirementState
     # The `replicas` to store before any removal.
     replicas: int
-    to_add: int
+    to_add: int = 0
     calls: Sequence[Call] = ()
-    records: Sequence[RecordDrain | Cancel] = ()
-    # The pods to delete, each with what to report once it has been.
+    # The drain to store on each of these pods, or None to erase it.
+    annotations: Sequence[tuple[WorkerPod, Drain | None]] = ()
+    # The pods to delete, each with what to report once it has been, and the Deployments that evictions have vacated.
     removals: Sequence[tuple[WorkerPod, Departure]] = ()
+    vacated: Sequence[WorkerPod] = ()
     departures: Sequence[Departure] = ()
+    events: Sequence[Event] = ()
 
 
-def retire(state: RetirementState, inputs: RetirementInputs, now: float) -> tuple[RetirementState, Actions]:
-    pods, goal, snapshot = inputs.pods, inputs.goal, inputs.scheduler.snapshot
-    counts, leaving = count_replicas(pods, goal), [pod.uid for pod in pods if pod.drain]
+def retire(state: RetirementState, observed: Observed, goal: Goal) -> DrainPlan:
+    counts, pods, replies = count_replicas(observed.pods, goal), observed.pods, observed.replies
+    plan = _next_steps(state, observed, goal, counts)
+
     # Without a snapshot, any of the drains might still be cancelled, and its replacement would then be a surplus.
-    to_add = counts.to_add if snapshot else max(counts.to_add - len(leaving), 0)
-    no_steps = Actions(counts.replicas, to_add)
+    undecided = 0 if observed.snapshot else sum(not pod.staying for pod in pods)
+    lowered_from = state.lowered_from if any(pod.replica is Replica.RELEASED for pod in pods) else 0
+    if plan.replicas < goal.replicas:
+        lowered_from = max(state.lowered_from, goal.replicas)
+    failures = [events.copy_failed(reply) for reply in replies if reply.copy_error]
+    failures += [events.cordon_failed(reply) for reply in replies if reply.cordon_error]
+    return replace(
+        plan,
+        state=replace(plan.state, lowered_from=lowered_from),
+        to_add=max(counts.to_add - undecided, 0),
+        vacated=observed.vacated,
+        events=failures,
+    )
 
+
+def scale_down_by(
+    gone: Sequence[Departure], plan: DrainPlan, pods: Sequence[WorkerPod], why: str, now: float
+) -> Resize | None:
+    """The scale-down that these removals complete, if any. `why` is the autoscaler's reason for its size.
+
+    `replicas` may have been lowered in an earlier reconcile, so the sizes come from counting pods.
+    """
+    released = [each for each in gone if each.cause.replica is Replica.RELEASED]
+    # A pod that was retired for a scale-down which then did not happen is removed too, but it is replaced.
+    if not released or plan.replicas >= plan.state.lowered_from:
+        return None
+    before = sum(pod.counts_as_replica for pod in pods)
+    if (after := before - len(released)) > plan.replicas:
+        return None
+    cause, never_joined = released[0].cause, all(each.outcome is Outcome.NEVER_JOINED for each in released)
+    what = f"{count(len(released), 'pod')} {'had no worker' if never_joined else cause.resize_why}"
+    return Resize(now, before, after, cause.resize_reason, f"{what}; {why}" if why else what)
+
+
+def _next_steps(state: RetirementState, observed: Observed, goal: Goal, counts: ReplicaCounts) -> DrainPlan:
+    pods, snapshot, now = observed.pods, observed.snapshot, observed.now
+    leaving = [pod.uid for pod in pods if pod.drain]
     calls = state.calls
-    for reply in inputs.replies:
+    for reply in observed.replies:
         calls = calls.after_reply(reply, now)
     request = current_request(state.request, pods, counts, goal, now)
     if request is None and snapshot is None:
@@ -84,16 +118,16 @@ def retire(state: RetirementState, inputs: RetirementInputs, now: float) -> tupl
     state = replace(state, calls=calls, request=request)
     delegating = any(each.delegated and (each.calling or each.retired_by) for each in calls.progress.values())
     if not (leaving or wants_removal(counts, goal) or delegating or state.evicted):
-        return replace(state, waits=(), snapshot_due=math.inf, planned_for=None), no_steps
+        return DrainPlan(replace(state, waits=(), snapshot_due=math.inf, planned_for=None), counts.replicas)
 
     group = (goal, len(pods), leaving, counts.replaceable, snapshot is None)
-    if not inputs.is_fresh:
-        return (state if group == state.planned_for else replace(state, snapshot_due=now)), no_steps
+    if not observed.is_fresh:
+        return DrainPlan(state if group == state.planned_for else replace(state, snapshot_due=now), counts.replicas)
     if snapshot and not snapshot.detailed:  # the scheduler has only just come back from an outage
-        return replace(state, snapshot_due=now), no_steps
-    state, evictions = _follow_evictions(state, _drain_inputs(state, inputs, now))
-    state, actions = _plan(replace(state, planned_for=group), _drain_inputs(state, inputs, now), counts)
-    return state, replace(actions, to_add=to_add, departures=[*evictions, *actions.departures])
+        return DrainPlan(replace(state, snapshot_due=now), counts.replicas)
+    state, evictions = _follow_evictions(state, _drain_inputs(state, observed, goal))
+    plan = _plan(replace(state, planned_for=group), _drain_inputs(state, observed, goal), counts)
+    return replace(plan, departures=[*evictions, *plan.departures])
 
 
 def after_removal(state: RetirementState, pod: WorkerPod, cause: Cause) -> RetirementState:
@@ -103,14 +137,16 @@ def after_removal(state: RetirementState, pod: WorkerPod, cause: Cause) -> Retir
     return replace(state, request=None if restarts_clock else state.request, removed=removed)
 
 
-def _drain_inputs(state: RetirementState, inputs: RetirementInputs, now: float) -> DrainInputs:
+def _drain_inputs(state: RetirementState, observed: Observed, goal: Goal) -> DrainInputs:
+    now = observed.now
+    assert observed.config.drain  # or this process would not drain the group
     return DrainInputs(
         now=now,
-        pods=inputs.pods,
-        goal=inputs.goal,
-        policy=inputs.policy,
-        snapshot=inputs.scheduler.snapshot,
-        outage=inputs.scheduler.outage or state.calls.outage(now),
+        pods=observed.pods,
+        goal=goal,
+        policy=observed.config.drain,
+        snapshot=observed.snapshot,
+        outage=observed.scheduler.outage or state.calls.outage(now),
         progress=state.calls.progress,
         requested_at=state.request.since if state.request else math.inf,
         cordoning_suspended=now < state.calls.cordoning_suspended_until,
@@ -140,17 +176,27 @@ def _follow_evictions(state: RetirementState, inputs: DrainInputs) -> tuple[Reti
     return replace(state, evicted=evicted, calls=calls), reports
 
 
-def _plan(state: RetirementState, inputs: DrainInputs, counts: ReplicaCounts) -> tuple[RetirementState, Actions]:
+def _plan(state: RetirementState, inputs: DrainInputs, counts: ReplicaCounts) -> DrainPlan:
     plan = make_plan(inputs, counts)
     log, calls = state.calls.after_calling(plan.steps, inputs)
-    records = [step for step in plan.steps if isinstance(step, RecordDrain | Cancel)]
+    annotations = [
+        (step.pod, step.drain if isinstance(step, RecordDrain) else None)
+        for step in plan.steps
+        if isinstance(step, RecordDrain | Cancel)
+    ]
     removals = [
         (step.pod, departures.of_removal(step, log, inputs))
         for step in plan.steps
         if isinstance(step, Remove) and not step.cause.terminating
     ]
     draining = inputs.snapshot and (state.evicted or any(step.pod.drain for step in plan.steps))
-    interval = 0 if records or removals else DRAINING_INTERVAL if draining else WAITING_INTERVAL
+    interval = 0 if annotations or removals else DRAINING_INTERVAL if draining else WAITING_INTERVAL
     waits = [step for step in plan.steps if isinstance(step, Wait)]
-    actions = Actions(plan.replicas, 0, calls, records, removals, departures.of_refusals(plan.steps, inputs.snapshot))
-    return replace(state, calls=log, waits=waits, snapshot_due=inputs.now + interval), actions
+    return DrainPlan(
+        replace(state, calls=log, waits=waits, snapshot_due=inputs.now + interval),
+        plan.replicas,
+        calls=calls,
+        annotations=annotations,
+        removals=removals,
+        departures=departures.of_refusals(plan.steps, inputs.snapshot),
+    )

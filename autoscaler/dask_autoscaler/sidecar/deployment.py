@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from dask_autoscaler.engine.ports import DrainedFleet, Removal
+from dask_autoscaler import events
 from dask_autoscaler.kube.access import READ, Permission
 from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.counts import SIZING_MANAGER, CountedMetadata
@@ -11,12 +11,11 @@ from dask_autoscaler.kube.ownership import pods_of
 from dask_autoscaler.kube.resources import DEPLOYMENTS, PODS, REPLICA_SETS
 from dask_autoscaler.kube.selectors import selector_text
 from dask_autoscaler.model.drain import DRAIN_ANNOTATION, Drain
-from dask_autoscaler.model.event import Event
 from dask_autoscaler.model.fleet import FleetView
 from dask_autoscaler.model.objects import Deployment, Pod
 from dask_autoscaler.model.problems import find_problem
-from dask_autoscaler.model.text import some_of
 from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_autoscaler.ports import DrainedFleet, Removal
 from dask_autoscaler.retirement.causes import recorded_drain
 from dask_autoscaler.retirement.causes.eviction import EVICTION
 from dask_autoscaler.runtime.concurrency import for_each
@@ -138,10 +137,7 @@ class DeploymentTarget(Target, DrainedFleet):
     def _check_removals(self, live: Sequence[Pod]) -> None:
         """Warn if Kubernetes ignored the deletion cost, which is only a hint. The surviving pod restarts its worker."""
         if survivors := [pod.name for pod in live if pod.uid in self._expected_removals]:
-            message = (
-                f"Kubernetes removed another pod in place of {some_of(survivors)}; its tasks and results may be lost"
-            )
-            self._context.notify(Event("WrongPodRemoved", message, warning=True))
+            self._context.notify(events.wrong_pod_removed(survivors))
         self._expected_removals.clear()
 
 

@@ -5,20 +5,21 @@ from functools import partial
 
 import anyio
 
-from dask_autoscaler.engine.engine import Engine
-from dask_autoscaler.engine.values import Assignment, Autoscaling, Report
+from dask_autoscaler import events
 from dask_autoscaler.kube.api import Api
 from dask_autoscaler.kube.events import Recorder
 from dask_autoscaler.kube.resources import T
 from dask_autoscaler.model.bulletin import ClientMessages
-from dask_autoscaler.model.event import Event
 from dask_autoscaler.model.objects import Key
+from dask_autoscaler.model.problems import Problem
 from dask_autoscaler.model.settings import AutoscalerSettings, InvalidSetting
-from dask_autoscaler.runtime.accountant import Accountant
-from dask_autoscaler.runtime.herald import Herald
+from dask_autoscaler.observed import Autoscaling, GroupConfig
+from dask_autoscaler.plan import Report
+from dask_autoscaler.ports import DrainedFleet
+from dask_autoscaler.reconcile import Reconciler
+from dask_autoscaler.report import GroupReporter
 from dask_autoscaler.runtime.metrics import Series
 from dask_autoscaler.runtime.queue import DONE, Result, WorkQueue
-from dask_autoscaler.runtime.reporter import GroupReporter
 from dask_autoscaler.runtime.service import Health
 from dask_autoscaler.scheduler.endpoint import Endpoint
 from dask_autoscaler.scheduler.monitor import Monitor
@@ -48,13 +49,12 @@ class Loop:
         self._target = kind.open(TargetContext(api, settings, self._notify), found)
         self._cluster_metrics = Series(found.namespace, found.name)
         self._group_metrics = Series(found.namespace, found.name, found.name)
-        self._accountant, self._herald = Accountant(self._group_metrics), Herald(f"{found.name}/adapt")
-        ledger, self._messages = self._accountant.ledger, messages
-        self._reporter = GroupReporter(self._group_metrics, self._notify, self._notify, ledger, self._herald)
         self._monitor = Monitor(self._cluster_metrics, clock, self._wake, self._wake)
         self._port = SchedulerPort(self._monitor, self._wake)
-        self._new_engine = partial(Engine, self._port, clock)
-        self._engine = self._new_engine()
+        self._reconciler = Reconciler(self._port, clock)
+        tell_clients = (lambda _: None) if self._policy.recommends_only else self._port.publish
+        self._reporter = GroupReporter(self._group_metrics, f"{found.name}/adapt", tell_clients)
+        self._publish_report = partial(self._reporter.publish, post=self._notify, client_messages=messages)
         self._stop = anyio.CancelScope()
         self._last_logged: object = None
 
@@ -70,7 +70,7 @@ class Loop:
                 for cache in caches:
                     await cache.wait_until_listed()
                 if self._settings.maximum is None:
-                    self._notify(Event("DefaultMaximum", f"No maximum was given, so it is {self._policy.maximum}"))
+                    self._notify(events.default_maximum(self._policy.maximum))
                 await self._queue.run(self._reconcile)
         health.watches = ()
         self._cluster_metrics.forget()
@@ -92,31 +92,31 @@ class Loop:
         if not self._policy.recommends_only and (other := self._target.conflicting_autoscaler()):
             message = f"{other} already governs this object's size, so adapt changes nothing: remove one of the two"
             return self._stand_aside("AlreadyGoverned", message)
-        drain = None if self._policy.recommends_only else self._settings.drain_policy()
-        assignment = Assignment(key.name, drain, Autoscaling("adapt", self._policy))
+        drains = isinstance(self._target, DrainedFleet) and not self._policy.recommends_only
+        config = GroupConfig(
+            key.name, self._settings.drain_policy() if drains else None, Autoscaling("adapt", self._policy)
+        )
         try:
-            report = await self._engine.reconcile(self._target, assignment, self._reporter)
+            report = await self._reconciler.reconcile(self._target, config, self._publish_report)
         except InvalidSetting as error:
             return self._stand_aside("InvalidSpec", f"adapt changes nothing until this is corrected: {error}")
         if report.decision:
             self._publish(report, report.decision)
-        bulletin = self._herald.bulletin(report, self._messages, self._clock())
-        self._port.publish(None if self._policy.recommends_only else bulletin)
-        self._accountant.observe(report, {}, self._clock())
-        self._accountant.ledger.take_entry()  # discarded, because the sidecar stores no usage record
+        self._reporter.accountant.observe(report, {}, self._clock())
+        self._reporter.accountant.ledger.take_entry()  # discarded, because the sidecar stores no usage record
         return Result(min(report.requeue_at, self._clock() + LONGEST_PAUSE))
 
     def _stand_aside(self, reason: str, message: str) -> Result:
         """The monitor acts on our last wishes until they are withdrawn: it would go on moving tasks and results."""
         self._port.close()
-        self._engine = self._new_engine()
-        self._notify(Event(reason, message, warning=True))
+        self._reconciler = Reconciler(self._port, self._clock)
+        self._notify(events.warning_of(Problem(reason, message)))
         return DONE
 
     def _publish(self, report: Report, decision: Decision) -> None:
         """The sidecar has no status to write, so it posts Events, and logs the size when that or its reason changes."""
         for problem in filter(None, (decision.unservable, decision.without_probe)):
-            self._notify(Event(problem.reason, problem.message, warning=True))
+            self._notify(events.warning_of(problem))
         blockers = {wait.blocker.reason for wait in report.waits if wait.pod.staying}
         summary = (report.replicas, decision.desired, decision.reason, decision.claim.reason, blockers)
         if summary != self._last_logged:

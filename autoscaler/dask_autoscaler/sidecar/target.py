@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic
 
-from dask_autoscaler.engine.ports import Fleet
+from dask_autoscaler.events import Event
 from dask_autoscaler.kube.access import Permission
 from dask_autoscaler.kube.api import Api
 from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.resources import Resource, T
-from dask_autoscaler.model.event import Event
 from dask_autoscaler.model.settings import AutoscalerSettings
+from dask_autoscaler.ports import Fleet
 
 
 @dataclass(frozen=True)

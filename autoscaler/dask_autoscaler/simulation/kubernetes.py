@@ -8,7 +8,6 @@ from functools import partial
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dask_autoscaler.engine.ports import DrainedFleet, Removal
 from dask_autoscaler.model.drain import Drain
 from dask_autoscaler.model.fleet import FleetView
 from dask_autoscaler.model.memory import MemoryPolicy
@@ -24,6 +23,7 @@ from dask_autoscaler.model.objects import (
     instant,
 )
 from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_autoscaler.ports import DrainedFleet, Removal
 from dask_autoscaler.retirement.causes.eviction import EVICTION
 from dask_autoscaler.simulation.dask import SimDask
 from dask_autoscaler.simulation.loop import Timeline, sleep

@@ -1,15 +1,15 @@
 """A simulated Dask cluster with any number of worker groups, each reconciled by a real engine."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from dask_autoscaler.engine.engine import Engine
-from dask_autoscaler.engine.ports import Reporter
-from dask_autoscaler.engine.values import Assignment, Autoscaling, Report
 from dask_autoscaler.model.declared_shape import shape_from_spec
 from dask_autoscaler.model.experience import Experience
 from dask_autoscaler.model.goal import Request
 from dask_autoscaler.model.policy import DrainPolicy, SizingPolicy
+from dask_autoscaler.observed import Autoscaling, GroupConfig
+from dask_autoscaler.plan import Report
+from dask_autoscaler.reconcile import Reconciler
 from dask_autoscaler.simulation.dask import SimDask
 from dask_autoscaler.simulation.kubernetes import SimFleet, SimKubernetes, SimPodSpec, WriteFailed
 from dask_autoscaler.simulation.loop import Job, Timeline
@@ -39,7 +39,7 @@ class World:
     def add_group(self, name: str, spec: SimPodSpec) -> "SimWorkerGroup":
         """The first is the cluster's default group."""
         fleet = SimFleet(self.kubernetes, spec, is_default=not self.groups)
-        group = SimWorkerGroup(self, name, fleet, _SilentReporter())
+        group = SimWorkerGroup(self, name, fleet, lambda report: None)
         self.groups = [*self.groups, group]
         return group
 
@@ -51,13 +51,13 @@ class World:
 class SimWorkerGroup:
     """Stands for the group's controller and its queue: it runs one reconcile at a time, and retries failed ones."""
 
-    def __init__(self, world: World, name: str, fleet: SimFleet, reporter: Reporter) -> None:
+    def __init__(self, world: World, name: str, fleet: SimFleet, publish: Callable[[Report], None]) -> None:
         self.world, self.name, self.fleet = world, name, fleet
         self.drain = DrainPolicy()
         self.policy: SizingPolicy | None = None
         self.experience = Experience()
         self.report: Report | None = None
-        self._timeline, self._clock, self._reporter = world.timeline, world.scheduler.clock, reporter
+        self._timeline, self._clock, self._publish = world.timeline, world.scheduler.clock, publish
         self._reconciling: Job | None = None
         self._due, self._failures = math.inf, 0
         fleet.on_change = self.wake
@@ -74,7 +74,7 @@ class SimWorkerGroup:
             self._timeline.after(after, self._start_reconcile)
 
     def _start_engine(self, request: Request | None = None) -> None:
-        self._engine = Engine(SimSchedulerPort(self.world.scheduler, self.wake), self._clock, request)
+        self._reconciler = Reconciler(SimSchedulerPort(self.world.scheduler, self.wake), self._clock, request)
         # What the other groups know of this one. Until its first reconcile, that is only what its spec declares.
         self._pool = Pool(self.name, shape_from_spec(self.fleet.spec.manifest()), self.fleet.is_default)
         self._due, self._failures = math.inf, 0
@@ -98,8 +98,8 @@ class SimWorkerGroup:
 
     async def _reconcile(self) -> Report:
         autoscaling = self._autoscaling(self.policy) if self.policy else None
-        assignment = Assignment(self.name, self.drain, autoscaling, experience=self.experience)
-        report = self.report = await self._engine.reconcile(self.fleet, assignment, self._reporter)
+        config = GroupConfig(self.name, self.drain, autoscaling, experience=self.experience)
+        report = self.report = await self._reconciler.reconcile(self.fleet, config, self._publish)
         before, self._pool = self._pool, report.published_pool
         if self._pool != before:
             for group in self._other_groups():
@@ -116,12 +116,3 @@ class SimWorkerGroup:
         for group in self._other_groups():
             if group.policy and not group.policy.recommends_only:
                 yield group._pool.under(group.policy)
-
-
-class _SilentReporter:
-    """A replay has no use for Events or metrics."""
-
-    def _ignore(self, *arguments: object, **keywords: object) -> None:
-        pass
-
-    sizing_event = pod_event = decided = resized = joined = died = departed = counted = _ignore

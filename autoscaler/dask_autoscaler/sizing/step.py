@@ -9,11 +9,12 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from dask_autoscaler import events
+from dask_autoscaler.events import Event
 from dask_autoscaler.model.cause import Replica
-from dask_autoscaler.model.event import Event
 from dask_autoscaler.model.load import ShuffleVerdict
 from dask_autoscaler.model.problems import QUOTA_EXCEEDED, Problem
-from dask_autoscaler.model.text import count, format_duration, some_of
+from dask_autoscaler.model.text import count, some_of
 from dask_autoscaler.sizing.claims import Claim, make_claims, next_review
 from dask_autoscaler.sizing.decision import TOO_MANY_REPLICAS, Decision, decide
 from dask_autoscaler.sizing.forecast import Forecast, make_forecast
@@ -50,32 +51,32 @@ class SizingState(Struct, frozen=True):
 
 
 def size(state: SizingState, inputs: SizingInputs, now: float) -> tuple[SizingState, Decision, list[Event]]:
-    state, events = _follow_replicas(state, inputs)
+    state, news = _follow_replicas(state, inputs)
     answered = inputs.scheduler.load is not None and inputs.scheduler.snapshot is not None
-    state, decision, news = _size_for_load(state, inputs, now) if answered else _keep_size(state, inputs, now)
+    state, decision, of_load = _size_for_load(state, inputs, now) if answered else _keep_size(state, inputs, now)
     state, warnings = _warn_of_limit(state, decision.limit, inputs, now)
     if decision.idle_pods and now >= state.idle_reported_at + _LIMIT_EVENT_INTERVAL:
         state = replace(state, idle_reported_at=now)
-        warnings.append(Event("PodsIdle", decision.idle_pods.message, warning=True))
-    return state, decision, events + warnings + news
+        warnings.append(events.pods_idle(decision.idle_pods))
+    return state, decision, news + warnings + of_load
 
 
 def _warn_of_limit(
     state: SizingState, limit: Problem | None, inputs: SizingInputs, now: float
 ) -> tuple[SizingState, list[Event]]:
     if limit and limit.reason == CAPACITY_UNAVAILABLE:
-        events = [] if state.shortage_reported else [Event(limit.reason, limit.message, warning=True)]
-        return replace(state, shortage_reported=True), events
+        news = [] if state.shortage_reported else [events.capacity_unavailable(limit)]
+        return replace(state, shortage_reported=True), news
     state = replace(state, shortage_reported=state.shortage_reported and inputs.supply.shortage is not None)
     if limit and now >= state.limit_reported_at + _LIMIT_EVENT_INTERVAL:
-        return replace(state, limit_reported_at=now), [Event("ScalingLimited", limit.message, warning=True)]
+        return replace(state, limit_reported_at=now), [events.scaling_limited(limit)]
     return state, []
 
 
 def _size_for_load(state: SizingState, inputs: SizingInputs, now: float) -> tuple[SizingState, Decision, list[Event]]:
     budgets, quotas = state.budgets.steadying(inputs.quotas, now) if inputs.quotas else (Budgets(), None)
     state, inputs = replace(state, budgets=budgets), replace(inputs, quotas=quotas)
-    load, idle_pods, events = inputs.load, state.idle_pods.after(inputs, now), []
+    load, idle_pods, news = inputs.load, state.idle_pods.after(inputs, now), []
     as_pinned = replace(inputs.scheduler, load=with_unmovable_pinned(load))
     forecast = make_forecast(replace(inputs, scheduler=as_pinned), now)
     rounds = state.rounds.after(inputs, forecast, now)
@@ -100,12 +101,11 @@ def _size_for_load(state: SizingState, inputs: SizingInputs, now: float) -> tupl
     adding = int(max(min(decision.replicas, inputs.supply.obtainable) - inputs.replicas, 0))
     verdict = judge_shuffle(state.verdict, inputs, forecast, adding)
     if verdict and verdict.seconds and verdict != state.verdict:
-        message = f"A shuffle waits up to {format_duration(verdict.seconds)} for new pods, so that it can use them too"
-        events.append(Event("ShuffleHeld", f"{message}; set shuffleWait: 0 to start shuffles at once"))
+        news.append(events.shuffle_held(verdict.seconds))
     if load.bad_request and load.bad_request != state.bad_request:
-        events.append(Event("InvalidRequest", load.bad_request, warning=True))
+        news.append(events.invalid_request(load.bad_request))
     state = replace(state, history=history, rounds=rounds, verdict=verdict, bad_request=load.bad_request)
-    return replace(state, idle_pods=idle_pods), decision, events
+    return replace(state, idle_pods=idle_pods), decision, news
 
 
 def _with_idle_pods(decision: Decision, problem: Problem, is_for_tasks: bool) -> Decision:
@@ -165,16 +165,15 @@ def _decide(
 
 def _follow_replicas(state: SizingState, inputs: SizingInputs) -> tuple[SizingState, list[Event]]:
     """Restarts the delays when someone else changes `replicas`, and tracks a scale-down that they requested."""
-    replicas, events = inputs.replicas, []
+    replicas, news = inputs.replicas, []
     if state.replicas is None:
         requested = not inputs.count_is_ours and any(pod.replica is Replica.SURPLUS for pod in inputs.pods)
         state = SizingState(History.starting_from(replicas), following_request=requested)
     elif replicas != state.replicas and not inputs.count_is_ours:
-        message = f"Someone else set the count to {replicas}; autoscaling continues from that size"
-        events.append(Event("ResizedByOrder", message))
+        news.append(events.resized_by_someone_else(replicas))
         state = replace(state, history=History.starting_from(replicas), following_request=replicas < state.replicas)
     remaining = sum(pod.replica in (None, Replica.SURPLUS) for pod in inputs.pods)
-    return replace(state, replicas=replicas, following_request=state.following_request and remaining > replicas), events
+    return replace(state, replicas=replicas, following_request=state.following_request and remaining > replicas), news
 
 
 def _growth_blocker(state: SizingState, inputs: SizingInputs) -> Problem | None:

@@ -10,20 +10,19 @@ import time
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
-from unittest.mock import Mock
 
 import anyio
 from distributed import Worker, get_worker
 from distributed.core import Status
 
-from dask_autoscaler.engine.engine import Engine
-from dask_autoscaler.engine.ports import DrainedFleet
-from dask_autoscaler.engine.values import Assignment, Autoscaling
 from dask_autoscaler.model.drain import Drain
 from dask_autoscaler.model.fleet import FleetView
 from dask_autoscaler.model.memory import MemoryPolicy
 from dask_autoscaler.model.policy import DrainPolicy
 from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_autoscaler.observed import Autoscaling, GroupConfig
+from dask_autoscaler.ports import DrainedFleet
+from dask_autoscaler.reconcile import Reconciler
 from dask_autoscaler.runtime.metrics import Series
 from dask_autoscaler.scheduler.endpoint import Endpoint
 from dask_autoscaler.scheduler.monitor import Monitor
@@ -177,10 +176,10 @@ async def operate(node):
     """Reconciles every group, for ever."""
 
     async def reconcile(group):
-        engine = Engine(SchedulerPort(monitor, lambda: None), time.time)
+        reconciler = Reconciler(SchedulerPort(monitor, lambda: None), time.time)
         while True:
             autoscaling = group.policy and Autoscaling("autoscaler", group.policy)
-            await engine.reconcile(group, Assignment(group.name, DrainPolicy(), autoscaling), Mock())
+            await reconciler.reconcile(group, GroupConfig(group.name, DrainPolicy(), autoscaling), lambda report: None)
             await asyncio.sleep(0.05)
 
     monitor = Monitor(Series("namespace", "cluster"), time.time, lambda: None, lambda: None)

@@ -1,6 +1,6 @@
 """The DaskAutoscaler controller. Sizing itself happens in the worker-group controller."""
 
-from dask_autoscaler.model.event import Event
+from dask_autoscaler import events
 from dask_autoscaler.model.objects import Condition
 from dask_autoscaler.model.policy import SizingPolicy
 from dask_autoscaler.model.problems import Problem
@@ -61,7 +61,7 @@ class AutoscalerController(Controller[Autoscaler]):
 
     def _report(self, autoscaler: Autoscaler, policy: SizingPolicy, sizing: SizingSummary) -> None:
         if autoscaler.spec.maximum is None and autoscaler.status.maximum != policy.maximum:
-            self.notify(autoscaler, Event("DefaultMaximum", f"No maximum was given, so it is {policy.maximum}"))
+            self.notify(autoscaler, events.default_maximum(policy.maximum))
         decision = sizing.decision
         ready = condition("Ready", True, "Recommending" if policy.recommends_only else "Sizing")
         status = AutoscalerStatus(

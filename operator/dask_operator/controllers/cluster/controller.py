@@ -6,12 +6,11 @@ from functools import partial
 from msgspec.structs import replace
 
 from dask_autoscaler.model.calls import Interest
-from dask_autoscaler.model.event import Event
-from dask_autoscaler.model.objects import Condition, Key, instant
+from dask_autoscaler.model.objects import Condition, Key
 from dask_autoscaler.model.problems import find_problem
-from dask_autoscaler.model.text import format_duration
 from dask_autoscaler.runtime.metrics import SCHEDULERS_LOST
 from dask_autoscaler.runtime.queue import DONE, Result
+from dask_operator import events
 from dask_operator.controllers.cluster import activity, loss
 from dask_operator.controllers.cluster.activity import ClusterState
 from dask_operator.controllers.cluster.children import ClusterChildren
@@ -30,13 +29,6 @@ from dask_operator.resources.cluster import Cluster
 from dask_operator.resources.job import JOBS
 
 RECHECK = 2.0
-_GRACE_SKIPPED = Event(
-    "ShutdownGraceSkipped",
-    "Foreground deletion removes the pods at once, so shutdownGracePeriod does not apply. In Argo CD, set the sync "
-    "option PrunePropagationPolicy=background, and give the Application the finalizer "
-    "resources-finalizer.argocd.argoproj.io/background",
-    warning=True,
-)
 
 
 class ClusterController(Controller[Cluster]):
@@ -97,8 +89,7 @@ class ClusterController(Controller[Cluster]):
         of_job = cluster.controller is not None and cluster.controller.kind == JOBS.kind
         action = "Restart" if of_job else cluster.spec.on_shutdown
         await self._end(cluster, action)
-        outcome = {"Suspend": "it is suspended", "Delete": "it is deleted"}.get(action, "a new scheduler starts")
-        self.notify(cluster, Event("ShutDown", f"A client shut the cluster down, so {outcome}"))
+        self.notify(cluster, events.shut_down(action))
 
     async def _end(self, cluster: Cluster, action: str) -> None:
         if action == "Suspend":
@@ -118,7 +109,7 @@ class ClusterController(Controller[Cluster]):
         losses = self._monitors.metrics_of(cluster.key).of(SCHEDULERS_LOST)  # exports the counter even while it is 0
         if state.run.lost_time not in (None, before.lost_time):
             losses.inc()
-            self.notify(cluster, Event("SchedulerLost", state.run.loss, warning=True))
+            self.notify(cluster, events.scheduler_lost(state.run.loss))
 
     def _suspension_time(self, cluster: Cluster, state: ClusterState, now: float) -> float:
         """When to scale the scheduler to 0. Like a deletion, a suspension waits `shutdownGracePeriod` for tasks."""
@@ -156,8 +147,7 @@ class ClusterController(Controller[Cluster]):
         if must_recheck and (why := reason_to_keep(policy, await state.scheduler.fresh_view())):
             return _update_pending(why)
         await children.replace_scheduler(deployment)
-        message = f"Replacing the scheduler for generation {cluster.metadata.generation}"
-        self.notify(cluster, Event("SchedulerReplaced", message))
+        self.notify(cluster, events.scheduler_replaced(cluster.metadata.generation))
         return None
 
     async def _obstacle_to_replacing(self, cluster: Cluster, state: ClusterState, now: float) -> Condition | None:
@@ -200,18 +190,13 @@ class ClusterController(Controller[Cluster]):
         if snapshot.holds_results and state.warned_of_deadline != due:
             # Even a late Warning must come before the cluster ends.
             state.warned_of_deadline, state.postponed_until = due, now + min(notice_period, RECHECK)
-            message = f"A client still holds results, which idleTimeout will drop with the cluster at {instant(due)}"
-            self.notify(cluster, Event("IdleWithResults", message, warning=True))
+            self.notify(cluster, events.idle_with_results(due))
         if now < (ends_at := max(due, state.postponed_until)):
             return Result(ends_at)
         if activity.idle_deadline(cluster, (await state.scheduler.fresh_view()).snapshot) != due:
             return Result(now + RECHECK)  # a task has arrived since the last snapshot, or the scheduler did not answer
-        idle = f"after {format_duration(cluster.spec.idle_seconds)} idle"
         await self._end(cluster, cluster.spec.idle_action)
-        if cluster.spec.idle_action == "Suspend":
-            self.notify(cluster, Event("IdleTimeout", f"Suspended {idle}; set spec.suspend to false to resume"))
-        else:
-            self.notify(cluster, Event("IdleTimeout", f"Deleted {idle}"))
+        self.notify(cluster, events.idle_timeout(cluster.spec.idle_action, cluster.spec.idle_seconds))
         return DONE
 
     async def _shut_down(self, cluster: Cluster, state: ClusterState, now: float) -> Result:
@@ -220,15 +205,14 @@ class ClusterController(Controller[Cluster]):
         deadline = activity.shutdown_deadline(cluster)
         working = deletion_waits_for_tasks(cluster) and self._may_have_tasks(cluster, state, seen_at, now)
         if cluster.spec.shutdown_seconds and "foregroundDeletion" in cluster.metadata.finalizers:
-            self.notify(cluster, _GRACE_SKIPPED)
+            self.notify(cluster, events.shutdown_grace_skipped())
         if working and now < deadline:
             state.request_snapshot(within=0.5 if state.snapshot_after(seen_at) else 0)
             await set_finalizer(self.cache, cluster, True)
             await self._report(cluster, state, None, None, None)
             return Result(min(deadline, now + RECHECK))
         if working and cluster.spec.shutdown_seconds:
-            message = "shutdownGracePeriod ran out; the tasks that were still running are dropped"
-            self.notify(cluster, Event("ShutdownTimedOut", message, warning=True))
+            self.notify(cluster, events.shutdown_timed_out())
         await set_finalizer(self.cache, cluster, False)
         return DONE
 

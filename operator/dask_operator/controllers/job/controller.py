@@ -5,15 +5,16 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from dask_autoscaler.events import Event
 from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.resources import T
-from dask_autoscaler.model.event import Event
 from dask_autoscaler.model.objects import Condition, Json, Key, Object, Pod
 from dask_autoscaler.model.problems import find_pod_problem
 from dask_autoscaler.model.settings import InvalidSetting
 from dask_autoscaler.model.text import some_of
 from dask_autoscaler.runtime.metrics import JOB_FAILED, Series
 from dask_autoscaler.runtime.queue import DONE, Result
+from dask_operator import events
 from dask_operator.controllers.job.admission import Admission
 from dask_operator.controllers.job.progress import active_deadline, advance, has_ended, has_running_sidecar
 from dask_operator.controllers.shared.base import Context, Controller, requeue_if_future
@@ -223,4 +224,4 @@ def _next_runner_due(job: Job) -> float:
 
 def _final_event(status: JobStatus) -> Event:
     outcome = status.conditions[0]
-    return Event(outcome.reason, outcome.message or "The runner succeeded", warning=outcome.type == "Failed")
+    return events.job_ended(outcome.reason, outcome.message, failed=outcome.type == "Failed")

@@ -6,6 +6,7 @@ from typing import Any, Generic
 
 import anyio
 
+from dask_autoscaler.events import Event
 from dask_autoscaler.kube.api import Api
 from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.events import Recorder
@@ -13,7 +14,6 @@ from dask_autoscaler.kube.hpa import HPAS
 from dask_autoscaler.kube.nodes import TAINTED_NODES
 from dask_autoscaler.kube.quotas import QUOTAS
 from dask_autoscaler.kube.resources import SERVICES, T
-from dask_autoscaler.model.event import Event
 from dask_autoscaler.model.objects import Key
 from dask_autoscaler.runtime.queue import DONE, Result, WorkQueue
 from dask_autoscaler.scheduler.monitor import Monitor

@@ -4,12 +4,13 @@ from typing import Generic, NoReturn, TypeVar
 
 from msgspec.structs import replace
 
+from dask_autoscaler.events import warning_of
 from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.events import Recorder
 from dask_autoscaler.kube.resources import T
 from dask_autoscaler.model.clock import Clock
-from dask_autoscaler.model.event import Event
 from dask_autoscaler.model.objects import Condition, Key, Object, find_condition, instant
+from dask_autoscaler.model.problems import Problem
 from dask_autoscaler.runtime.queue import DONE, Result, WorkQueue
 from dask_operator.resources.common import Status, as_json
 
@@ -71,7 +72,9 @@ class StatusWriter(Generic[T]):
         written = await self._cache.replace(target, {"/status": status}, subresource="status")
         for condition in status.conditions:
             if _needs_warning(condition, find_condition(before.conditions, condition.type)):
-                self._recorder.post(self._cache.resource, target, Event(condition.reason, condition.message, True))
+                self._recorder.post(
+                    self._cache.resource, target, warning_of(Problem(condition.reason, condition.message))
+                )
         return written
 
 

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable, Iterable
 
+from dask_autoscaler.events import Event
 from dask_autoscaler.kube.resources import NODES
-from dask_autoscaler.model.event import Event
 from dask_autoscaler.model.objects import Key, Pod
 from dask_autoscaler.runtime.queue import Result
+from dask_operator import events
 from dask_operator.controllers.shared.base import Context
 
 NODE_RECHECK = 10.0
@@ -31,7 +32,7 @@ class StuckPods:
             else:
                 # The pod may have got a node since it was cached, and must then stay.
                 await self._pods.delete(pod, if_unchanged=True)
-                notify(Event("StaleNomination", f"Replaced pod {pod.name}: its nominated node {node} is gone", True))
+                notify(events.stale_nomination(pod.name, node))
         return Result(again_at)
 
     async def _node_exists(self, name: str, now: float) -> bool:

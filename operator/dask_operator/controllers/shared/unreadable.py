@@ -5,11 +5,12 @@ from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
+from dask_autoscaler.events import warning_of
 from dask_autoscaler.kube.api import UnreadableError
 from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.decoding import Unreadable
-from dask_autoscaler.model.event import Event
 from dask_autoscaler.model.objects import Condition, Key, Object, find_condition, instant
+from dask_autoscaler.model.problems import Problem
 from dask_autoscaler.runtime.queue import DONE, Result, WorkQueue
 from dask_operator.controllers.shared.base import Context
 from dask_operator.controllers.shared.children import set_finalizer
@@ -59,7 +60,7 @@ class UnreadableReporter:
         wanted = replace(condition("Accepted", False, REASON, message), observed_generation=found.metadata.generation)
         current = _unreadable_condition(found)
         if current is None or current.message != wanted.message:
-            self._context.recorder.post(self._cache.resource, found, Event(REASON, message, warning=True))
+            self._context.recorder.post(self._cache.resource, found, warning_of(Problem(REASON, message)))
         since = current.last_transition_time if current else instant(self._context.clock())
         wanted = replace(wanted, last_transition_time=since)
         if self._is_custom_resource and wanted != current:

@@ -13,7 +13,6 @@ from msgspec.structs import replace
 from dask_autoscaler.kube.api import ApiError
 from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.watch import list_objects
-from dask_autoscaler.model.event import Event
 from dask_autoscaler.model.objects import Json, Key, Object, OwnerReference
 from dask_autoscaler.runtime.accountant import Accountant
 from dask_autoscaler.runtime.concurrency import for_each
@@ -21,6 +20,7 @@ from dask_autoscaler.runtime.queue import DONE, Result, WorkQueue
 from dask_autoscaler.usage.history import experience_of
 from dask_autoscaler.usage.ledger import Entry, with_entry
 from dask_autoscaler.usage.record import MOST_LABELS, Labels, Record, Use, total
+from dask_operator import events
 from dask_operator.controllers.shared.base import Context
 from dask_operator.controllers.shared.monitors import SchedulerMonitors
 from dask_operator.controllers.shared.usage_history import UsageHistory
@@ -232,7 +232,7 @@ class UsageRecords:
     def _warn(self, usage: _GroupLedger, message: str) -> None:
         if message != usage.last_error and (owner := self._owner_of(usage)):
             usage.last_error, resource = message, self._owners[usage.owner.kind].resource
-            self._context.recorder.post(resource, owner, Event("UsageNotRecorded", message, warning=True))
+            self._context.recorder.post(resource, owner, events.usage_not_recorded(message))
 
 
 def _labels_of(cluster: Cluster, job: Job | None) -> Labels:

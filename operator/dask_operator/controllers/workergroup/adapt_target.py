@@ -2,7 +2,6 @@
 
 from msgspec.structs import replace
 
-from dask_autoscaler.engine.ports import DelegatingFleet
 from dask_autoscaler.kube.access import READ, Permission
 from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.counts import SIZING_MANAGER
@@ -10,6 +9,7 @@ from dask_autoscaler.kube.hpa import HPAS
 from dask_autoscaler.model.fleet import FleetView
 from dask_autoscaler.model.goal import ScaleDownTarget
 from dask_autoscaler.model.objects import instant
+from dask_autoscaler.ports import DelegatingFleet
 from dask_autoscaler.sidecar.target import Target, TargetContext, TargetKind
 from dask_operator.controllers.shared.autoscalers import hpa_on_group
 from dask_operator.controllers.shared.workloads import Workloads

@@ -6,20 +6,19 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from dask_autoscaler.engine.engine import Engine
-from dask_autoscaler.engine.removal import CheckedRemoval
-from dask_autoscaler.engine.values import Report
+from dask_autoscaler.events import Event, warning_of
 from dask_autoscaler.kube.ownership import reference_to
-from dask_autoscaler.model.event import Event
 from dask_autoscaler.model.objects import Key
+from dask_autoscaler.plan import Report
+from dask_autoscaler.reconcile import CheckedRemoval, Reconciler
+from dask_autoscaler.report import GroupReporter
 from dask_autoscaler.runtime.accountant import ACCOUNTING_INTERVAL, Accountant
 from dask_autoscaler.runtime.concurrency import for_each
-from dask_autoscaler.runtime.herald import Herald
 from dask_autoscaler.runtime.metrics import Series
 from dask_autoscaler.runtime.queue import DONE, Result
-from dask_autoscaler.runtime.reporter import GroupReporter
 from dask_autoscaler.scheduler.monitor import Monitor
 from dask_autoscaler.scheduler.port import SchedulerPort
+from dask_operator import events
 from dask_operator.controllers.shared.base import DEBOUNCE, PROBLEM_RECHECK, Context, Controller
 from dask_operator.controllers.shared.children import adopt, is_orphan, owned_child, set_finalizer
 from dask_operator.controllers.shared.conditions import NotAccepted, checking_spec
@@ -34,7 +33,7 @@ from dask_operator.controllers.shared.scheduler_update import awaits_scheduler, 
 from dask_operator.controllers.shared.stuck_pods import StuckPods
 from dask_operator.controllers.shared.summaries import GroupSummary, SizingSummary
 from dask_operator.controllers.shared.usage_records import UsageRecords
-from dask_operator.controllers.workergroup.assignment import assign
+from dask_operator.controllers.workergroup.config import group_config
 from dask_operator.controllers.workergroup.fleet import DELETIONS_PER_SNAPSHOT, GroupFleet
 from dask_operator.controllers.workergroup.likeness import likeness_of
 from dask_operator.controllers.workergroup.observe import deployments_of
@@ -63,12 +62,10 @@ class _GroupState:
     """What the controller keeps for one group between reconciles."""
 
     scheduler: SchedulerPort
-    engine: Engine
+    reconciler: Reconciler
     workers: GroupWorkers
-    metrics: Series
-    accountant: Accountant
+    reporter: GroupReporter
     timeouts: PodTimeouts
-    herald: Herald
 
 
 class WorkerGroupController(Controller[WorkerGroup]):
@@ -100,9 +97,9 @@ class WorkerGroupController(Controller[WorkerGroup]):
     def _stop_engine(self, key: Key) -> None:
         if state := self._states.pop(key, None):
             state.scheduler.close()
-            state.accountant.close(state.scheduler.monitor.last_snapshot, self.context.clock())
+            state.reporter.accountant.close(state.scheduler.monitor.last_snapshot, self.context.clock())
             self._records.release(key)
-            state.metrics.forget()
+            state.reporter.metrics.forget()
 
     async def reconcile(self, group: WorkerGroup) -> Result:
         if await delete_if_cluster_is_gone(self.context, self.cache, group):
@@ -131,9 +128,9 @@ class WorkerGroupController(Controller[WorkerGroup]):
             await self._suspend(group)
             return DONE
         state = self._state_of(group, monitor)
-        assignment, autoscaler = assign(self.context, cluster, group, policy)
-        assert assignment.drain
-        template = WorkerTemplate(cluster, group, address, assignment.drain.timeout)
+        config, autoscaler = group_config(self.context, cluster, group, policy)
+        assert config.drain
+        template = WorkerTemplate(cluster, group, address, config.drain.timeout)
         image_waits = self._awaits_scheduler(cluster, group, policy)
         for_job = cluster.controller is not None and cluster.controller.kind == JOBS.kind
         fleet = GroupFleet(
@@ -146,19 +143,20 @@ class WorkerGroupController(Controller[WorkerGroup]):
             autoscaler=None if autoscaler and autoscaler.spec.recommends_only else autoscaler,
             may_add=has_scheduler or not for_job,  # workers must not use up the quota that a job's scheduler needs
         )
-        if (fleet.autoscaler or assignment.target) and not await self._undo_reapplied_count(fleet):
+        if (fleet.autoscaler or config.target) and not await self._undo_reapplied_count(fleet):
             return DONE  # the autoscaler has changed, and its watch event requeues this group
         likeness = likeness_of(cluster, group, policy.pod)
-        assignment = replace(
-            assignment,
+        config = replace(
+            config,
             experience=self._records.history.experience(group.namespace, likeness),
             cluster_adapts=group.metadata.count_is_ours or bool(self.context.autoscalers.under(cluster.key)),
         )
-        report = await state.engine.reconcile(fleet, assignment, self._reporter(group, autoscaler, state))
-        state.scheduler.publish(state.herald.bulletin(report, cluster.spec.messages, self.context.clock()))
+        post = partial(self._post, group, autoscaler)
+        publish = partial(state.reporter.publish, post=post, client_messages=cluster.spec.messages)
+        report = await state.reconciler.reconcile(fleet, config, publish)
         result = min(
             Result(report.requeue_at),
-            self._record_usage(cluster, fleet, report, state.accountant, likeness),
+            self._record_usage(cluster, fleet, report, state.reporter.accountant, likeness),
             await self._sync_children(fleet, report, has_scheduler),
             await self._replace_overdue(fleet, report, state),
         )
@@ -192,9 +190,7 @@ class WorkerGroupController(Controller[WorkerGroup]):
         if (size := count_to_restore(fleet.group, deployments_of(fleet.group, self._workloads).values())) is None:
             return True
         if restored := await fleet.scale(size):
-            fix = "leave it out of the manifest, and use kubectl scale to ask for a size"
-            message = f"The group is autoscaled, so the manifest's replicas: {applied} was ignored: {fix}"
-            self.notify(fleet.group, Event("ReplicasIgnored", message))
+            self.notify(fleet.group, events.replicas_ignored(applied))
         return restored
 
     def _scheduler_address(self, cluster: Cluster) -> SchedulerAddress:
@@ -214,19 +210,18 @@ class WorkerGroupController(Controller[WorkerGroup]):
             metrics = Series(group.namespace, group.spec.cluster, group.name)
             state = self._states[group.key] = _GroupState(
                 scheduler,
-                Engine(scheduler, self.context.clock, stored_request(group)),
+                Reconciler(scheduler, self.context.clock, stored_request(group)),
                 GroupWorkers(self.context),
-                metrics,
-                Accountant(metrics),
+                GroupReporter(metrics, group.name, scheduler.publish),
                 PodTimeouts(),
-                Herald(group.name),
             )
         return state
 
-    def _reporter(self, group: WorkerGroup, autoscaler: Autoscaler | None, state: _GroupState) -> GroupReporter:
-        on_group = partial(self.notify, group)
-        on_autoscaler = partial(self.context.recorder.post, AUTOSCALERS, autoscaler) if autoscaler else on_group
-        return GroupReporter(state.metrics, on_autoscaler, on_group, state.accountant.ledger, state.herald)
+    def _post(self, group: WorkerGroup, autoscaler: Autoscaler | None, event: Event) -> None:
+        if event.about_sizing and autoscaler:
+            self.context.recorder.post(AUTOSCALERS, autoscaler, event)
+        else:
+            self.notify(group, event)
 
     def _record_usage(
         self, cluster: Cluster, fleet: GroupFleet, report: Report, accountant: Accountant, likeness: str
@@ -242,13 +237,13 @@ class WorkerGroupController(Controller[WorkerGroup]):
         overdue, next_due = state.timeouts.review(report.pods, snapshot is not None, fleet.policy, now)
         overdue = overdue[:DELETIONS_PER_SNAPSHOT]
         pods = [timer.pod for timer in overdue]
-        check = CheckedRemoval(pods, snapshot, partial(fleet.observe, now), state.scheduler, lambda _: None)
+        check = CheckedRemoval(pods, snapshot, partial(fleet.observe, now), state.scheduler, set())
         if overdue and await check.confirm(pods):
             for timer in overdue:
                 # The pod may have started since it was cached, and must then stay.
                 await self._workloads.pods.delete(timer.pod.objects[0], if_unchanged=True)
                 problem = state.timeouts.note_replaced(timer, now)
-                self.notify(fleet.group, Event(problem.reason, problem.message, warning=True))
+                self.notify(fleet.group, warning_of(problem))
         return Result(next_due)
 
     async def _sync_children(self, fleet: GroupFleet, report: Report, has_scheduler: bool) -> Result:

@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Collection, Iterable
 
-from dask_autoscaler.engine.values import Report
 from dask_autoscaler.model.cause import Replica
 from dask_autoscaler.model.goal import Request
 from dask_autoscaler.model.objects import Condition, Deployment, find_condition, instant
 from dask_autoscaler.model.problems import GATED, Problem
 from dask_autoscaler.model.text import count, format_memory, plain
 from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_autoscaler.plan import Report
 from dask_autoscaler.retirement.causes.rollout import ROLLOUT
 from dask_autoscaler.retirement.causes.scale_down import SCALE_DOWN
 from dask_autoscaler.sizing.stats import GroupStats

@@ -1,15 +1,15 @@
-"""Works out the engine's instructions for a group: who sizes it, which groups share its work, and how it drains."""
+"""Works out a group's configuration: who sizes it, which groups share its work, and how it drains."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 from msgspec.structs import replace
 
-from dask_autoscaler.engine.values import Assignment, Autoscaling
 from dask_autoscaler.model.declared_shape import shape_from_spec
 from dask_autoscaler.model.objects import Key
 from dask_autoscaler.model.policy import SizingPolicy
 from dask_autoscaler.model.settings import InvalidSetting
+from dask_autoscaler.observed import Autoscaling, GroupConfig
 from dask_autoscaler.sizing.allocation import Pool
 from dask_autoscaler.sizing.quotas import QuotaView
 from dask_operator.controllers.shared.autoscalers import active_autoscalers, hpa_on_group
@@ -23,12 +23,12 @@ from dask_operator.resources.cluster import Cluster
 from dask_operator.resources.workergroup import WorkerGroup, WorkerPolicy
 
 
-def assign(
+def group_config(
     context: Context, cluster: Cluster, group: WorkerGroup, policy: WorkerPolicy
-) -> tuple[Assignment, Autoscaler | None]:
+) -> tuple[GroupConfig, Autoscaler | None]:
     if group.deleting:
         # With the LIFO fallback, the deletion finishes even if the scheduler never answers.
-        return Assignment(group.name, replace(policy.drain, lifo=True)), None
+        return GroupConfig(group.name, replace(policy.drain, lifo=True)), None
     active = active_autoscalers(context.autoscalers, cluster)
     autoscaler, autoscaling = None, None
     if (own := active.pop(group.key, None)) and (own[1].recommends_only or not hpa_on_group(context.hpas, group)):
@@ -36,11 +36,11 @@ def assign(
         quotas = None if sizing.recommends_only else _quota_view(context, cluster, group, policy)
         autoscaling = Autoscaling(autoscaler.uid, sizing, list(_other_pools(context, cluster, active)), quotas)
         if not sizing.recommends_only:
-            return Assignment(group.name, autoscaler.spec.drain_policy(policy.drain), autoscaling), autoscaler
+            return GroupConfig(group.name, autoscaler.spec.drain_policy(policy.drain), autoscaling), autoscaler
     if published := PublishedTarget.valid_at(group, context.clock()):
         drain = published.drain_policy(policy.drain)
-        return Assignment(group.name, drain, autoscaling, published.target), autoscaler
-    return Assignment(group.name, policy.drain, autoscaling), autoscaler
+        return GroupConfig(group.name, drain, autoscaling, published.target), autoscaler
+    return GroupConfig(group.name, policy.drain, autoscaling), autoscaler
 
 
 def _quota_view(context: Context, cluster: Cluster, group: WorkerGroup, policy: WorkerPolicy) -> QuotaView | None:

@@ -4,14 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from dask_autoscaler.memory.deaths import Diagnosis
 from dask_autoscaler.model.calls import Call, Interest, Reply
-from dask_autoscaler.model.departure import Departure
 from dask_autoscaler.model.drain import Drain
-from dask_autoscaler.model.event import Event
 from dask_autoscaler.model.fleet import FleetView
 from dask_autoscaler.model.goal import ScaleDownTarget
-from dask_autoscaler.model.resize import Resize
 from dask_autoscaler.model.snapshot import SchedulerView
 from dask_autoscaler.model.worker_pod import WorkerPod
 
@@ -80,25 +76,3 @@ class Scheduler(Protocol):
 
     def start(self, call: Call, on_end: Callable[[Reply], None]) -> None:
         """`on_end` is called exactly once, whatever becomes of the call or the scheduler. A reconcile follows."""
-
-
-class Reporter(Protocol):
-    """Takes what users should hear. It never waits and never fails."""
-
-    def sizing_event(self, event: Event) -> None: ...
-
-    def pod_event(self, event: Event) -> None: ...
-
-    def decided(self, reason: str) -> None:
-        """The desired size has changed."""
-
-    def resized(self, resize: Resize) -> None:
-        """`replicas` has changed, whoever changed it. The autoscaler's own changes come as Events too."""
-
-    def joined(self, startup_seconds: float) -> None: ...
-
-    def died(self, diagnosis: Diagnosis) -> None: ...
-
-    def departed(self, departure: Departure, now: float) -> None: ...
-
-    def counted(self, desired: int, pods: Sequence[WorkerPod]) -> None: ...

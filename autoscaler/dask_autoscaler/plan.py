@@ -1,51 +1,80 @@
-"""What goes into a reconcile, and what comes out."""
+"""What a reconcile decides to do, how far it got, and what it then reports."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dask_autoscaler.model.experience import Experience
+from dask_autoscaler.events import Event, departed, scaled
+from dask_autoscaler.memory.deaths import Diagnosis
+from dask_autoscaler.model.calls import Interest
+from dask_autoscaler.model.departure import Departure
 from dask_autoscaler.model.goal import Request, ScaleDownTarget
-from dask_autoscaler.model.policy import DrainPolicy, SizingPolicy
 from dask_autoscaler.model.problems import Problem
+from dask_autoscaler.model.resize import Resize
 from dask_autoscaler.model.snapshot import SchedulerView
 from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_autoscaler.observed import Observed
 from dask_autoscaler.retirement.blockers import is_refusal
+from dask_autoscaler.retirement.step import DrainPlan
 from dask_autoscaler.retirement.steps import Wait
 from dask_autoscaler.sizing.allocation import Pool
 from dask_autoscaler.sizing.decision import Decision
-from dask_autoscaler.sizing.quotas import QuotaView
 from dask_autoscaler.sizing.stats import GroupStats
 
 
-class Autoscaling(Struct, frozen=True):
-    """The autoscaler that sizes a group."""
+class Plan(Struct, frozen=True):
+    """The fields are in the order in which they are applied."""
 
-    # When this changes, sizing starts afresh.
-    uid: str
-    policy: SizingPolicy
-    # The cluster's other groups that adapt.
-    others: Sequence[Pool] = ()
-    quotas: QuotaView | None = None
+    observed: Observed
+    probe: Interest
+    # The count to write before all else, if it is to change, and the autoscaler's reason if that changes it.
+    new_replicas: int | None
+    resize: Resize | None
+    # For the process that drains the group, if that is another.
+    delegated_target: ScaleDownTarget | None
+    drains: DrainPlan
+    # The memory of each larger pod to add.
+    larger_pods: Sequence[int]
+    # What there is to report even if nothing can be done.
+    report: "Report"
 
 
-class Assignment(Struct, frozen=True):
-    """What a reconcile is to do for one group."""
+@dataclass
+class Applied:
+    """How far a plan has got. It is filled in step by step, so that it is also true after a write has failed."""
 
-    name: str
-    # None for a dry run, which drains nothing.
-    drain: DrainPolicy | None
-    autoscaling: Autoscaling | None = None
-    # From an autoscaler that runs elsewhere. It applies unless `autoscaling` acts.
-    target: ScaleDownTarget | None = None
-    experience: Experience = Experience()
-    # Whether any group of the cluster has an autoscaler.
-    cluster_adapts: bool = False
+    # The count is as planned, and the calls to the scheduler have begun.
+    went_ahead: bool = False
+    # The UIDs of the pods that were removed.
+    removed: set[str] = field(default_factory=set)
+    began_to_drain: list[WorkerPod] = field(default_factory=list)
 
-    @property
-    def is_autoscaled(self) -> bool:
-        return self.autoscaling is not None and not self.autoscaling.policy.recommends_only
+
+@dataclass
+class News:
+    """What has happened in one reconcile, and is reported once."""
+
+    events: list[Event] = field(default_factory=list)
+    # Each change of `replicas`, whoever made it.
+    resizes: list[Resize] = field(default_factory=list)
+    # Set if the desired size has changed.
+    decision_reason: str = ""
+    # How many seconds each pod that has just joined took to start.
+    startups: list[float] = field(default_factory=list)
+    deaths: list[Diagnosis] = field(default_factory=list)
+    departures: list[Departure] = field(default_factory=list)
+
+    def note_scaling(self, resize: Resize) -> None:
+        """For a change that the autoscaler made."""
+        self.resizes.append(resize)
+        self.events.append(scaled(resize))
+
+    def note_departure(self, departure: Departure) -> None:
+        self.departures.append(departure)
+        self.events.append(departed(departure))
 
 
 class Report(Struct, frozen=True):
@@ -63,6 +92,11 @@ class Report(Struct, frozen=True):
     requeue_at: float
     # The group as it was before sizing. Other groups are shown `published_pool`.
     pool: Pool
+    # When the reconcile ended.
+    time: float = 0.0
+    # The size that the group is heading for.
+    desired: int = 0
+    news: News = msgspec.field(default_factory=News)
     # The latest death of a worker in each pod, by the pod's name.
     deaths: Mapping[str, Problem] = {}
     # Why `maxMemory` has no effect, if it is set and has none.

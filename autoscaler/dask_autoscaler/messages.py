@@ -3,21 +3,38 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from dask_autoscaler.engine.values import Report
-from dask_autoscaler.model.bulletin import Notice
-from dask_autoscaler.model.event import Event
+from dask_autoscaler.events import Event
+from dask_autoscaler.model.bulletin import Bulletin, ClientMessages, Notice
 from dask_autoscaler.model.objects import Json
 from dask_autoscaler.model.problems import GATED, QUOTA_EXCEEDED, UNSCHEDULABLE, Problem
 from dask_autoscaler.model.resize import Resize
 from dask_autoscaler.model.text import count, format_duration, plain, some_of
+from dask_autoscaler.plan import Report
 from dask_autoscaler.retirement.blockers import UNTRANSFERABLE
 from dask_autoscaler.sizing.decision import TOO_MANY_REPLICAS, Decision
 
-# The Events that tell of work that was lost or failed, or of what was done about that.
-_NEWS = (
-    *("WorkerDied", "MemoryRaised", "MemoryExhausted", "WorkerPaused"),
-    *("WorkerLost", "DrainTimedOut", "LifoFallback", "InvalidRequest"),
-)
+# News is repeated for this long, so that a poll is sure to carry it. Similar news within that time is not told again.
+_NEWS_LASTS = 60.0
+_MOST_NEWS = 10
+
+
+class ClientNotifier:
+    """Turns each of a group's reports into all that its scheduler's clients should know now."""
+
+    def __init__(self, speaker: str) -> None:
+        self._speaker = speaker
+        # By topic, with the time until which each is repeated.
+        self._news: dict[str, tuple[Notice, float]] = {}
+
+    def bulletin(self, report: Report, level: ClientMessages) -> Bulletin:
+        fresh = [_news_of_event(event) for event in report.news.events if event.tells_clients]
+        if level is ClientMessages.ALL:
+            fresh += (_news_of_resize(report.pool.name, each, report.startup) for each in report.news.resizes)
+        known = self._news | {notice.topic: (notice, report.time + _NEWS_LASTS) for notice in fresh}
+        current = [(topic, (notice, until)) for topic, (notice, until) in known.items() if report.time < until]
+        self._news = dict(current[-_MOST_NEWS:])
+        notices = [*_standing_notices(report), *(notice for notice, _ in self._news.values())]
+        return Bulletin(self._speaker, [] if level is ClientMessages.NONE else notices, _status_of(report))
 
 
 class _Wording(NamedTuple):
@@ -108,7 +125,7 @@ _HELD_SHUFFLE = _Wording(
 _BY_REASON = {UNSCHEDULABLE: _NO_NODE, QUOTA_EXCEEDED: _QUOTA, GATED: _ADMISSION, "WorkerSilent": _SILENT}
 
 
-def standing_notices(report: Report) -> list[Notice]:
+def _standing_notices(report: Report) -> list[Notice]:
     notices: dict[str, Notice] = {}
     group, new_node = report.pool.name, report.stats.startup_times.on_new_node
     for problem, wording in _problems(report):
@@ -121,7 +138,7 @@ def standing_notices(report: Report) -> list[Notice]:
     return list(notices.values())
 
 
-def status_of(report: Report) -> Json:
+def _status_of(report: Report) -> Json:
     problems = {problem.reason: problem for problem, _ in reversed(list(_problems(report)))}
     problems |= {each.reason: each for each in (report.memory_problem, *report.deaths.values()) if each}
     return {
@@ -134,14 +151,12 @@ def status_of(report: Report) -> Json:
     }
 
 
-def news_of_event(event: Event) -> Notice | None:
+def _news_of_event(event: Event) -> Notice:
     """Events that would be counted in one are told once."""
-    if event.reason not in _NEWS:
-        return None
     return Notice.of(f"{event.reason}/{plain(event.series or event.message, 300)}", event.message)
 
 
-def news_of_resize(group: str, resize: Resize, startup: float) -> Notice:
+def _news_of_resize(group: str, resize: Resize, startup: float) -> Notice:
     arrival = f"; they should be there in about {format_duration(startup)}" if resize.after > resize.before else ""
     change = f"{group} goes from {resize.before} to {count(resize.after, 'pod')}"
     return Notice.of(f"{group}/{resize.time}/{resize.after}", f"{change}: {plain(resize.why, 500)}{arrival}")

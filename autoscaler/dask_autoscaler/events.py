@@ -1,0 +1,213 @@
+"""Every Kubernetes Event about a worker group, each with one constructor. docs/troubleshooting.md lists the reasons."""
+
+from msgspec import Struct
+
+from dask_autoscaler.model.calls import Reply
+from dask_autoscaler.model.departure import REFUSED, Departure, Outcome
+from dask_autoscaler.model.memory import Death
+from dask_autoscaler.model.problems import Problem
+from dask_autoscaler.model.resize import Resize
+from dask_autoscaler.model.text import count, format_bytes, format_duration, format_memory, plain, some_of
+from dask_autoscaler.model.worker_pod import WorkerPod
+
+
+class Event(Struct, frozen=True):
+    """`reason` is one stable word for users' programs, and `message` is for people. Our own code reads the flags."""
+
+    reason: str
+    message: str
+    warning: bool = False
+    # An object's Events with the same reason and series are counted in one Kubernetes Event, with the latest message.
+    # Each is an occurrence and costs a request, so a state that is reported at every reconcile must have no series.
+    series: str = ""
+    # It is posted on the group's DaskAutoscaler, if there is one.
+    about_sizing: bool = False
+    # It tells of work that was lost or failed, or of what was done about that, so the scheduler's clients get it too.
+    tells_clients: bool = False
+    # The usage records count it as a fallback to other pods.
+    is_fallback: bool = False
+
+
+def warning_of(problem: Problem) -> Event:
+    """For a problem that is also a condition, or would be one if the object had a status."""
+    return Event(problem.reason, problem.message, warning=True)
+
+
+# Sizing
+
+
+def scaled(resize: Resize) -> Event:
+    way = "up" if resize.after > resize.before else "down"
+    message = f"Scaled {way} from {resize.before} to {count(resize.after, 'pod')}: {resize.why}"
+    return Event(f"Scaled{way.title()}", message, about_sizing=True)
+
+
+def recommendation(replicas: int, desired: int, why: str) -> Event:
+    return Event("Recommendation", f"Would go from {replicas} to {count(desired, 'pod')}: {why}", about_sizing=True)
+
+
+def resized_by_someone_else(replicas: int) -> Event:
+    message = f"Someone else set the count to {replicas}; autoscaling continues from that size"
+    return Event("ResizedByOrder", message, about_sizing=True)
+
+
+def default_maximum(maximum: int) -> Event:
+    return Event("DefaultMaximum", f"No maximum was given, so it is {maximum}", about_sizing=True)
+
+
+def scaling_limited(limit: Problem) -> Event:
+    return Event("ScalingLimited", limit.message, warning=True, about_sizing=True)
+
+
+def capacity_unavailable(limit: Problem) -> Event:
+    return Event("CapacityUnavailable", limit.message, warning=True, about_sizing=True, is_fallback=True)
+
+
+def pods_idle(problem: Problem) -> Event:
+    return Event("PodsIdle", problem.message, warning=True, about_sizing=True)
+
+
+def shuffle_held(seconds: float) -> Event:
+    message = f"A shuffle waits up to {format_duration(seconds)} for new pods, so that it can use them too"
+    return Event("ShuffleHeld", f"{message}; set shuffleWait: 0 to start shuffles at once", about_sizing=True)
+
+
+def invalid_request(why: str) -> Event:
+    return Event("InvalidRequest", why, warning=True, about_sizing=True, tells_clients=True)
+
+
+# Workers that die or stay paused
+
+
+def worker_died(death: Death, pod: WorkerPod, how: str, limit: int, remedy: str) -> Event:
+    """Deaths of one cause and the same functions are one series."""
+    had = f"a limit of {format_bytes(limit)}" if limit else "no limit"
+    running = f"{count(death.running, 'task')} of {some_of(death.functions)}" if death.running else "no task"
+    facts = f"It had {had}, was last seen using {format_bytes(death.process_bytes)}, and was running {running}"
+    message = f"worker {death.address} in pod {pod.name} died: {how}. {facts}. {remedy}"
+    return Event(
+        "WorkerDied", message, warning=True, series=" ".join((death.killer, *death.functions)), tells_clients=True
+    )
+
+
+def worker_vanished(death: Death, pod: WorkerPod) -> Event:
+    lost = "whatever only it held" if death.lost_results is None else count(death.lost_results, "result")
+    dropped = (
+        f"{count(death.running, 'running task')} and {lost}; saved {count(death.saved_results, 'result')} by copying"
+    )
+    return _worker_lost(f"worker {death.address} -> pod {pod.name}", "it went with no notice", dropped)
+
+
+def worker_paused(problem: Problem, is_leak: bool) -> Event:
+    series = "leak" if is_leak else "results"
+    return Event("WorkerPaused", problem.message, warning=True, series=series, tells_clients=True)
+
+
+def memory_raised(task: str, before: int, after: int, for_similar_tasks: bool) -> Event:
+    who = "it and like tasks get pods" if for_similar_tasks else "it gets a pod"
+    message = f"{_ran_out_alone(task, before)}, so {who} with {format_memory(after)}"
+    return Event("MemoryRaised", message, tells_clients=True)
+
+
+def memory_raised_for_inputs(function: str, size: int) -> Event:
+    too_large = f"The inputs of a task of {plain(function, 200)} are more than its worker can hold"
+    return Event("MemoryRaised", f"{too_large}, so it gets a pod with {format_memory(size)}", tells_clients=True)
+
+
+def task_exceeds_max_memory(task: str, max_memory: int) -> Event:
+    why = f"it does not fit in the maxMemory of {format_memory(max_memory)}: raise that, or split the task"
+    return _memory_exhausted(f"Task {plain(task, 200)} failed, because {why}")
+
+
+def larger_pod_did_not_come(task: str, why: str) -> Event:
+    return _memory_exhausted(f"Task {plain(task, 200)} failed, because it needs more memory, and {why}")
+
+
+def pinned_task_out_of_memory(task: str, size: int) -> Event:
+    why = "It cannot move to a larger pod, because workers= or a shuffle pins it to its worker"
+    return _memory_exhausted(f"{_ran_out_alone(task, size)}. {why}: raise the workers' memory limit, or split it")
+
+
+def _memory_exhausted(message: str) -> Event:
+    return Event("MemoryExhausted", message, warning=True, tells_clients=True)
+
+
+def _ran_out_alone(task: str, size: int) -> str:
+    return f"Task {plain(task, 200)} ran out of memory alone in {format_memory(size)}"
+
+
+# Drains
+
+
+def departed(departure: Departure) -> Event:
+    pod, cause = departure.pod, departure.cause
+    who = _identify(pod)
+    how = f"{who} via {departure.transport} ({cause})"
+    match departure.outcome:
+        case Outcome.RETIRED:
+            return Event("WorkerRetired", f"Retired {how}")
+        case Outcome.NEVER_JOINED | Outcome.ALREADY_GONE:
+            never_joined = departure.outcome is Outcome.NEVER_JOINED
+            why = "no worker was connected from it" if never_joined else "its workers had already gone"
+            return Event("WorkerRemoved", f"Removed {who} ({cause}): {why}")
+        case Outcome.REFUSED:
+            return Event("RetirementRefused", f"Kept {who}: {pod.untransferable or REFUSED.message}", warning=True)
+        case Outcome.LOST:
+            why = "not all of its results could move" if pod.untransferable else "it stopped before it was drained"
+            return _worker_lost(f"{who} ({cause})", why, _dropped(departure))
+        case Outcome.UNCONFIRMED:
+            at_risk = f"{how}: the scheduler could not be used; its tasks and results may be lost"
+            harmless = f"{who} ({cause}) without asking the scheduler, which could not be used: the pod was not running"
+            message = f"Removed {at_risk if pod.running else harmless}"
+            return Event("LifoFallback", message, warning=True, tells_clients=True)
+        case Outcome.TIMED_OUT:
+            length = f" of {format_duration(pod.drain.grace_period)}" if pod.drain and pod.terminating else ""
+            message = f"Removed {how} when {cause.time_limit}{length} ran out; dropped {_dropped(departure)}"
+            return Event("DrainTimedOut", message, warning=True, tells_clients=True)
+
+
+def copy_failed(reply: Reply) -> Event:
+    message = f"Could not copy the results of {_pods_of(reply)} to chosen workers, so Dask chose the recipients itself"
+    return Event("CopyFailed", f"{message}: {reply.copy_error}", warning=True)
+
+
+def cordon_failed(reply: Reply) -> Event:
+    message = f"Could not cordon {_pods_of(reply)}, and will try again: {reply.cordon_error}"
+    return Event("CordonFailed", message, warning=True)
+
+
+def no_memory_limit() -> Event:
+    why = "The worker pods have no memory limit, so there is no telling whether moved results will fit"
+    return Event("NoMemoryLimit", f"{why}: set resources.limits.memory or --memory-limit", warning=True)
+
+
+def wrong_pod_removed(survivors: list[str]) -> Event:
+    message = f"Kubernetes removed another pod in place of {some_of(survivors)}; its tasks and results may be lost"
+    return Event("WrongPodRemoved", message, warning=True)
+
+
+def _worker_lost(who: str, why: str, dropped: str) -> Event:
+    return Event("WorkerLost", f"Lost {who}: {why}; dropped {dropped}", warning=True, tells_clients=True)
+
+
+def _pods_of(reply: Reply) -> str:
+    return some_of([pod.name for pod in reply.call.pods])
+
+
+def _identify(pod: WorkerPod) -> str:
+    links = [
+        f"worker {some_of(pod.addresses)}" if pod.workers else "",
+        f"pod {pod.name}" if pod.objects else "",
+        f"Deployment {pod.deployment}" if pod.deployment else "",
+    ]
+    return " -> ".join(filter(None, links))
+
+
+def _dropped(departure: Departure) -> str:
+    pod, dropped = departure.pod, departure.dropped
+    if dropped is None:
+        return "whatever it was running and holding, which the scheduler did not say"
+    size = f" ({format_bytes(pod.held_bytes)})" if dropped.results and dropped.results == pod.results else ""
+    saved = f"; saved {count(departure.saved, 'result')} by copying" if departure.saved else ""
+    why = f"; {pod.untransferable}" if pod.untransferable and dropped.results else ""
+    return f"{count(dropped.tasks, 'running task')} and {count(dropped.results, 'result')}{size}{saved}{why}"
