@@ -17,6 +17,7 @@ from dask_autoscaler.model.resize import Resize
 from dask_autoscaler.model.snapshot import SchedulerView
 from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.observed import Observed
+from dask_autoscaler.pods import Overdue
 from dask_autoscaler.retirement.blockers import is_refusal
 from dask_autoscaler.retirement.step import DrainPlan
 from dask_autoscaler.retirement.steps import Wait
@@ -38,6 +39,7 @@ class Plan(Struct, frozen=True):
     drains: DrainPlan
     # The memory of each larger pod to add.
     larger_pods: Sequence[int]
+    replacements: Sequence[Overdue]
     # What there is to report even if nothing can be done.
     report: "Report"
 
@@ -51,6 +53,7 @@ class Applied:
     # The UIDs of the pods that were removed.
     removed: set[str] = field(default_factory=set)
     began_to_drain: list[WorkerPod] = field(default_factory=list)
+    replaced: list[Overdue] = field(default_factory=list)
 
 
 @dataclass
@@ -101,6 +104,8 @@ class Report(Struct, frozen=True):
     deaths: Mapping[str, Problem] = {}
     # Why `maxMemory` has no effect, if it is set and has none.
     memory_problem: Problem | None = None
+    # Set while a pod tries to join in place of one that never did.
+    join_problem: Problem | None = None
     # How long a pod that is requested now should take to join.
     startup: float = 0.0
     holds_shuffle: bool = False

@@ -17,13 +17,12 @@ from dask_autoscaler.model.resize import REQUESTED, Resize
 from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.observed import Observed
 from dask_autoscaler.plan import Applied, News, Plan, Report
-from dask_autoscaler.retirement.absences import Absences
-from dask_autoscaler.retirement.pauses import Pauses
+from dask_autoscaler.pods import PodTracker, Tracked
 from dask_autoscaler.retirement.step import DrainPlan, RetirementState, after_removal, retire, scale_down_by
 from dask_autoscaler.sizing.allocation import UNLIMITED, Pool
 from dask_autoscaler.sizing.decision import Decision
 from dask_autoscaler.sizing.inputs import SizingInputs
-from dask_autoscaler.sizing.stats import GroupStats, arrivals_expected_until, learn
+from dask_autoscaler.sizing.stats import GroupStats, arrivals_expected_until, learn, learn_of_starts
 from dask_autoscaler.sizing.step import SizingState, size
 from dask_autoscaler.sizing.supply import Supply, assess_supply
 
@@ -40,7 +39,7 @@ class Planner:
     """
 
     def __init__(self, request: Request | None = None) -> None:
-        self._absences, self._pauses = Absences(), Pauses()
+        self._pods = PodTracker()
         self._stats, self._supply = GroupStats(), Supply()
         self._memory = MemoryState()
         self._autoscaler, self._sizing = "", SizingState()
@@ -57,9 +56,11 @@ class Planner:
         news, config = News(), observed.config
 
         # 1. Follow the pods and the count.
-        observed = replace(observed, pods=self._track_pods(observed, news))
+        tracked = self._pods.track(observed.pods, observed.fleet, observed.snapshot, observed.now)
+        observed = replace(observed, pods=tracked.pods)
+        news.events += tracked.events
         self._follow_replicas(observed, news)
-        pool = self._learn(observed, news)
+        pool = self._learn(observed, tracked, news)
         sizing = self._sizing_inputs(observed, pool)
         startup = sizing.startup if sizing else self._stats.startup_times.estimate(None, False, observed.now)
 
@@ -85,11 +86,12 @@ class Planner:
             decision=decision,
             waits=self._drains.waits,
             request=self._drains.request,
-            requeue_at=min(decision.review_at if decision else math.inf, memory.review_at, self._pauses.review_at),
+            requeue_at=min(decision.review_at if decision else math.inf, memory.review_at, tracked.review_at),
             pool=pool,
             desired=goal.target.size if goal.target else goal.replicas,
             deaths={pod: problem for pod, (_, problem) in self._memory.deaths.items()},
             memory_problem=memory.problem,
+            join_problem=self._pods.join_problem,
             startup=startup,
             holds_shuffle=_holds_shuffle(observed, self._sizing.verdict),
             cluster_adapts=config.cluster_adapts,
@@ -102,6 +104,7 @@ class Planner:
             resize=resize,
             drains=drains,
             larger_pods=memory.provision.to_add if config.drain else (),
+            replacements=tracked.overdue,
             delegated_target=None if config.drain else goal.target,
             report=report,
         )
@@ -131,6 +134,10 @@ class Planner:
         if any(pod.object and not has_memory_limit(pod.object.spec) for pod in applied.began_to_drain):
             news.events.append(events.no_memory_limit())
 
+        for overdue in applied.replaced:
+            self._pods.note_replaced(overdue)
+            news.events.append(events.warning_of(overdue.problem))
+
         target = plan.delegated_target
         renew_at = now + RENEWAL_INTERVAL if target and target.size < len(report.pods) else math.inf
         return replace(
@@ -139,16 +146,9 @@ class Planner:
             replicas=plan.resize.after if plan.resize else report.replicas,
             waits=self._drains.waits,
             request=self._drains.request,
+            join_problem=self._pods.join_problem,
             requeue_at=min(report.requeue_at, self._drains.snapshot_due, renew_at),
         )
-
-    def _track_pods(self, observed: Observed, news: News) -> list[WorkerPod]:
-        """Adds to each pod what only its past can tell: whether it has stayed paused, or has just lost its workers."""
-        pods, snapshot, now = observed.pods, observed.snapshot, observed.now
-        self._absences = self._absences.after_seeing(pods, snapshot, now)
-        self._pauses, warnings = self._pauses.after_seeing(pods, snapshot, observed.fleet.paused_timeout, now)
-        news.events += warnings
-        return [self._absences.mark(self._pauses.mark(pod)) for pod in pods]
 
     def _follow_replicas(self, observed: Observed, news: News) -> None:
         fleet = observed.fleet
@@ -160,17 +160,17 @@ class Planner:
         elif observed.config.autoscaling is None and fleet.replicas > before:
             news.resizes.append(Resize(observed.now, before, fleet.replicas, REQUESTED, "adapt set replicas"))
 
-    def _learn(self, observed: Observed, news: News) -> Pool:
+    def _learn(self, observed: Observed, tracked: Tracked, news: News) -> Pool:
         """Larger pods say nothing of an ordinary one's shape or start-up time, nor of whether one can be had."""
         config, fleet, pods, now = observed.config, observed.fleet, observed.pods, observed.now
         ordinary = [pod for pod in pods if not pod.memory]
-        self._stats, news.startups = learn(self._stats, ordinary, fleet, observed.snapshot, now, config.experience)
+        self._stats = learn(self._stats, ordinary, fleet, now, config.experience)
+        self._stats = learn_of_starts(self._stats, tracked.arrivals, tracked.abandoned, now)
+        news.startups = [arrival.seconds for arrival in tracked.arrivals]
         if observed.snapshot:  # without one, no pod seems to have joined
             timeout = config.autoscaling.policy.provision_timeout if config.autoscaling else 0
             still_wanted = self._decision is not None and self._decision.appetite.wanted > self._supply.obtainable
-            self._supply = assess_supply(
-                self._supply, self._stats.starts, ordinary, fleet.refusal, timeout, now, still_wanted
-            )
+            self._supply = assess_supply(self._supply, ordinary, fleet.refusal, timeout, now, still_wanted)
         # An evicted larger pod needs a recipient for its results as much as an ordinary one does.
         evicted = [pod for pod in pods if pod.memory and pod.terminating]
         pool = Pool(config.name, self._stats.shape, fleet.is_default).with_pods(ordinary + evicted, self._supply)

@@ -52,6 +52,10 @@ class DrainedFleet(Fleet):
     async def remove(self, removal: Removal, replicas: int) -> None:
         """Removes those pods that can go, and leaves the count at `replicas`."""
 
+    async def replace(self, pod: WorkerPod) -> None:
+        """Deletes the pod, for its ReplicaSet to make another. Only a fleet whose view has timeouts is asked to."""
+        raise NotImplementedError
+
 
 class DelegatingFleet(Fleet):
     """A fleet that another process drains, such as a DaskWorkerGroup that the sidecar sizes."""

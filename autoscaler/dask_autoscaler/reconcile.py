@@ -66,8 +66,8 @@ class Reconciler:
     async def _change_pods(self, plan: Plan, fleet: DrainedFleet, applied: Applied) -> None:
         """Removals come before additions, to free their quota."""
         drains, observed = plan.drains, plan.observed
+        observe = partial(fleet.observe, observed.now)
         if going := [*(pod for pod, _ in drains.removals), *drains.vacated]:
-            observe = partial(fleet.observe, observed.now)
             removal = CheckedRemoval(going, observed.snapshot, observe, self._scheduler, applied.removed)
             await fleet.remove(removal, drains.replicas)
 
@@ -80,6 +80,12 @@ class Reconciler:
             await fleet.add(to_add)
         for memory in plan.larger_pods:
             await fleet.add(1, memory)
+
+        stuck = [overdue.pod for overdue in plan.replacements]
+        if stuck and await CheckedRemoval(stuck, observed.snapshot, observe, self._scheduler, set()).confirm(stuck):
+            for overdue in plan.replacements:
+                await fleet.replace(overdue.pod)
+                applied.replaced.append(overdue)
 
 
 class CheckedRemoval:

@@ -1,5 +1,6 @@
 """Publishes a reconcile's report: as Kubernetes Events and Prometheus metrics, in the usage ledger, and to clients."""
 
+from collections import Counter
 from collections.abc import Callable
 
 from dask_autoscaler.events import Event
@@ -8,6 +9,7 @@ from dask_autoscaler.messages import ClientNotifier
 from dask_autoscaler.model.bulletin import Bulletin, ClientMessages
 from dask_autoscaler.model.departure import Departure, Dropped, Outcome
 from dask_autoscaler.model.memory import Killer
+from dask_autoscaler.model.worker_pod import PodPhase
 from dask_autoscaler.plan import Report
 from dask_autoscaler.runtime.accountant import Accountant
 from dask_autoscaler.runtime.metrics import (
@@ -22,6 +24,8 @@ from dask_autoscaler.runtime.metrics import (
     Series,
 )
 from dask_autoscaler.usage.record import Use
+
+_STATES = {phase.state for phase in PodPhase}
 
 
 class GroupReporter:
@@ -72,16 +76,9 @@ class GroupReporter:
 
     def _count_pods(self, report: Report) -> None:
         pods = report.pods
-        leaving, joined = sum(not pod.staying for pod in pods), sum(pod.staying and pod.joined for pod in pods)
-        silent = sum(pod.staying and pod.silent for pod in pods)
         self.metrics.of(WORKER_DEATHS)  # exports the counter even while it is 0
         self.metrics.of(DESIRED_PODS).set(report.desired)
         self.metrics.of(BYTES_AT_RISK).set(sum(worker.bytes_at_risk for pod in pods for worker in pod.workers))
-        by_state = {
-            "joined": joined - silent,
-            "silent": silent,
-            "starting": len(pods) - joined - leaving,
-            "leaving": leaving,
-        }
-        for state, number in by_state.items():
-            self.metrics.of(PODS_BY_STATE, state).set(number)
+        by_state = Counter(pod.phase.state for pod in pods)
+        for state in _STATES:
+            self.metrics.of(PODS_BY_STATE, state).set(by_state[state])

@@ -52,6 +52,10 @@ class GpuPodSpec(SimPodSpec, frozen=True):
         return replace(spec, containers=(replace(worker, args=(*worker.args, "--resources", "GPU=1")),))
 
 
+# Of pendingTimeout and joinTimeout.
+_DEFAULT_TIMEOUT = 600.0
+
+
 @dataclass
 class PodLog:
     """The life of one pod."""
@@ -260,7 +264,13 @@ class FaultyFleet(SimFleet):
             return replace(pod, problem=problem) if problem else pod
 
         pods = list(map(with_problem, view.pods))
+        view = replace(view, pending_timeout=_DEFAULT_TIMEOUT, join_timeout=_DEFAULT_TIMEOUT)
         return replace(view, pods=pods, stored_startup=self.stored_startup, preemptible=self.preemptible)
+
+    async def replace(self, pod: WorkerPod) -> None:
+        for own in self.pods:
+            if own.shown == pod.object and own.worker is None:
+                self._kubernetes.replace_pod(own)
 
     async def add(self, pods: int, memory: int = 0) -> None:
         self.being_created = [self.revision] * pods

@@ -8,26 +8,19 @@ from msgspec.structs import replace
 from dask_autoscaler.events import Event
 from dask_autoscaler.model.clock import ServerClock
 from dask_autoscaler.model.departure import Departure
-from dask_autoscaler.model.goal import Request
-from dask_autoscaler.model.objects import PodSpec
-from dask_autoscaler.model.policy import DrainPolicy, SizingPolicy
+from dask_autoscaler.model.policy import SizingPolicy
 from dask_autoscaler.observed import Autoscaling
 from dask_autoscaler.plan import Report
 from dask_autoscaler.simulation.kubernetes import SimPodSpec
 from dask_autoscaler.simulation.loop import Timeline
 from dask_autoscaler.simulation.world import DEBOUNCE, SimWorkerGroup, World
 from dask_autoscaler.sizing.quotas import Appetite, QuotaUser, QuotaView
-from dask_operator.controllers.workergroup.pod_timeouts import PodTimeouts
-from dask_operator.resources.workergroup import WorkerPolicy
 from harness.simulation.conditions import Conditions
 from harness.simulation.copying import CopyingDask
 from harness.simulation.kubernetes import FaultyFleet, FaultyKubernetes
 from harness.simulation.namespace import QUOTA, Namespace, quota_cost
 from harness.simulation.records import Periods
 from harness.simulation.scheduler import FaultyScheduler
-
-# `PodTimeouts` reads only the two timeouts, which are the defaults.
-_WORKER_POLICY = WorkerPolicy(PodSpec(), DrainPolicy(), 600.0, 600.0, max_surge=1, max_unavailable=0)
 
 
 class Journal:
@@ -118,10 +111,6 @@ class FaultyWorkerGroup(SimWorkerGroup):
         if self._timeline.now + after < self._due - queue_delay and not self.world.downtimes.ongoing:
             super().wake(after + queue_delay * self.world.chance.random())
 
-    def _start_engine(self, request: Request | None = None) -> None:
-        self._timeouts = PodTimeouts()
-        super()._start_engine(request)
-
     def _start_reconcile(self) -> None:
         if not self.world.downtimes.ongoing:
             super()._start_reconcile()
@@ -136,18 +125,7 @@ class FaultyWorkerGroup(SimWorkerGroup):
         if self._appetite != before and self.world.namespace.hard:
             for group in self._rivals():
                 group.wake()
-        return replace(report, requeue_at=min(report.requeue_at, self._replace_overdue_pods(report)))
-
-    def _replace_overdue_pods(self, report: Report) -> float:
-        """As the group's controller does with pods that stay pending or keep failing. Returns when to check again."""
-        now = self._clock()
-        overdue, next_due = self._timeouts.review(report.pods, bool(report.scheduler.snapshot), _WORKER_POLICY, now)
-        for timer in overdue:
-            for pod in self.fleet.pods:
-                if pod.shown == timer.pod.object and pod.worker is None:
-                    self.world.kubernetes.replace_pod(pod)
-                    self._timeouts.note_replaced(timer, now)
-        return next_due
+        return report
 
     def _autoscaling(self, policy: SizingPolicy) -> Autoscaling:
         autoscaling, free = super()._autoscaling(policy), self.world.namespace.free

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from dask_autoscaler.model.fleet import FleetView
 from dask_autoscaler.model.goal import Goal
 from dask_autoscaler.model.objects import Pod, PodSpec
 from dask_autoscaler.model.snapshot import Snapshot, Worker
@@ -46,6 +47,11 @@ def snapshot(pods, protected=(), others=()):
     ranking = tuple(worker.address for worker in ranked if worker.address not in protected)
     busy = any(worker.busy for worker in workers)
     return Snapshot(NOW, workers, busy=busy, detailed=True, ranking=ranking, shuffles_avoid_cordons=True)
+
+
+def track(tracker, pods, now, answers=True, pending_timeout=600, join_timeout=600):
+    fleet = FleetView(len(pods), False, PodSpec(), pods, pending_timeout=pending_timeout, join_timeout=join_timeout)
+    return tracker.track(pods, fleet, snapshot(pods) if answers else None, now)
 
 
 def plan(pods, goal, **fields):

@@ -280,7 +280,7 @@ def test_the_size_is_the_highest_target_within_the_delay(steps, delay):
 def test_one_sighting_of_two_workers_in_a_pod_is_not_remembered():
     fleet, one, stats = FleetView(1, True, pod_spec("dask", "worker"), ()), joined("a"), GroupStats()
     for pod in (replace(one, workers=one.workers * 2), one):
-        stats, _ = learn(stats, [pod], fleet, snapshot([pod]), NOW, Experience())
+        stats = learn(stats, [pod], fleet, NOW, Experience())
     assert stats.shape.processes == 1
 
 

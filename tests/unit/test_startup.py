@@ -6,11 +6,12 @@ import pytest
 from msgspec.structs import replace
 
 from dask_autoscaler.model.problems import GATED, QUOTA_EXCEEDED, UNSCHEDULABLE, Problem
+from dask_autoscaler.model.start import Arrival
 from dask_autoscaler.model.worker_pod import WorkerPod
-from dask_autoscaler.sizing.starts import Arrival, Starts
+from dask_autoscaler.pods import PodTracker
 from dask_autoscaler.sizing.startup import StartupTimes
 from dask_autoscaler.sizing.supply import Supply, assess_supply
-from tests.support.values import joined, unjoined
+from tests.support.values import joined, track, unjoined
 
 NO_NODE = Problem(UNSCHEDULABLE, "0/1 nodes are available", blocks_growth=False)
 HELD = Problem(GATED, "waiting for admission", blocks_growth=False)
@@ -63,11 +64,11 @@ def test_a_new_measurement_replaces_old_ones():
 
 def follow(*moments, timeout=180):
     """The arrivals, and the supply at each moment, for pairs of a time and the group's pods."""
-    starts, supply, arrivals, supplies = Starts(), Supply(), [], []
+    tracker, supply, arrivals, supplies = PodTracker(), Supply(), [], []
     for now, pods in moments:
-        starts, new = starts.after_seeing(pods, now)
-        supply = assess_supply(supply, starts, pods, "", timeout, now)
-        arrivals, supplies = arrivals + new, [*supplies, supply]
+        tracked = track(tracker, pods, now)
+        supply = assess_supply(supply, tracked.pods, "", timeout, now)
+        arrivals, supplies = arrivals + tracked.arrivals, [*supplies, supply]
     return arrivals, supplies
 
 
@@ -133,7 +134,8 @@ def test_a_pod_that_is_called_off_while_it_waits_for_a_node_confirms_the_last_wa
 
 @pytest.mark.parametrize(("answers_at", "timed"), [(3, [20]), (15, []), (20, [])])
 def test_a_pod_that_starts_beside_its_scheduler_is_timed_unless_it_may_have_waited_for_that(answers_at, timed):
-    starts = Starts().without_snapshot([unjoined("first")], 0)
+    tracker = PodTracker()
+    track(tracker, [unjoined("first")], 0, answers=False)
     if answers_at < 20:
-        starts, _ = starts.after_seeing([unjoined("first", running=True)], answers_at)
-    assert [each.seconds for each in starts.after_seeing([joined("first")], 20)[1]] == timed
+        track(tracker, [unjoined("first", running=True)], answers_at)
+    assert [each.seconds for each in track(tracker, [joined("first")], 20).arrivals] == timed

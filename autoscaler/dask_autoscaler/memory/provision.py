@@ -13,8 +13,8 @@ from dask_autoscaler.memory.larger_pods import can_begin, needs_by_size, pods_fo
 from dask_autoscaler.model.load import Load
 from dask_autoscaler.model.memory import ANY_SIZE, Need
 from dask_autoscaler.model.policy import SizingPolicy
-from dask_autoscaler.model.problems import GATED, QUOTA_EXCEEDED
-from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_autoscaler.model.problems import QUOTA_EXCEEDED
+from dask_autoscaler.model.worker_pod import PodPhase, WorkerPod
 from dask_autoscaler.retirement.causes.rebalance import REBALANCE
 from dask_autoscaler.sizing.history import Peaks
 from dask_autoscaler.sizing.inputs import SizingInputs
@@ -200,7 +200,7 @@ def _awaited(
     before: Mapping[int, Awaited], pods: Sequence[WorkerPod], timeout: float, now: float
 ) -> Iterator[tuple[int, Awaited]]:
     """A pod that waits for admission keeps its place in the queue, and one that has a node gets the time to start."""
-    for size in {pod.memory for pod in pods if not (pod.problem and pod.problem.reason == GATED)}:
+    for size in {pod.memory for pod in pods if pod.phase is not PodPhase.GATED}:
         if not any(pod.joined and pod.memory >= size for pod in pods):
             since = before[size].since if size in before else now
             has_node = any(pod.scheduled and pod.memory == size for pod in pods)

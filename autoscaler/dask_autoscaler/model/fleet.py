@@ -32,8 +32,10 @@ class FleetView(Struct, frozen=True):
     is_default: bool = True
     max_surge: int = 0
     max_unavailable: int = 0
-    # Finite only in a fleet that can replace one particular pod.
+    # These three are finite only in a fleet that can replace one particular pod.
     paused_timeout: float = math.inf
+    pending_timeout: float = math.inf
+    join_timeout: float = math.inf
     # Why no pod can be removed for now, and why Kubernetes refused the last one that was asked for.
     frozen: Problem | None = None
     refusal: str = ""

@@ -1,12 +1,57 @@
-"""A worker pod: the unit that is counted, drained and removed."""
+"""A worker pod, the unit that is counted, drained and removed, and the table of its phases."""
+
+from enum import Enum
 
 from msgspec import Struct
 
 from dask_autoscaler.model.cause import Cause, Replica
 from dask_autoscaler.model.drain import Drain
 from dask_autoscaler.model.objects import Pod
-from dask_autoscaler.model.problems import Problem
+from dask_autoscaler.model.problems import GATED, Problem
 from dask_autoscaler.model.snapshot import Untransferable, Worker
+from dask_autoscaler.model.start import Start
+
+
+class Timeout(Enum):
+    """A limit on how long a pod may go without a worker before it is replaced. The value is the Event's reason."""
+
+    PENDING = "PendingTimeout"
+    JOIN = "JoinTimeout"
+    FAILING = "FailingPodReplaced"
+
+
+class PodPhase(Enum):
+    """What each phase counts as. To add one, give it a row here, and its test in `WorkerPod.phase`.
+
+    The columns are:
+    - its `state` in the metric of pods;
+    - its `usage` in the records, where that does not depend on its tasks;
+    - whether it `is_arriving`: it has yet to join, and is likely to;
+    - whether it `is_held` by a quota or a queue, so that its wait is no part of the start-up time;
+    - the `timeouts` after which it is replaced.
+    """
+
+    # fmt: off
+    UNCREATED    = "its Deployment has no pod yet",        "starting", "starting",   True,  False, ()
+    REFUSED      = "Kubernetes will not create it",        "starting", "starting",   False, True,  ()
+    # Replacing it would lose its place in the queue.
+    GATED        = "it waits for admission",               "starting", "starting",   True,  True,  ()
+    # An unschedulable pod may get a new node.
+    PENDING      = "it waits for a node or its image",     "starting", "starting",   True,  False, (Timeout.PENDING,)
+    CANNOT_START = "its container cannot be started",      "starting", "starting",   False, False, (Timeout.PENDING,
+                                                                                                    Timeout.FAILING)
+    CRASHING     = "its container keeps stopping",         "starting", "starting",   False, False, (Timeout.FAILING,)
+    JOINING      = "it runs, and has no known worker",     "starting", "starting",   True,  False, (Timeout.JOIN,)
+    RESTARTING   = "its workers have only just left",      "starting", "restarting", True,  False, (Timeout.JOIN,)
+    JOINED       = "its workers answer",                   "joined",   None,         False, False, ()
+    SILENT       = "a worker of it sends no heartbeats",   "silent",   None,         False, False, ()
+    DRAINING     = "it is drained, or is being evicted",   "leaving",  "draining",   False, False, ()
+    # fmt: on
+
+    def __init__(
+        self, _meaning: str, state: str, usage: str | None, arriving: bool, held: bool, timeouts: tuple[Timeout, ...]
+    ) -> None:
+        self.state, self.usage, self.is_arriving, self.is_held, self.timeouts = state, usage, arriving, held, timeouts
 
 
 class WorkerPod(Struct, frozen=True):
@@ -31,10 +76,28 @@ class WorkerPod(Struct, frozen=True):
     memory: int = 0
     # A larger pod that has lost its `memory`, so that it drains with the rest of a group that is scaled to zero.
     was_larger: bool = False
+    # The rest is what only its past can tell, and is set by the `PodTracker`.
+    start: Start | None = None
     # One of its workers has been paused for `pausedTimeout`, and not by its own results.
     leaking: bool = False
     # Its workers have only just left, and its nanny or the kubelet should be starting new ones.
     returning: bool = False
+
+    @property
+    def phase(self) -> PodPhase:
+        if self.drain:
+            return PodPhase.DRAINING
+        if self.workers:
+            return PodPhase.SILENT if self.silent else PodPhase.JOINED
+        if not self.objects:
+            return PodPhase.REFUSED if self.problem else PodPhase.UNCREATED
+        if self.objects[0].spec.scheduling_gates or (self.problem and self.problem.reason == GATED):
+            return PodPhase.GATED
+        if self.problem and self.problem.blocks_growth:
+            return PodPhase.CRASHING if self.running else PodPhase.CANNOT_START
+        if self.returning:
+            return PodPhase.RESTARTING
+        return PodPhase.JOINING if self.running else PodPhase.PENDING
 
     @property
     def object(self) -> Pod | None:
@@ -112,8 +175,7 @@ class WorkerPod(Struct, frozen=True):
 
     @property
     def arriving(self) -> bool:
-        """Whether the pod has yet to join, and is likely to. An unschedulable pod may get a new node."""
-        return self.staying and not self.joined and not (self.problem and self.problem.blocks_growth)
+        return self.phase.is_arriving
 
     @property
     def holds_results(self) -> bool:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dask_autoscaler.sizing.starts import Arrival
+from dask_autoscaler.model.start import Arrival
 
 DEFAULT_STARTUP = 10.0
 LONGEST_STARTUP = 600.0

@@ -11,9 +11,8 @@ from dask_autoscaler.model.experience import Experience
 from dask_autoscaler.model.fleet import FleetView
 from dask_autoscaler.model.objects import Pod, PodSpec
 from dask_autoscaler.model.shape import Shape
-from dask_autoscaler.model.snapshot import Snapshot
+from dask_autoscaler.model.start import Arrival, Start
 from dask_autoscaler.model.worker_pod import WorkerPod
-from dask_autoscaler.sizing.starts import Starts
 from dask_autoscaler.sizing.startup import Sample, StartupTimes
 
 _PODS_SAMPLED = 9
@@ -32,19 +31,12 @@ class GroupStats(Struct, frozen=True):
     # The pod spec, and the shape that was read from it.
     spec: PodSpec | None = None
     declared: Shape = Shape()
-    starts: Starts = Starts()
     startup_times: StartupTimes = StartupTimes()
 
 
 def learn(
-    stats: GroupStats,
-    pods: Sequence[WorkerPod],
-    fleet: FleetView,
-    snapshot: Snapshot | None,
-    now: float,
-    experience: Experience,
-) -> tuple[GroupStats, list[float]]:
-    """Returns the updated stats, and the start-up times of the pods that have just joined."""
+    stats: GroupStats, pods: Sequence[WorkerPod], fleet: FleetView, now: float, experience: Experience
+) -> GroupStats:
     if fleet.pod_spec != stats.spec:
         declared = shape_from_spec(fleet.pod_spec)
         shape = replace(fleet.stored_shape, accelerators=declared.accelerators) if fleet.stored_shape else declared
@@ -63,15 +55,18 @@ def learn(
         times = replace(times, on_existing_node=(Sample(fleet.stored_startup, now),))
     if times.measured is None and times.inferred is None:
         times = replace(times, inferred=_infer_startup(pods))
-    starts = stats.starts
-    starts, arrivals = starts.after_seeing(pods, now) if snapshot else (starts.without_snapshot(pods, now), [])
-    for uid, start in stats.starts.pending.items():
-        if start.waited_for_node and uid not in starts.known:
-            times = times.after_abandoning(start.since, now)
+    return replace(stats, startup_times=replace(times, remembered=experience.startup_seconds))
+
+
+def learn_of_starts(
+    stats: GroupStats, arrivals: Sequence[Arrival], abandoned: Sequence[Start], now: float
+) -> GroupStats:
+    times = stats.startup_times
+    for start in abandoned:
+        times = times.after_abandoning(start.since, now)
     for arrival in arrivals:
         times = times.after(arrival)
-    times = replace(times, remembered=experience.startup_seconds)
-    return replace(stats, starts=starts, startup_times=times), [arrival.seconds for arrival in arrivals]
+    return replace(stats, startup_times=times)
 
 
 def arrivals_expected_until(pods: Sequence[WorkerPod]) -> float:

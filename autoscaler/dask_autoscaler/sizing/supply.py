@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from dask_autoscaler.model.problems import GATED, Problem
+from dask_autoscaler.model.problems import Problem
+from dask_autoscaler.model.start import Start
 from dask_autoscaler.model.text import format_duration
-from dask_autoscaler.model.worker_pod import WorkerPod
-from dask_autoscaler.sizing.starts import Start, Starts
+from dask_autoscaler.model.worker_pod import PodPhase, WorkerPod
 from dask_autoscaler.sizing.startup import LONGEST_STARTUP
 
 # A group that was short of nodes a moment ago probably still is, so its next pods get only this long.
@@ -37,7 +37,6 @@ class Supply(Struct, frozen=True):
 
 def assess_supply(
     before: Supply,
-    starts: Starts,
     pods: Sequence[WorkerPod],
     refusal: str,
     timeout: float,
@@ -48,7 +47,7 @@ def assess_supply(
 
     `still_wanted` says that the group has gone on wanting more pods than it can get.
     """
-    starting = [(pod, starts.pending[pod.uid]) for pod in pods if pod.uid in starts.pending and not pod.outdated]
+    starting = [(pod, pod.start) for pod in pods if pod.start and not pod.outdated]
     got_a_node = any((start.scheduled_at or -math.inf) > before.assessed_at for _, start in starting)
     wary = now < before.wary_until and not got_a_node
     deadlines = [(pod, _deadline(pod, start, timeout, wary)) for pod, start in starting if not start.failure]
@@ -56,7 +55,7 @@ def assess_supply(
     failures = [start.failure for _, start in starting if start.failure]
     healthy = sum(pod.joined and pod.staying and not pod.outdated for pod in pods)
 
-    nodeless = [pod for pod in overdue if not (pod.scheduled or starts.pending[pod.uid].held)]
+    nodeless = [pod for pod in overdue if not (pod.scheduled or pod.phase.is_held)]
     # A quota may leave the group no waiting pod at all, which is no sign that nodes are back.
     remembered = before.lack_of_nodes if wary and still_wanted else None
     lack_of_nodes = _why_overdue(nodeless[0], timeout) if nodeless else remembered
@@ -73,7 +72,7 @@ def assess_supply(
         shortage=shortage,
         obtainable=sum(pod.staying for pod in pods) - len(overdue) - len(failures) if shortage else math.inf,
         refused=sum(pod.refused for pod in overdue),
-        gated=sum(pod.problem is not None and pod.problem.reason == GATED for pod in overdue),
+        gated=sum(pod.phase is PodPhase.GATED for pod in overdue),
         substitutes=min(len(failures), healthy),
         failure=failures[0] if failures and not healthy else None,
         review_at=min((deadline for _, deadline in deadlines if now < deadline), default=math.inf),

@@ -49,14 +49,12 @@ def use_per_second(
 
 
 def _state(pod: WorkerPod, scheduler: SchedulerView) -> str:
-    if pod.drain:
-        return "draining"
-    if not pod.joined:
-        # No worker can have joined a scheduler that is known not to be running.
-        is_unseen = scheduler.snapshot is None and not (scheduler.outage and scheduler.outage.down)
-        if pod.running and (is_unseen or pod.unidentified):
-            return "unknown"
-        return "restarting" if pod.returning else "starting"
+    # No worker can have joined a scheduler that is known not to be running.
+    is_unseen = scheduler.snapshot is None and not (scheduler.outage and scheduler.outage.down)
+    if pod.staying and pod.running and not pod.joined and (is_unseen or pod.unidentified):
+        return "unknown"
+    if usage := pod.phase.usage:
+        return usage
     busy_workers = scheduler.load.busy_workers if scheduler.load else None
     busy = pod.busy if busy_workers is None else not busy_workers.isdisjoint(pod.addresses)
     if busy:

@@ -6,11 +6,11 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from dask_autoscaler.events import Event, warning_of
+from dask_autoscaler.events import Event
 from dask_autoscaler.kube.ownership import reference_to
 from dask_autoscaler.model.objects import Key
 from dask_autoscaler.plan import Report
-from dask_autoscaler.reconcile import CheckedRemoval, Reconciler
+from dask_autoscaler.reconcile import Reconciler
 from dask_autoscaler.report import GroupReporter
 from dask_autoscaler.runtime.accountant import ACCOUNTING_INTERVAL, Accountant
 from dask_autoscaler.runtime.concurrency import for_each
@@ -34,10 +34,9 @@ from dask_operator.controllers.shared.stuck_pods import StuckPods
 from dask_operator.controllers.shared.summaries import GroupSummary, SizingSummary
 from dask_operator.controllers.shared.usage_records import UsageRecords
 from dask_operator.controllers.workergroup.config import group_config
-from dask_operator.controllers.workergroup.fleet import DELETIONS_PER_SNAPSHOT, GroupFleet
+from dask_operator.controllers.workergroup.fleet import GroupFleet
 from dask_operator.controllers.workergroup.likeness import likeness_of
 from dask_operator.controllers.workergroup.observe import deployments_of
-from dask_operator.controllers.workergroup.pod_timeouts import PodTimeouts
 from dask_operator.controllers.workergroup.reapplied import count_to_restore
 from dask_operator.controllers.workergroup.status import (
     describe_group,
@@ -65,7 +64,6 @@ class _GroupState:
     reconciler: Reconciler
     workers: GroupWorkers
     reporter: GroupReporter
-    timeouts: PodTimeouts
 
 
 class WorkerGroupController(Controller[WorkerGroup]):
@@ -158,12 +156,11 @@ class WorkerGroupController(Controller[WorkerGroup]):
             Result(report.requeue_at),
             self._record_usage(cluster, fleet, report, state.reporter.accountant, likeness),
             await self._sync_children(fleet, report, has_scheduler),
-            await self._replace_overdue(fleet, report, state),
         )
 
         deployments, now = deployments_of(group, self._workloads).values(), self.context.clock()
-        refused, unjoined = state.workers.refusal, state.timeouts.join_problem
-        status = describe_group(template, report, deployments, image_waits, refused, unjoined)
+        refused = state.workers.refusal
+        status = describe_group(template, report, deployments, image_waits, refused)
         summary = GroupSummary(
             None if report.scheduler.asking else status, report.published_pool, _sizing_summary(autoscaler, report)
         )
@@ -213,7 +210,6 @@ class WorkerGroupController(Controller[WorkerGroup]):
                 Reconciler(scheduler, self.context.clock, stored_request(group)),
                 GroupWorkers(self.context),
                 GroupReporter(metrics, group.name, scheduler.publish),
-                PodTimeouts(),
             )
         return state
 
@@ -230,21 +226,6 @@ class WorkerGroupController(Controller[WorkerGroup]):
         accountant.observe(report, fleet.autoscaler.spec.settings if fleet.autoscaler else None, now, likeness)
         self._records.track(fleet.group.key, cluster, accountant)
         return Result(now + ACCOUNTING_INTERVAL) if report.pods else DONE
-
-    async def _replace_overdue(self, fleet: GroupFleet, report: Report, state: _GroupState) -> Result:
-        """Delete the pods that have gone too long without a worker. Their ReplicaSets replace them."""
-        now, snapshot = self.context.clock(), report.scheduler.snapshot
-        overdue, next_due = state.timeouts.review(report.pods, snapshot is not None, fleet.policy, now)
-        overdue = overdue[:DELETIONS_PER_SNAPSHOT]
-        pods = [timer.pod for timer in overdue]
-        check = CheckedRemoval(pods, snapshot, partial(fleet.observe, now), state.scheduler, set())
-        if overdue and await check.confirm(pods):
-            for timer in overdue:
-                # The pod may have started since it was cached, and must then stay.
-                await self._workloads.pods.delete(timer.pod.objects[0], if_unchanged=True)
-                problem = state.timeouts.note_replaced(timer, now)
-                self.notify(fleet.group, warning_of(problem))
-        return Result(next_due)
 
     async def _sync_children(self, fleet: GroupFleet, report: Report, has_scheduler: bool) -> Result:
         """Sync the children's metadata, replace stuck pods, and add or remove the group's finalizer."""

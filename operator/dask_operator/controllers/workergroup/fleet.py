@@ -43,6 +43,7 @@ class GroupFleet(DrainedFleet):
         view = observe_group(self.group, self.policy, self.spec_hash, self.context.workloads, now, known_defaults)
         self.workers.default_memory = view.default_memory
         view = replace(view, going_nodes=self.context.going_nodes)
+        view = replace(view, pending_timeout=self.policy.pending_timeout, join_timeout=self.policy.join_timeout)
         if self.group.deleting:
             return replace(view, replicas=0, count_is_ours=False, max_surge=0)
         return replace(view, refusal=self.workers.refusal.reason if self.workers.refusal else "")
@@ -85,6 +86,10 @@ class GroupFleet(DrainedFleet):
             if not await removal.confirm(batch):
                 return
             await for_each(batch, delete)
+
+    async def replace(self, pod: WorkerPod) -> None:
+        # The pod may have started since it was cached, and must then stay.
+        await self.context.workloads.pods.delete(pod.objects[0], if_unchanged=True)
 
     def _deployment_of(self, pod: WorkerPod) -> Deployment | None:
         deployment = self.context.workloads.deployments.get(Key(self.group.namespace, pod.deployment))

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from dask_autoscaler.model.cause import Replica
 from dask_autoscaler.model.goal import Request
 from dask_autoscaler.model.objects import Condition, Deployment, find_condition, instant
-from dask_autoscaler.model.problems import GATED, Problem
+from dask_autoscaler.model.problems import GATED
 from dask_autoscaler.model.text import count, format_memory, plain
 from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.plan import Report
@@ -60,7 +60,6 @@ def describe_group(
     deployments: Collection[Deployment],
     awaits_scheduler: bool,
     refusal: NotAccepted | None,
-    join_timeout: Problem | None,
 ) -> WorkerGroupStatus:
     pods, times = _pod_reports(report), report.stats.startup_times
     startup = times.inferred if times.measured is None else times.measured
@@ -75,7 +74,7 @@ def describe_group(
         conditions=(
             accepted(refusal),
             _workers_ready(report, refusal),
-            pods_healthy(report.problem or join_timeout or next(iter(report.deaths.values()), None)),
+            pods_healthy(report.problem or report.join_problem or next(iter(report.deaths.values()), None)),
             _up_to_date(template, report, deployments, awaits_scheduler, refusal),
             _draining(report, pods),
             *([_recovers_memory(report)] if template.group.spec.worker.max_memory else []),
