@@ -9,7 +9,7 @@ from dask_autoscaler import events
 from dask_autoscaler.memory.inputs import MemoryInputs
 from dask_autoscaler.memory.step import MemoryPlan, MemoryState, manage_memory
 from dask_autoscaler.model.calls import Interest, Site
-from dask_autoscaler.model.declared_shape import has_memory_limit, worker_memory
+from dask_autoscaler.model.declared_shape import has_memory_limit
 from dask_autoscaler.model.goal import Goal, Request
 from dask_autoscaler.model.load import ShuffleVerdict
 from dask_autoscaler.model.memory import Orders
@@ -19,7 +19,7 @@ from dask_autoscaler.observed import Observed
 from dask_autoscaler.plan import Applied, News, Plan, Report
 from dask_autoscaler.pods import PodTracker, Tracked
 from dask_autoscaler.retirement.step import DrainPlan, RetirementState, after_removal, retire, scale_down_by
-from dask_autoscaler.sizing.allocation import UNLIMITED, Pool
+from dask_autoscaler.sizing.allocation import Pool
 from dask_autoscaler.sizing.decision import Decision
 from dask_autoscaler.sizing.inputs import SizingInputs
 from dask_autoscaler.sizing.stats import GroupStats, arrivals_expected_until, learn, learn_of_starts
@@ -175,7 +175,7 @@ class Planner:
         evicted = [pod for pod in pods if pod.memory and pod.terminating]
         pool = Pool(config.name, self._stats.shape, fleet.is_default).with_pods(ordinary + evicted, self._supply)
         addresses = frozenset(address for pod in pods for address in pod.addresses)
-        return replace(pool, addresses=addresses, pod_memory=worker_memory(fleet.pod_spec) or UNLIMITED)
+        return replace(pool, addresses=addresses, pod_memory=self._stats.pod_memory)
 
     def _sizing_inputs(self, observed: Observed, pool: Pool) -> SizingInputs | None:
         autoscaling, scheduler, times = observed.config.autoscaling, observed.scheduler, self._stats.startup_times

@@ -124,6 +124,8 @@ class PodTracker:
 def _with_past(pod: WorkerPod, record: _Record) -> WorkerPod:
     if not pod.joined:
         return replace(pod, start=record.start, returning=record.workers_expected_until > -math.inf)
+    if not record.pauses:
+        return pod
     pauses = (record.pauses.get(worker.address) for worker in pod.workers if worker.paused)
     worst = max((each for each in pauses if each and each.problem), key=lambda each: each.is_leak, default=None)
     return replace(pod, problem=worst.problem, leaking=worst.is_leak) if worst else pod

@@ -18,8 +18,6 @@ from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.sizing.supply import Supply
 
 Needs = Mapping[str, float]
-# The memory of a pod that has no limit.
-UNLIMITED = 2**60
 
 
 class Pool(Struct, frozen=True):

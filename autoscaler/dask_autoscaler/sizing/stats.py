@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dask_autoscaler.model.declared_shape import shape_from_spec
+from dask_autoscaler.model.declared_shape import shape_from_spec, worker_memory
 from dask_autoscaler.model.experience import Experience
 from dask_autoscaler.model.fleet import FleetView
 from dask_autoscaler.model.objects import Pod, PodSpec
@@ -15,6 +15,8 @@ from dask_autoscaler.model.start import Arrival, Start
 from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.sizing.startup import Sample, StartupTimes
 
+# The memory of a pod that has no limit.
+UNLIMITED = 2**60
 _PODS_SAMPLED = 9
 # The usual time from a container's start until its worker has joined.
 _JOINING_SECONDS = 3.0
@@ -31,6 +33,8 @@ class GroupStats(Struct, frozen=True):
     # The pod spec, and the shape that was read from it.
     spec: PodSpec | None = None
     declared: Shape = Shape()
+    # The bytes that the workers' container of an ordinary pod may use.
+    pod_memory: int = UNLIMITED
     startup_times: StartupTimes = StartupTimes()
 
 
@@ -41,6 +45,7 @@ def learn(
         declared = shape_from_spec(fleet.pod_spec)
         shape = replace(fleet.stored_shape, accelerators=declared.accelerators) if fleet.stored_shape else declared
         stats = replace(stats, spec=fleet.pod_spec, declared=declared, shape=shape, seen=fleet.stored_shape is not None)
+        stats = replace(stats, pod_memory=worker_memory(fleet.pod_spec) or UNLIMITED)
     current = [pod.workers for pod in pods if pod.joined and pod.described and pod.staying and not pod.outdated]
     if current:
         # Use the median pod, because a pod whose worker restarts can briefly show both the old and the new process.
