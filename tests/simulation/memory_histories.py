@@ -1,12 +1,13 @@
 """Seeded histories in which tasks run out of memory, and the promises about `maxMemory` and `maximum`."""
 
+import math
 from collections.abc import Iterator
 from random import Random
 
 from dask_autoscaler.model.memory import Killer, MemoryPolicy
 from dask_autoscaler.model.policy import SizingPolicy
 from dask_autoscaler.simulation.kubernetes import SimPodSpec
-from dask_autoscaler.simulation.scheduler import IDLE_PROCESS_BYTES
+from dask_autoscaler.simulation.scheduler import IDLE_PROCESS_BYTES, POLL_INTERVAL
 from harness.simulation.conditions import Conditions
 from harness.simulation.isolation import ALLOWED_FAILURES, KILL_SHARE, ORDERS_LAST, HungryTask
 from harness.simulation.world import FaultyWorld
@@ -38,6 +39,7 @@ class MemoryHistory:
         self._tasks: list[HungryTask] = []
         self._breaches: list[Breach] = []
         self._segfaults = 0
+        self._results_released_at = -math.inf
         self._was_left_to_dask = False
 
     def play(self, steps: int = 6) -> list[Breach]:
@@ -48,6 +50,8 @@ class MemoryHistory:
             self.steps.append((timeline.now, step()))
             timeline.run(chance.choice([1, 10, 60]) * chance.random())
         timeline.run(_SETTLING_TIME, until=lambda: not self.world.dask.unfinished)
+        if any(worker.results for worker in self.world.dask.workers.values()):
+            self._results_released_at = timeline.now
         self.world.dask.release(self._tasks)
         timeline.run(_SETTLING_TIME)
         return [*self._breaches, *self._needless_failures(), *self.judge.verdict()]
@@ -90,6 +94,7 @@ class MemoryHistory:
         if (largest := max(each.memory for each in deployments)) > self._fleet.memory.max_memory:
             self._breaches.append(Breach("maxMemory exceeded", now, f"a pod has {largest} bytes"))
         has_work = any(worker.results or worker.running for worker in self.world.dask.workers.values())
+        has_work |= now < self._results_released_at + POLL_INTERVAL  # the operator's snapshot still shows them
         is_rolling_out = any(each.revision != self._fleet.revision for each in deployments)
         if len(deployments) > self._size + has_work + is_rolling_out + (self._group.policy is None):
             self._breaches.append(Breach("maximum exceeded", now, f"there are {len(deployments)} Deployments"))
