@@ -51,6 +51,8 @@ def test_a_shutdown_does_what_the_cluster_says_and_is_no_loss(space, action):
     space.cluster(workers(0), onShutdown=action)
     client = space.connect(0)
     until("the operator to know it", lambda: space.status().get("scheduler", {}).get("instance"))
+    # A scheduler's first answer can come over HTTP, before the probe that notes a shutdown is in.
+    until("the probe", lambda: client.get_events("dask-autoscaler"))
     client.shutdown()
     space.wait_for_events("ShutDown")
     if action == "Restart":
