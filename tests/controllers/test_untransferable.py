@@ -49,7 +49,8 @@ def test_an_eviction_drops_only_such_a_result_and_does_not_wait_for_it(space):
     results, lock = scatter(client), lock_on(client, *client.nthreads())
     space.evict(space.pods()[0]["metadata"]["name"])
     (report,) = space.wait_for_events("WorkerLost")
-    assert "dropped 0 running tasks and 1 result; saved 3 results" in report
+    assert "dropped 0 running tasks and 1 result" in report  # its size follows, if a heartbeat showed it alone
+    assert "saved 3 results" in report
     assert lock.key in report
     assert lost(client, results) == 0
 
