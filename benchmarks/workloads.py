@@ -18,7 +18,7 @@ from distributed import Client
 
 from benchmarks.stage import Figures, Stage
 from benchmarks.work import naps, wait_for_all
-from dask_autoscaler.runtime.accountant import ACCOUNTING_INTERVAL
+from dask_autoscaler.usage.accountant import ACCOUNTING_INTERVAL
 from harness import incumbent
 from harness.bill import PodBill
 from harness.program import run

@@ -2,7 +2,7 @@
 
 from random import Random
 
-from dask_operator.report.page import as_html
+from dask_operator.report.formats import as_html
 from dask_operator.report.summary import Recorded, ReportOptions, make_report
 from harness.usage import DAY, made_up_run
 

@@ -11,7 +11,6 @@ from dask_autoscaler.model.departure import Departure, Dropped, Outcome
 from dask_autoscaler.model.memory import Killer
 from dask_autoscaler.model.worker_pod import PodPhase
 from dask_autoscaler.plan import Report
-from dask_autoscaler.runtime.accountant import Accountant
 from dask_autoscaler.runtime.metrics import (
     BYTES_AT_RISK,
     DECISIONS,
@@ -23,6 +22,7 @@ from dask_autoscaler.runtime.metrics import (
     WORKER_DEATHS,
     Series,
 )
+from dask_autoscaler.usage.accountant import Accountant
 from dask_autoscaler.usage.record import Use
 
 _STATES = {phase.state for phase in PodPhase}

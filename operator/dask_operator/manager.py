@@ -12,14 +12,13 @@ from anyio.abc import TaskGroup
 
 from dask_autoscaler.kube.api import Api
 from dask_autoscaler.kube.cache import Cache
-from dask_autoscaler.kube.hpa import Hpa
 from dask_autoscaler.kube.lease import Election
-from dask_autoscaler.kube.nodes import Node
 from dask_autoscaler.kube.quotas import Quota
+from dask_autoscaler.kube.resources import Hpa, Node
 from dask_autoscaler.model.objects import Deployment, Key, Object
 from dask_autoscaler.runtime.metrics import LEADING
 from dask_autoscaler.runtime.service import Health
-from dask_operator.controllers.autoscaler.controller import AutoscalerController
+from dask_operator.controllers.autoscaler import AutoscalerController
 from dask_operator.controllers.cluster.controller import ClusterController
 from dask_operator.controllers.job.controller import JobController
 from dask_operator.controllers.shared.base import DEBOUNCE, Context, Controller

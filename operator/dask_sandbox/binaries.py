@@ -7,7 +7,7 @@ from pathlib import Path
 
 import anyio
 
-from dask_autoscaler.runtime.errors import SetupError
+from dask_autoscaler.runtime.service import SetupError
 
 KUBERNETES = "1.34"
 

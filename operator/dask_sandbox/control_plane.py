@@ -16,7 +16,7 @@ import httpx
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from dask_autoscaler.runtime.errors import SetupError
+from dask_autoscaler.runtime.service import SetupError
 from dask_operator.resources.crds import DEFINITIONS, Definition
 from dask_sandbox.binaries import ensure_kubernetes
 from dask_sandbox.processes import Daemon, free_port, running

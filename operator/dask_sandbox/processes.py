@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from dask_autoscaler.runtime.errors import SetupError
+from dask_autoscaler.runtime.service import SetupError
 
 START_TIMEOUT = 90.0
 _PR_SET_PDEATHSIG = 1

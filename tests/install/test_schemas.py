@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from dask_autoscaler.model.settings import InvalidSetting
-from dask_operator.controllers.shared.autoscalers import policy_of
+from dask_operator.controllers.shared.membership import policy_of
 from dask_operator.resources.crds import DEFINITIONS
 from dask_operator.resources.job import JOBS
 from dask_operator.resources.workergroup import WorkerGroup

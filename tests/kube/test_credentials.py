@@ -15,7 +15,7 @@ from dask_autoscaler.kube.api import Api
 from dask_autoscaler.kube.credentials import Login
 from dask_autoscaler.kube.kubeconfig import Source
 from dask_autoscaler.kube.portforward import shares_network_with
-from dask_autoscaler.runtime.errors import SetupError
+from dask_autoscaler.runtime.service import SetupError
 from dask_sandbox.binaries import ensure_kubernetes
 from tests.kube.kubeconfigs import socks_proxy, write
 

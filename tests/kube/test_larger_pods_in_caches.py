@@ -13,8 +13,8 @@ from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.kubeconfig import Source
 from dask_autoscaler.kube.quotas import QUOTAS
 from dask_autoscaler.model.objects import ResourceRequirements
+from dask_operator.controllers.shared.children import Workloads
 from dask_operator.controllers.shared.quota_views import QuotaViews
-from dask_operator.controllers.shared.workloads import Workloads
 from dask_operator.controllers.workergroup.observe import observe_group
 from dask_operator.manifests.scheduler import scheduler_address
 from dask_operator.manifests.workers import WorkerTemplate

@@ -4,7 +4,6 @@ import threading
 
 import pytest
 
-from dask_autoscaler.kube import watch
 from harness.specs import unplaced_workers
 from tests.kube.objects import eventually, key, manifest, replicas
 from tests.support.api_proxy import Held, fail, go_silent
@@ -73,7 +72,7 @@ async def test_a_watch_that_breaks_is_followed_by_a_list(fault, space, proxy, ca
 
 
 async def test_a_watch_that_the_server_ends_early_is_not_resumed(space, proxy, cached, monkeypatch):
-    monkeypatch.setattr(watch, "SHORTEST_WATCH", 0)
+    monkeypatch.setattr("dask_autoscaler.kube.cache.SHORTEST_WATCH", 0)
     first = FirstWatch(proxy, end_at_once)
     async with cached():
         first.happen()
@@ -90,7 +89,7 @@ async def test_a_watch_that_gets_a_429_resumes_without_a_list(space, proxy, cach
 
 
 async def test_a_watch_that_ends_on_time_resumes_without_a_list(space, proxy, cached, monkeypatch):
-    monkeypatch.setattr(watch, "WATCH_SECONDS", 1)
+    monkeypatch.setattr("dask_autoscaler.kube.cache.WATCH_SECONDS", 1)
     requests = []
     proxy.fault_for = requests.append
     async with cached():
@@ -99,8 +98,8 @@ async def test_a_watch_that_ends_on_time_resumes_without_a_list(space, proxy, ca
 
 
 async def test_a_silent_watch_is_given_up_and_counts_as_failing(space, proxy, cached, monkeypatch):
-    monkeypatch.setattr(watch, "WATCH_SECONDS", 0)
-    monkeypatch.setattr(watch, "WATCH_GRACE", 0.1)
+    monkeypatch.setattr("dask_autoscaler.kube.cache.WATCH_SECONDS", 0)
+    monkeypatch.setattr("dask_autoscaler.kube.cache.WATCH_GRACE", 0.1)
     proxy.fault_for = lambda request: go_silent if request.is_watch else None
     async with cached() as cache:
         space.group("g", unplaced_workers(0))
@@ -129,7 +128,7 @@ async def test_a_list_that_began_before_our_writes_undoes_none_of_them(space, pr
 
 
 async def test_a_list_of_several_pages_is_read_whole(space, cached, monkeypatch):
-    monkeypatch.setattr(watch, "PAGE_SIZE", 2)
+    monkeypatch.setattr("dask_autoscaler.kube.cache.PAGE_SIZE", 2)
     for name in "abcde":
         space.group(name, unplaced_workers(0))
     async with cached() as cache:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dask_autoscaler.kube.watch_state import LONGEST_BACKOFF, Ending, WatchPhase, WatchState
+from dask_autoscaler.kube.store import LONGEST_BACKOFF, Ending, WatchPhase, WatchState
 
 RESUMABLE = (Ending.ON_TIME, Ending.TRY_AGAIN)
 

@@ -8,8 +8,8 @@ from dask_autoscaler.model.declared_shape import shape_from_spec
 from dask_autoscaler.model.objects import PodSpec
 from dask_autoscaler.model.units import parse_bytes, parse_duration, parse_quantity
 from dask_operator.controllers.workergroup.likeness import likeness_of
-from dask_operator.manifests.larger_pods import raise_memory
 from dask_operator.manifests.pods import prepare_pod
+from dask_operator.manifests.workers import raise_memory
 from dask_operator.resources.cluster import Cluster
 from dask_operator.resources.workergroup import WorkerGroup
 from harness.specs import pod, scheduler, workers

@@ -12,7 +12,11 @@ from dask_autoscaler.model.objects import PodSpec
 from dask_autoscaler.model.policy import DrainPolicy
 from dask_autoscaler.model.snapshot import Exit, Outage, Replicated, SchedulerView, Transport, Untransferable, Worker
 from dask_autoscaler.observed import GroupConfig, Observed
-from dask_autoscaler.retirement.causes import CAUSES, EVICTION, IDLE, ROLLOUT, SCALE_DOWN
+from dask_autoscaler.retirement.causes import CAUSES
+from dask_autoscaler.retirement.causes.eviction import EVICTION
+from dask_autoscaler.retirement.causes.idle import IDLE
+from dask_autoscaler.retirement.causes.rollout import ROLLOUT
+from dask_autoscaler.retirement.causes.scale_down import SCALE_DOWN
 from dask_autoscaler.retirement.counts import count_replicas
 from dask_autoscaler.retirement.inputs import DrainInputs
 from dask_autoscaler.retirement.phases import Phase, next_step, phase_of

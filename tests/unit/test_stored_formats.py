@@ -10,16 +10,22 @@ from dask_autoscaler.model.load import Load, Stage
 from dask_autoscaler.model.objects import Metadata, Object, ResourceRequirements
 from dask_autoscaler.model.resize import Resize
 from dask_autoscaler.model.work import Batch
-from dask_autoscaler.retirement.causes import ROLLOUT, SCALE_DOWN, recorded_drain
+from dask_autoscaler.retirement.causes import recorded_drain
+from dask_autoscaler.retirement.causes.rollout import ROLLOUT
+from dask_autoscaler.retirement.causes.scale_down import SCALE_DOWN
 from dask_autoscaler.scheduler.probe.tally import short_hash
 from dask_autoscaler.usage.history import experience_of
 from dask_autoscaler.usage.record import Period, Record, Setup, Use
 from dask_operator.controllers.workergroup.published_target import PublishedTarget
-from dask_operator.manifests.default_group import default_group, default_group_change
-from dask_operator.manifests.larger_pods import raised_memory, stored_defaults
 from dask_operator.manifests.metadata import metadata_change
 from dask_operator.manifests.scheduler import scheduler_address, scheduler_hash, service_hash
-from dask_operator.manifests.workers import WorkerTemplate
+from dask_operator.manifests.workers import (
+    WorkerTemplate,
+    default_group,
+    default_group_change,
+    raised_memory,
+    stored_defaults,
+)
 from dask_operator.resources.cluster import Cluster
 from dask_operator.resources.common import ChildMetadata
 from dask_operator.resources.usage import StoredRecord

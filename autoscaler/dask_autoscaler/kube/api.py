@@ -1,9 +1,10 @@
-"""Requests to the API server. Each has a time limit, and each failure is an `ApiError`."""
+"""Requests to the API server, and checks of our permissions. Each has a time limit, and fails with an `ApiError`."""
 
 import ssl
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
+from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.parse import urlencode
@@ -18,7 +19,9 @@ from dask_autoscaler.kube.kubeconfig import Source
 from dask_autoscaler.kube.resources import Resource, T
 from dask_autoscaler.model.clock import ServerClock
 from dask_autoscaler.model.objects import Json, Key
-from dask_autoscaler.runtime.errors import SetupError, TransientError
+from dask_autoscaler.model.text import some_of
+from dask_autoscaler.runtime.queue import TransientError, for_each
+from dask_autoscaler.runtime.service import SetupError
 
 REQUEST_TIMEOUT = 20.0
 CREDENTIALS_LIFETIME = 600.0
@@ -228,3 +231,49 @@ def _retry_after(reply: httpx.Response) -> float:
 def _unreachable(credentials: Credentials, error: Exception) -> ApiError:
     cause = str(error) or type(error).__name__
     return ApiError(0, f"no answer from the API server at {credentials.server}: {cause}")
+
+
+READ = ("get", "list", "watch")
+
+
+@dataclass(frozen=True)
+class Permission:
+    """Verbs on one resource; with `name`, on that object alone."""
+
+    group: str
+    resource: str
+    verbs: tuple[str, ...]
+    name: str = ""
+
+
+async def is_allowed(api: Api, permission: Permission, namespace: str = "") -> bool:
+    return not await _denied(api, [permission], namespace)
+
+
+async def require(api: Api, permissions: Sequence[Permission], namespace: str, fix: str) -> None:
+    if denied := await _denied(api, permissions, namespace):
+        where = f"in namespace {namespace}" if namespace else "across all namespaces"
+        raise SetupError(f"missing RBAC permission to {some_of(denied, 6)} {where}: {fix}")
+
+
+async def _denied(api: Api, permissions: Sequence[Permission], namespace: str) -> list[str]:
+    denied: list[str] = []
+
+    async def review(question: tuple[Permission, str]) -> None:
+        permission, verb = question
+        resource, _, subresource = permission.resource.partition("/")
+        attributes = {
+            "namespace": namespace,
+            "verb": verb,
+            "group": permission.group,
+            "resource": resource,
+            "subresource": subresource,
+            "name": permission.name,
+        }
+        path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+        reply = await api.request("POST", path, {"spec": {"resourceAttributes": attributes}})
+        if not msgspec.json.decode(reply)["status"]["allowed"]:
+            denied.append(f"{verb} {permission.resource}")
+
+    await for_each(((permission, verb) for permission in permissions for verb in permission.verbs), review)
+    return sorted(denied)

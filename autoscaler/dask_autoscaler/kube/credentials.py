@@ -15,7 +15,7 @@ import httpx
 from msgspec.structs import replace
 
 from dask_autoscaler.kube.kubeconfig import ClusterEntry, Selection, Source, UserEntry, select
-from dask_autoscaler.runtime.errors import SetupError
+from dask_autoscaler.runtime.service import SetupError
 from dask_autoscaler.runtime.tls import trust_intermediates
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")

@@ -17,7 +17,7 @@ from msgspec import Struct, field
 
 from dask_autoscaler.model.objects import Json, Model
 from dask_autoscaler.model.text import some_of
-from dask_autoscaler.runtime.errors import SetupError
+from dask_autoscaler.runtime.service import SetupError
 
 E = TypeVar("E")
 

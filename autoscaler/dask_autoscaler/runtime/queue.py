@@ -1,22 +1,24 @@
-"""A work queue, as in controller-runtime: one reconcile at a time for each key, and retries with backoff."""
+"""How work is run: a queue of reconciles, and a few requests at a time within one.
 
+The queue is as in controller-runtime: one reconcile at a time for each key, and retries with backoff.
+"""
+
+import asyncio
 import bisect
 import heapq
 import logging
 import math
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
 
 from dask_autoscaler.model.clock import Clock
 from dask_autoscaler.model.objects import Key
-from dask_autoscaler.runtime.alarm import Alarm
-from dask_autoscaler.runtime.errors import TransientError
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +39,15 @@ class Result(NamedTuple):
 DONE = Result(math.inf)
 
 Reconcile = Callable[[Key], Awaitable[Result]]
+
+
+class TransientError(Exception):
+    """A failure of a service that we depend on, and not a bug. It is logged without a traceback, and retried."""
+
+    @property
+    def routine(self) -> bool:
+        """Whether the error is expected in normal operation, like a write conflict, and so is logged at debug level."""
+        return False
 
 
 class RetryLater(Exception):
@@ -142,3 +153,66 @@ class WorkQueue:
         else:
             logger.error("%s %s: unexpected failure", self._subject, key, exc_info=error)
         return min(FIRST_BACKOFF * 2.0 ** min(failures - 1, 20), LONGEST_BACKOFF)
+
+
+class Alarm:
+    """One task calls `wait`. Any task may call `ring_within` to end that wait sooner, even before it has begun.
+
+    This uses the event loop's own timer, because ending a sleep through a cancel scope costs several times the CPU.
+    """
+
+    def __init__(self) -> None:
+        self._due = self._earliest = math.inf
+        self._rung = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def ring_within(self, seconds: float) -> None:
+        due = asyncio.get_running_loop().time() + seconds
+        if due < self._due:
+            self._due = due
+            self._set_timer()
+
+    async def wait(self, at_least: float = 0) -> None:
+        self._earliest = asyncio.get_running_loop().time() + at_least
+        self._set_timer()
+        try:
+            await self._rung.wait()
+        finally:
+            self._due = self._earliest = math.inf
+            self._set_timer()
+            self._rung.clear()
+
+    def _set_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        rings_at = max(self._due, self._earliest)
+        self._timer = asyncio.get_running_loop().call_at(rings_at, self._rung.set) if rings_at < math.inf else None
+
+
+Item = TypeVar("Item")
+
+# Half of the connections to the API server, so that one large group cannot starve the others.
+AT_ONCE = 4
+
+
+async def for_each(items: Iterable[Item], act: Callable[[Item], Awaitable[object]]) -> None:
+    """Call `act` on each item. After a failure no new call starts, and the error is raised when the others end.
+
+    A plain task group would cancel the calls in flight, and we would not know whether their writes took effect.
+    """
+    remaining = list(items)[::-1]
+    failures: list[Exception] = []
+
+    async def work() -> None:
+        try:
+            while remaining and not failures:
+                await act(remaining.pop())
+        except Exception as error:
+            failures.append(error)
+
+    if remaining:
+        async with anyio.create_task_group() as tasks:
+            for _ in range(min(AT_ONCE, len(remaining))):
+                tasks.start_soon(work)
+    if failures:
+        raise failures[0]

@@ -1,10 +1,12 @@
-"""The process around the operator and the sidecar: health endpoints, metrics, and stopping on a signal."""
+"""The process around the operator and the sidecar: health endpoints, metrics, logs, and stopping on a signal."""
 
+import json
 import logging
 import os
 import signal
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Any, Protocol
 
 import anyio
@@ -12,7 +14,7 @@ from anyio.abc import Listener, SocketAttribute, SocketStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 from prometheus_client import generate_latest
 
-from dask_autoscaler.runtime.errors import SetupError
+from dask_autoscaler.model.text import plain
 from dask_autoscaler.runtime.metrics import WATCH_FAILURE
 
 logger = logging.getLogger(__name__)
@@ -20,6 +22,10 @@ logger = logging.getLogger(__name__)
 DEFAULT_PORT = 8080
 UNHEALTHY_AFTER = 60.0
 _BAD_REQUEST = (anyio.BrokenResourceError, anyio.IncompleteRead, anyio.DelimiterNotFound, ValueError, OSError)
+
+
+class SetupError(Exception):
+    """The program cannot run as it was set up. The message is one line that names the cause and the fix."""
 
 
 class Watched(Protocol):
@@ -85,3 +91,31 @@ def _respond(path: bytes, health: Health) -> tuple[str, bytes]:
     if path == b"/readyz" and not health.ready:
         return "503 Service Unavailable", b"starting\n"
     return ("200 OK", b"ok\n") if path in (b"/healthz", b"/readyz") else ("404 Not Found", b"not found\n")
+
+
+FORMATS = ("text", "json")
+LEVELS = ("debug", "info", "warning", "error")
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, as_json: bool) -> None:
+        super().__init__()
+        self._as_json = as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        message = plain(record.getMessage(), 4000)
+        trace = self.formatException(record.exc_info) if record.exc_info else ""
+        if self._as_json:
+            entry = {"time": time, "level": record.levelname.lower(), "logger": record.name, "message": message}
+            return json.dumps(entry | ({"exception": trace} if trace else {}))
+        return "\n    ".join([f"{time} {record.levelname:7} {message}", *map(plain, trace.splitlines())])
+
+
+def configure_logging(log_format: str, level: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter(as_json=log_format == "json"))
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.captureWarnings(True)
+    for package in ("dask_autoscaler", "dask_operator"):
+        logging.getLogger(package).setLevel(level.upper())

@@ -14,8 +14,8 @@ from dask_autoscaler.model.calls import Call, Interest, Reply
 from dask_autoscaler.model.clock import Clock
 from dask_autoscaler.model.load import Load
 from dask_autoscaler.model.snapshot import LONG_TASK, Outage, SchedulerView, Snapshot
-from dask_autoscaler.runtime.alarm import Alarm
 from dask_autoscaler.runtime.metrics import SCHEDULER_ERRORS, Series
+from dask_autoscaler.runtime.queue import Alarm
 from dask_autoscaler.scheduler.client import SchedulerClient
 from dask_autoscaler.scheduler.endpoint import Endpoint
 from dask_autoscaler.scheduler.errors import NotListening, SchedulerError, Slow

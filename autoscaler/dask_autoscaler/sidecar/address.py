@@ -4,7 +4,7 @@ import ssl
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from dask_autoscaler.runtime.errors import SetupError
+from dask_autoscaler.runtime.service import SetupError
 from dask_autoscaler.runtime.tls import client_context
 from dask_autoscaler.scheduler.endpoint import Endpoint
 

@@ -3,13 +3,18 @@
 from collections.abc import Sequence
 
 from dask_autoscaler import events
-from dask_autoscaler.kube.access import READ, Permission
-from dask_autoscaler.kube.cache import Cache
-from dask_autoscaler.kube.counts import SIZING_MANAGER, CountedMetadata
-from dask_autoscaler.kube.hpa import HPAS, hpa_on
-from dask_autoscaler.kube.ownership import pods_of
-from dask_autoscaler.kube.resources import DEPLOYMENTS, PODS, REPLICA_SETS
-from dask_autoscaler.kube.selectors import selector_text
+from dask_autoscaler.kube.api import READ, Permission
+from dask_autoscaler.kube.cache import Cache, pods_of
+from dask_autoscaler.kube.resources import (
+    DEPLOYMENTS,
+    HPAS,
+    PODS,
+    REPLICA_SETS,
+    SIZING_MANAGER,
+    CountedMetadata,
+    hpa_on,
+    selector_text,
+)
 from dask_autoscaler.model.drain import DRAIN_ANNOTATION, Drain
 from dask_autoscaler.model.fleet import FleetView
 from dask_autoscaler.model.objects import Deployment, Pod
@@ -18,7 +23,7 @@ from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.ports import DrainedFleet, Removal
 from dask_autoscaler.retirement.causes import recorded_drain
 from dask_autoscaler.retirement.causes.eviction import EVICTION
-from dask_autoscaler.runtime.concurrency import for_each
+from dask_autoscaler.runtime.queue import for_each
 from dask_autoscaler.sidecar.deletion_order import (
     DELETION_COST,
     LOWEST_COST,

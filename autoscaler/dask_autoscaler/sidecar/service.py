@@ -7,14 +7,12 @@ from typing import Any
 
 import anyio
 
-from dask_autoscaler.kube.access import require
-from dask_autoscaler.kube.api import Api, ApiError
+from dask_autoscaler.kube.api import Api, ApiError, require
 from dask_autoscaler.kube.kubeconfig import Source
 from dask_autoscaler.model.bulletin import ClientMessages
 from dask_autoscaler.model.objects import Key, Object
 from dask_autoscaler.model.settings import AutoscalerSettings
-from dask_autoscaler.runtime.errors import SetupError
-from dask_autoscaler.runtime.service import Health
+from dask_autoscaler.runtime.service import Health, SetupError
 from dask_autoscaler.scheduler.endpoint import Endpoint
 from dask_autoscaler.sidecar.loop import Loop
 from dask_autoscaler.sidecar.target import TargetKind

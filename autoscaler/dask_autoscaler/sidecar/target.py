@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Generic
 
 from dask_autoscaler.events import Event
-from dask_autoscaler.kube.access import Permission
-from dask_autoscaler.kube.api import Api
+from dask_autoscaler.kube.api import Api, Permission
 from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.resources import Resource, T
 from dask_autoscaler.model.settings import AutoscalerSettings

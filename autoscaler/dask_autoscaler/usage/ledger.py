@@ -11,8 +11,18 @@ from dask_autoscaler.model.resize import Resize
 from dask_autoscaler.model.shape import Shape
 from dask_autoscaler.model.text import plain
 from dask_autoscaler.model.work import Batch
-from dask_autoscaler.usage.ageing import FINEST, KEPT_SECONDS, aged
-from dask_autoscaler.usage.record import Companion, Period, Record, Setup, Use, compact, total
+from dask_autoscaler.usage.record import (
+    FINEST,
+    KEPT_SECONDS,
+    Companion,
+    Period,
+    Record,
+    Setup,
+    Use,
+    aged,
+    compact,
+    total,
+)
 
 # A group with no pods is never written, so each list of unwritten rows needs a bound.
 _MOST_UNWRITTEN = 2000

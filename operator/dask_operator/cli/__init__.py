@@ -5,9 +5,8 @@ import sys
 
 import click
 
-from dask_operator.cli.adapt import adapt
-from dask_operator.cli.operator import operator
 from dask_operator.cli.report import report
+from dask_operator.cli.services import adapt, operator
 from dask_operator.cli.status import status
 from dask_operator.resources.crds import DEFINITIONS
 

@@ -1,19 +1,22 @@
-"""Options and error handling that the commands share."""
+"""What the commands share: options, error handling, and the namespace that `status` and `report` read."""
 
 import functools
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import anyio
 import click
 
-from dask_autoscaler.kube.api import ApiError
+from dask_autoscaler.kube.api import Api, ApiError
+from dask_autoscaler.kube.cache import list_objects
 from dask_autoscaler.kube.kubeconfig import Source
+from dask_autoscaler.kube.resources import Resource, T
 from dask_autoscaler.model.text import plain
-from dask_autoscaler.runtime.errors import SetupError
-from dask_autoscaler.runtime.logs import FORMATS, LEVELS, configure_logging
+from dask_autoscaler.runtime.service import SetupError
 
 F = TypeVar("F", bound=Callable[..., Any])
 Returned = TypeVar("Returned")
@@ -60,26 +63,6 @@ def kubeconfig_option(command: F) -> F:
     return cast(F, file_option(context_option(with_source)))
 
 
-def service_options(command: F) -> F:
-    """Add the options of a long-running command, and set up logging before the command runs."""
-
-    @functools.wraps(command)
-    def with_logging(log_format: str, log_level: str, **options: Any) -> None:
-        configure_logging(log_format, log_level)
-        command(**options)
-
-    listen = "Where to serve /metrics, /healthz and /readyz. If unset: :8080 in a pod, else 127.0.0.1:8080."
-    decorated = cast(F, with_logging)
-    for option in (
-        setting("--log-level", type=click.Choice(LEVELS), default="info", help="The lowest level that is logged."),
-        setting("--log-format", type=click.Choice(FORMATS), default="text", help="The format of log lines."),
-        setting("--listen", metavar="HOST:PORT", help=listen),
-        kubeconfig_option,
-    ):
-        decorated = option(decorated)
-    return decorated
-
-
 def checked_name(what: str, name: str) -> str:
     """Refuse anything but a valid Kubernetes name, because names are put into URL paths and label selectors."""
     if not re.fullmatch(r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?", name):
@@ -96,3 +79,35 @@ def run(main: Callable[[], Awaitable[Returned]], *, use_uvloop: bool = False) ->
         while isinstance(first, BaseExceptionGroup):
             first = first.exceptions[0]
     raise OneLineError(str(first))
+
+
+def scope_options(command: F) -> F:
+    every = click.option("-A", "--all-namespaces", is_flag=True, help="Every namespace.")
+    return click.option("-n", "--namespace", help="The namespace. If unset: the kubeconfig's.")(every(command))
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A connection to the API server, and the namespace to read. An empty `namespace` means all of them."""
+
+    api: Api
+    namespace: str
+
+    def __str__(self) -> str:
+        return f"namespace {self.namespace}" if self.namespace else "any namespace"
+
+    async def list(self, resource: Resource[T], labels: str = "") -> Sequence[T]:
+        try:
+            return (await list_objects(self.api, resource, self.namespace, labels))[0]
+        except ApiError as error:
+            if error.status == 404:
+                raise SetupError(f"this cluster has no {resource.kind} CRD: install the chart first") from error
+            raise
+
+
+@asynccontextmanager
+async def open_scope(kubeconfig: Source, namespace: str | None, all_namespaces: bool) -> AsyncIterator[Scope]:
+    if namespace and all_namespaces:
+        raise OneLineError("give --namespace or --all-namespaces, not both")
+    async with Api.connect(kubeconfig) as api:
+        yield Scope(api, "" if all_namespaces else checked_name("--namespace", namespace or api.credentials.namespace))

@@ -9,16 +9,23 @@ import msgspec
 from msgspec.structs import replace
 
 from dask_autoscaler.kube.kubeconfig import Source
-from dask_autoscaler.kube.selectors import LABEL_KEY, parse_selector
+from dask_autoscaler.kube.resources import LABEL_KEY, parse_selector
 from dask_autoscaler.model.objects import Json
 from dask_autoscaler.model.settings import AutoscalerSettings, InvalidSetting
 from dask_autoscaler.model.text import plain
 from dask_autoscaler.model.units import parse_duration
-from dask_autoscaler.runtime.errors import SetupError
-from dask_operator.cli.common import OneLineError, OneLineOption, checked_name, kubeconfig_option, run
-from dask_operator.cli.scope import open_scope, scope_options
+from dask_autoscaler.runtime.service import SetupError
+from dask_operator.cli.common import (
+    OneLineError,
+    OneLineOption,
+    checked_name,
+    kubeconfig_option,
+    open_scope,
+    run,
+    scope_options,
+)
 from dask_operator.report.views import UsageReport
-from dask_operator.resources.schema import schema_of
+from dask_operator.resources.crds import schema_of
 from dask_operator.resources.usage import STORED_RECORDS
 
 REPLAYED_SETTINGS = (
@@ -119,7 +126,7 @@ def report(
 ) -> None:
     """Show what the cluster or job NAME cost, what was idle and why it scaled. With no NAME, list them all by cost."""
     # Imported late, so that the operator's process does not load the simulation and the charting library.
-    from dask_operator.report import page, spreadsheet, summary, text
+    from dask_operator.report import formats, summary
 
     prices, changes = _parse_prices(",".join(price)), _parse_what_if(",".join(what_if))
     if changes and not name:
@@ -142,8 +149,8 @@ def report(
         usage = summary.make_report(books, at_server_time)
         return replace(usage, notes=[*usage.notes, *left_out])
 
-    formats = {"text": text.as_text, "json": _as_json, "html": page.as_html, "csv": spreadsheet.as_csv}
-    click.echo(formats[output](run(make_report)))
+    renderers = {"text": formats.as_text, "json": _as_json, "html": formats.as_html, "csv": formats.as_csv}
+    click.echo(renderers[output](run(make_report)))
 
 
 def _as_json(usage: UsageReport) -> str:

@@ -1,31 +1,80 @@
-"""`dask-autoscaler status`."""
+"""`dask-autoscaler status`: it reads the objects, makes a view of each, and prints the views as text or JSON."""
 
-from collections.abc import Callable, Iterable, Sequence
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import anyio
 import click
 import msgspec
 
-from dask_autoscaler.kube.access import Permission, is_allowed
+from dask_autoscaler.kube.api import Permission, is_allowed
 from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.kubeconfig import Source
 from dask_autoscaler.kube.resources import PODS
-from dask_autoscaler.model.objects import Pod
-from dask_autoscaler.runtime.errors import SetupError
-from dask_operator.cli.common import kubeconfig_option, run
-from dask_operator.cli.overview import as_text, job_views, overview
-from dask_operator.cli.scope import Scope, open_scope, scope_options
+from dask_autoscaler.model.objects import Condition, Key, Model, Pod, find_condition
+from dask_autoscaler.model.problems import find_pod_problem
+from dask_autoscaler.model.text import format_duration, plain
+from dask_autoscaler.runtime.service import SetupError
+from dask_operator.cli.common import Scope, kubeconfig_option, open_scope, run, scope_options
 from dask_operator.manifests.metadata import GROUP_LABEL
 from dask_operator.resources.autoscaler import AUTOSCALERS, Autoscaler
 from dask_operator.resources.cluster import CLUSTERS, Cluster
 from dask_operator.resources.common import API_GROUP
-from dask_operator.resources.job import JOBS, Job
-from dask_operator.resources.workergroup import WORKER_GROUPS, WorkerGroup
+from dask_operator.resources.job import JOBS, Job, JobUsage
+from dask_operator.resources.workergroup import MOST_PODS_REPORTED, WORKER_GROUPS, WorkerGroup
 
 REDRAW_INTERVAL = 0.25
+
+# Condition reasons that are part of normal operation, and so are not listed as problems.
+_IN_PROGRESS = ("Starting", "SchedulerStarting", "RollingOut", "Suspended")
+# Conditions of these types report a problem when they are True. All others do when they are False.
+_BAD_IF_TRUE = ("SchedulerLost", "Failed")
+
+
+class PodView(Model, frozen=True):
+    """One pod in `status -o json`, whose fields are stable."""
+
+    name: str
+    state: str
+    reason: str = ""
+
+
+class GroupView(Model, frozen=True):
+    """One group in `status -o json`, whose fields are stable."""
+
+    name: str
+    replicas: int
+    joined: int
+    desired: int
+    autoscaler: str | None
+    reason: str
+    pods: list[PodView]
+
+
+class ClusterView(Model, frozen=True):
+    """One cluster in `status -o json`, whose fields are stable."""
+
+    namespace: str
+    name: str
+    phase: str
+    ready: bool
+    problems: list[str]
+    groups: list[GroupView]
+
+
+class JobView(Model, frozen=True):
+    """One job in `status -o json`, whose fields are stable."""
+
+    namespace: str
+    name: str
+    status: str
+    problems: list[str]
+    usage: JobUsage | None
 
 
 @click.command(short_help="Show the state of clusters, jobs and pods, with reasons.")
@@ -99,3 +148,103 @@ def _render(
         text = msgspec.json.encode({"clusters": shown_clusters, "jobs": shown_jobs})
         return msgspec.json.format(text, indent=-1 if watching else 2).decode()
     return as_text(shown_clusters, shown_jobs) or f"No DaskClusters in {scope}."
+
+
+def overview(
+    clusters: Iterable[Cluster],
+    groups: Iterable[WorkerGroup],
+    autoscalers: Iterable[Autoscaler],
+    pods: Iterable[Pod],
+    only: str | None = None,
+) -> list[ClusterView]:
+    pods_by_group: dict[Key, list[Pod]] = defaultdict(list)
+    for pod in sorted(pods, key=lambda pod: pod.name):
+        pods_by_group[Key(pod.namespace, pod.metadata.labels[GROUP_LABEL])].append(pod)
+    # Where several autoscalers name one group, only the accepted one has `status.workerGroup`. It sorts last, and wins.
+    active = {each.group_key: each for each in sorted(autoscalers, key=lambda each: each.status.worker_group)}
+    groups_by_cluster: dict[Key, list[GroupView]] = defaultdict(list)
+    for group in sorted(groups, key=lambda group: group.name):
+        groups_by_cluster[group.cluster_key].append(_group_view(group, active.get(group.key), pods_by_group[group.key]))
+    return [
+        ClusterView(
+            cluster.namespace,
+            cluster.name,
+            cluster.status.phase or "Unknown",
+            ready=any(each.type == "Ready" and each.status == "True" for each in cluster.status.conditions),
+            problems=_problems(cluster.status.conditions),
+            groups=groups_by_cluster[cluster.key],
+        )
+        for cluster in sorted(clusters, key=lambda cluster: cluster.key)
+        if only in (None, cluster.name)
+    ]
+
+
+def job_views(jobs: Iterable[Job], only: str | None = None) -> list[JobView]:
+    return [
+        JobView(*job.key, job.status.job_status or "Unknown", _problems(job.status.conditions), job.status.usage)
+        for job in sorted(jobs, key=lambda job: job.key)
+        if only in (None, job.name)
+    ]
+
+
+def _problems(conditions: Iterable[Condition]) -> list[str]:
+    bad = (each for each in conditions if each.message and each.status == str(each.type in _BAD_IF_TRUE))
+    return list(dict.fromkeys(f"{each.reason}: {each.message}" for each in bad if each.reason not in _IN_PROGRESS))
+
+
+def _group_view(group: WorkerGroup, autoscaler: Autoscaler | None, pods: Sequence[Pod]) -> GroupView:
+    replicas, draining = group.spec.worker.replicas, find_condition(group.status.conditions, "Draining")
+    desired = autoscaler.status.desired_replicas if autoscaler else None
+    reason = autoscaler.status.reason if autoscaler else (draining and draining.message) or "fixed size"
+    if any(each.reason == "Suspended" for each in group.status.conditions):
+        reason = "its cluster is suspended"
+    if autoscaler and autoscaler.spec.recommends_only:
+        reason = f"recommendation only: {reason}"
+    return GroupView(
+        name=group.name,
+        replicas=replicas,
+        joined=group.status.joined_replicas or 0,
+        desired=replicas if desired is None else desired,
+        autoscaler=autoscaler.name if autoscaler else None,
+        reason=reason,
+        pods=[_pod_view(pod, group) for pod in pods],
+    )
+
+
+def _pod_view(pod: Pod, group: WorkerGroup) -> PodView:
+    report = next((each for each in group.status.pods if each.name == pod.name), None)
+    if report and report.state != "Starting":
+        return PodView(pod.name, report.state, report.reason)
+    if pod.deleting:
+        return PodView(pod.name, "Terminating")
+    if problem := find_pod_problem(pod, time.time()):
+        return PodView(pod.name, pod.status.phase, f"{problem.reason}: {problem.message}")
+    if report:
+        return PodView(pod.name, report.state, report.reason)
+    # The group's status lists every running pod that has not joined, so a pod that is missing from it has joined.
+    # That does not hold when the list was cut short, or when no scheduler answers and so nothing counts as joined.
+    list_is_complete = group.status.joined_replicas and len(group.status.pods) < MOST_PODS_REPORTED
+    return PodView(pod.name, "Joined" if pod.running and list_is_complete else pod.status.phase)
+
+
+def as_text(clusters: Sequence[ClusterView], jobs: Sequence[JobView]) -> str:
+    lines = chain(*map(_cluster_lines, clusters), *map(_job_lines, jobs))
+    return "\n".join(plain(line, 2000).rstrip() for line in lines)
+
+
+def _cluster_lines(cluster: ClusterView) -> Iterator[str]:
+    yield f"{cluster.namespace}/{cluster.name}  {cluster.phase}, {'ready' if cluster.ready else 'not ready'}"
+    yield from (f"  ! {problem}" for problem in cluster.problems)
+    for group in cluster.groups:
+        yield f"  {group.name}  size {group.replicas}, joined {group.joined}, desired {group.desired}  {group.reason}"
+        width = max((len(pod.name) for pod in group.pods), default=0)
+        yield from (f"    {pod.name:{width}}  {pod.state:11}  {pod.reason}" for pod in group.pods)
+
+
+def _job_lines(job: JobView) -> Iterator[str]:
+    heading = f"{job.namespace}/{job.name}  job, {job.status}"
+    if job.usage:
+        pod_time, task_time = format_duration(job.usage.worker_pod_seconds), format_duration(job.usage.task_seconds)
+        heading += f", pod time {pod_time}, task time {task_time}"
+    yield heading
+    yield from (f"  ! {problem}" for problem in job.problems)

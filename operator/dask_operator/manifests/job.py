@@ -1,6 +1,6 @@
 """A job's runner pod, cluster and autoscaler."""
 
-from dask_autoscaler.kube.ownership import reference_to
+from dask_autoscaler.kube.resources import reference_to
 from dask_autoscaler.model.objects import Json, Key
 from dask_operator.manifests.metadata import (
     CLUSTER_LABEL,

@@ -1,30 +1,111 @@
-"""A worker's Deployment."""
+"""A cluster's default DaskWorkerGroup, and a worker's Deployment, whether its pod is an ordinary or a larger one."""
 
+import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
-from dask_autoscaler.kube.ownership import reference_to
+import msgspec
+
+from dask_autoscaler.kube.resources import reference_to
 from dask_autoscaler.model.command import find_command
-from dask_autoscaler.model.objects import Deployment, Json, ResourceRequirements
-from dask_operator.manifests.larger_pods import NO_DEFAULTS, RAISED_MEMORY, larger_pod_stamps, raise_memory
+from dask_autoscaler.model.declared_shape import shape_from_spec, worker_memory
+from dask_autoscaler.model.objects import Deployment, Json, Key, Pod, ResourceRequirements
+from dask_autoscaler.model.pod_resources import with_default_memory
+from dask_autoscaler.model.text import format_memory
+from dask_autoscaler.model.units import parse_quantity
 from dask_operator.manifests.metadata import (
     GROUP_LABEL,
+    IGNORED_EDITS,
     NO_ISTIO,
     SPEC_HASH,
     WORKER_LABEL,
+    annotations_with,
     child_metadata,
     digest,
     identity,
     inherit,
     template_metadata,
 )
-from dask_operator.manifests.pods import SCHEDULER_ADDRESS, WORKER_NAME, prepare_pod, single_pod_deployment
+from dask_operator.manifests.pods import (
+    SCHEDULER_ADDRESS,
+    WORKER_NAME,
+    container_named,
+    prepare_pod,
+    single_pod_deployment,
+)
 from dask_operator.manifests.prestop import LONG_GRACE, add_hand_over
 from dask_operator.manifests.scheduler import SchedulerAddress
-from dask_operator.resources.cluster import Cluster
-from dask_operator.resources.common import ChildMetadata, read_pod_spec
-from dask_operator.resources.workergroup import WORKER_GROUPS, WorkerGroup
+from dask_operator.resources.cluster import CLUSTERS, Cluster
+from dask_operator.resources.common import ChildMetadata, as_json, read_pod_spec
+from dask_operator.resources.workergroup import WORKER_GROUPS, WorkerGroup, WorkerSpec, default_group_name
+
+COPIED = "autoscaler.dask.org/copied"
+
+
+class _Copied(msgspec.Struct):
+    """The cluster's worker spec as last copied. Only later changes are copied, so direct edits of the group stay."""
+
+    replicas: int
+    spec: str
+    settings: str
+
+    @classmethod
+    def of(cls, worker: WorkerSpec) -> "_Copied":
+        return cls(worker.replicas, digest(worker.spec), digest(_settings(worker)))
+
+    def stamp(self) -> dict[str, str]:
+        return {COPIED: msgspec.json.encode(self).decode()}
+
+
+def default_group_key(cluster: Key) -> Key:
+    return Key(cluster.namespace, default_group_name(cluster.name))
+
+
+def default_group_metadata(cluster: Cluster) -> ChildMetadata:
+    return inherit(cluster.metadata, cluster.spec.worker.metadata, own=identity(cluster.name, "workergroup"))
+
+
+def default_group(cluster: Cluster) -> Json:
+    worker, owner = cluster.spec.worker, reference_to(CLUSTERS, cluster)
+    stamp, name = _Copied.of(worker).stamp(), default_group_name(cluster.name)
+    return {
+        "metadata": child_metadata(name, cluster, owner, default_group_metadata(cluster), stamp),
+        "spec": {"cluster": cluster.name, "worker": as_json(worker)},
+    }
+
+
+def default_group_change(cluster: Cluster, group: WorkerGroup, withhold_pod_spec: bool) -> Json | None:
+    """The fields to replace in the group, if any."""
+    wanted, have = cluster.spec.worker, group.spec.worker
+    current = _Copied.of(wanted)
+    try:
+        before = msgspec.json.decode(group.metadata.annotations[COPIED], type=_Copied)
+    except (KeyError, msgspec.DecodeError):
+        # dask-kubernetes created this group. Adopt it without changing its size or its pods.
+        ignored = {IGNORED_EDITS: current.spec} if have.spec != wanted.spec else {}
+        return annotations_with(group, _Copied(current.replicas, current.spec, "").stamp() | ignored)
+    if withhold_pod_spec:
+        current.spec = before.spec
+    if current == before:
+        return None
+    worker = _settings(have if current.settings == before.settings else wanted) | {
+        "replicas": (have if current.replicas == before.replicas else wanted).replicas,
+        "spec": (have if current.spec == before.spec else wanted).spec,
+    }
+    return {"/spec/worker": worker} | annotations_with(group, current.stamp())
+
+
+def _settings(worker: WorkerSpec) -> Json:
+    return {key: value for key, value in as_json(worker).items() if key not in ("replicas", "spec")}
+
+
+# On a larger pod and its Deployment: the bytes of its worker's container.
+RAISED_MEMORY = "autoscaler.dask.org/memory"
+# On the Deployment: the LimitRange's defaults from which it was raised, since its own pod does not show them.
+DEFAULT_MEMORY = "autoscaler.dask.org/default-memory"
+NO_DEFAULTS = ResourceRequirements()
 
 
 @dataclass(frozen=True)
@@ -81,3 +162,68 @@ def is_worker_of(group: WorkerGroup, deployment: Deployment) -> bool:
     """Whether we or dask-kubernetes named it as a worker of this group. Labels alone may have been copied."""
     is_labelled = deployment.metadata.labels.get(GROUP_LABEL) == group.name
     return is_labelled and re.fullmatch(rf"{re.escape(group.name)}-worker-[0-9a-f]{{10}}", deployment.name) is not None
+
+
+_FLAG = "--memory-limit"
+# Dask's limit within one word: a `--flag=value`, a shell script, or the JSON of `dask spec`.
+# The search for a closing bracket is bounded, or each unclosed one would be followed to the end of the text.
+_LIMIT_IN_TEXT = re.compile(
+    r"""(?P<name>--memory-limit(?:=|(?:\s|\\\n)+)|\\?"memory_limit\\?"\s*:\s*)"""
+    r"""(?P<value>\\?"[^"]*"|'[^']*'|\$\(\([^\n]{0,500}?\)\)|\$\([^)]{0,500}+\)|\$\{[^}]{0,500}+\}"""
+    r"""|(?<==)[0-9.]+ \w+$|[^\s,;&|}]+)"""
+)
+# These values follow the container's limit by themselves, or turn Dask's limit off.
+_FOLLOWS_CONTAINER = re.compile(r"auto|none|null|0|0?\.[0-9]+|1\.0*", re.IGNORECASE)
+
+
+def raised_memory(child: Deployment | Pod) -> int:
+    """0 for an ordinary pod."""
+    stored = child.metadata.annotations.get(RAISED_MEMORY, "")
+    return int(stored) if re.fullmatch("[0-9]{1,19}", stored) else 0
+
+
+def larger_pod_stamps(memory: int, defaults: ResourceRequirements) -> dict[str, str]:
+    stamps = {RAISED_MEMORY: str(memory)}
+    if defaults != NO_DEFAULTS:
+        stamps[DEFAULT_MEMORY] = msgspec.json.encode(defaults).decode()
+    return stamps
+
+
+def stored_defaults(deployment: Deployment) -> ResourceRequirements:
+    try:
+        return msgspec.json.decode(deployment.metadata.annotations.get(DEFAULT_MEMORY, "{}"), type=ResourceRequirements)
+    except (msgspec.DecodeError, RecursionError):
+        return NO_DEFAULTS
+
+
+def raise_memory(pod: Json, memory: int, defaults: ResourceRequirements = NO_DEFAULTS) -> None:
+    """Gives the worker's container `memory` bytes. `defaults` are what a LimitRange would give it if left alone."""
+    spec = with_default_memory(read_pod_spec("spec.worker.spec", pod), defaults)
+    ordinary, worker = worker_memory(spec) or memory, find_command(spec, "worker").container
+    container = container_named(pod, worker.name)
+    for section, quantities in (("requests", worker.resources.requests), ("limits", worker.resources.limits)):
+        if quantities:
+            container.setdefault("resources", {})[section] = dict(quantities)
+        _raise_quantity(container, section, factor=memory / ordinary)
+        _raise_quantity(pod, section, increase=memory - ordinary)  # pod-level resources cover other containers too
+    dask_limit = (shape_from_spec(spec).memory or 0) * memory // ordinary
+
+    def raised(value: str) -> str:
+        return value if _FOLLOWS_CONTAINER.fullmatch(value.strip("\\\"'")) else str(dask_limit)
+
+    def with_raised_limit(text: str) -> str:
+        return _LIMIT_IN_TEXT.sub(lambda match: match["name"] + raised(match["value"]), text)
+
+    previous = ""
+    for words in (container.get("command") or [], container.get("args") or []):
+        for index, word in enumerate(words):
+            words[index], previous = raised(word) if previous == _FLAG else with_raised_limit(word), word
+    for variable in container.get("env", ()):
+        if "value" in variable:
+            variable["value"] = with_raised_limit(variable["value"])
+
+
+def _raise_quantity(holder: Json, section: str, factor: float = 1, increase: int = 0) -> None:
+    with suppress(KeyError, TypeError, ValueError):
+        amounts = holder["resources"][section]
+        amounts["memory"] = format_memory(math.floor(parse_quantity(amounts["memory"]) * factor + 0.5) + increase)

@@ -1,5 +1,6 @@
 """Computes a report from usage records and the namespaces' histories."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from heapq import nlargest
@@ -9,25 +10,31 @@ from msgspec.structs import replace
 
 from dask_autoscaler.model.objects import Json, instant
 from dask_autoscaler.model.text import some_of
-from dask_autoscaler.usage.record import Record
-from dask_autoscaler.usage.sums import DAY, WORKER, Sum, grouped, sums_of
-from dask_operator.report.detail import decisions_of, points_of, replays_of
-from dask_operator.report.pod_size import suggest_pod_size, use_of
-from dask_operator.report.totals import Prices, cost_of, totals_of
+from dask_autoscaler.usage.history import DAY, WORKER, Sum, grouped, sums_of
+from dask_autoscaler.usage.record import Record, total
+from dask_operator.report.advice import replays_of, suggest_pod_size, use_of
 from dask_operator.report.views import (
     ClusterUsage,
+    DecisionView,
     GroupUsage,
     LabelUsage,
     NamespaceUsage,
+    Point,
+    Prices,
     Suggestion,
     Totals,
     UsageReport,
+    cost_of,
+    totals_of,
 )
 from dask_operator.resources.job import JOBS
 from dask_operator.resources.usage import StoredRecord, UnreadableRecord
 
 DEFAULT_SINCE = DAY
 MOST_SUGGESTIONS = 3
+
+MOST_POINTS = 240
+
 # Stands for the runs whose names the history no longer has.
 UNNAMED = "(earlier runs)"
 _WHAT_COUNTS = (
@@ -191,3 +198,23 @@ def _price_notes(by_namespace: Mapping[str, Sequence[Sum]], prices: Prices) -> I
     requested = {name for rows in by_namespace.values() for row in rows for name in row.requests}
     if missing := sorted(requested - prices.keys()):
         yield f"No price was given for {some_of(missing)}."
+
+
+def points_of(records: Sequence[Record], since: float) -> list[Point]:
+    """The chart's points, evenly spaced over the time in which the group had pods."""
+    if not (periods := [period for record in records for period in record.periods if period.until > since]):
+        return []
+    start, end = max(min(each.since for each in periods), since), max(each.until for each in periods)
+    number = min(math.ceil(end - start), MOST_POINTS)
+    step = (end - start) / max(number, 1)
+
+    def point(time: float) -> Point:
+        use = total(record.use_within(time, time + step) for record in records)
+        return Point(instant(time), *(round(each / step, 2) for each in (use.pod_seconds, use.busy, use.load)))
+
+    return [point(start + index * step) for index in range(number)]
+
+
+def decisions_of(records: Sequence[Record], since: float) -> list[DecisionView]:
+    resizes = (each for record in records for each in record.resizes if each.time >= since)
+    return [DecisionView(instant(r.time), r.before, r.after, r.reason, r.why, r.changes) for r in resizes]

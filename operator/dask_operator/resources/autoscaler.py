@@ -4,8 +4,7 @@ from typing import Annotated
 
 import msgspec
 
-from dask_autoscaler.kube.counts import CountedMetadata
-from dask_autoscaler.kube.resources import Resource
+from dask_autoscaler.kube.resources import CountedMetadata, Resource
 from dask_autoscaler.model.objects import Json, Key, Object
 from dask_autoscaler.model.policy import SizingPolicy
 from dask_autoscaler.model.settings import AutoscalerSettings, doc

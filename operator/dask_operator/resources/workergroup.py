@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Annotated
 
-from dask_autoscaler.kube.counts import CountedMetadata
-from dask_autoscaler.kube.resources import Resource
+from dask_autoscaler.kube.resources import CountedMetadata, Resource
 from dask_autoscaler.model.objects import Key, Object, PodSpec
 from dask_autoscaler.model.policy import DrainPolicy
 from dask_autoscaler.model.settings import (

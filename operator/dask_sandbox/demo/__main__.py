@@ -4,7 +4,7 @@ import importlib.util
 import signal
 import sys
 
-from dask_autoscaler.runtime.errors import SetupError
+from dask_autoscaler.runtime.service import SetupError
 
 
 def main() -> None:

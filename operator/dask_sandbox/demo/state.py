@@ -11,7 +11,7 @@ from dask_autoscaler.kube.resources import EVENTS, PODS, REPLICA_SETS, Resource,
 from dask_autoscaler.model.objects import Object, Pod
 from dask_autoscaler.model.placement import place_workers
 from dask_autoscaler.model.snapshot import Worker
-from dask_operator.cli.overview import GroupView, overview
+from dask_operator.cli.status import GroupView, overview
 from dask_operator.manifests.metadata import COMPONENT_LABEL
 from dask_operator.resources.autoscaler import AUTOSCALERS
 from dask_operator.resources.cluster import CLUSTERS

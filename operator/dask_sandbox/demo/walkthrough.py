@@ -10,7 +10,7 @@ from importlib.resources import files
 import httpx
 from distributed import Client
 
-from dask_autoscaler.runtime.errors import SetupError
+from dask_autoscaler.runtime.service import SetupError
 from dask_sandbox.binaries import ensure_kubernetes
 from dask_sandbox.control_plane import open_sandbox
 from dask_sandbox.demo import workload

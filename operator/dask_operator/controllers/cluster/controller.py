@@ -11,12 +11,16 @@ from dask_autoscaler.model.problems import find_problem
 from dask_autoscaler.runtime.metrics import SCHEDULERS_LOST
 from dask_autoscaler.runtime.queue import DONE, Result
 from dask_operator import events
-from dask_operator.controllers.cluster import activity, loss
-from dask_operator.controllers.cluster.activity import ClusterState
-from dask_operator.controllers.cluster.children import ClusterChildren
-from dask_operator.controllers.cluster.scale import sync_scale
+from dask_operator.controllers.cluster import lifecycle
+from dask_operator.controllers.cluster.children import (
+    UPDATE_FAILED,
+    UPDATE_PENDING,
+    ClusterChildren,
+    SchedulerTrials,
+    sync_scale,
+)
+from dask_operator.controllers.cluster.lifecycle import ClusterState
 from dask_operator.controllers.cluster.status import describe
-from dask_operator.controllers.cluster.trial import UPDATE_FAILED, UPDATE_PENDING, SchedulerTrials
 from dask_operator.controllers.shared.base import PROBLEM_RECHECK, Context, Controller, requeue_if_future
 from dask_operator.controllers.shared.children import deletion_waits_for_tasks, set_finalizer, sync_metadata
 from dask_operator.controllers.shared.conditions import NotAccepted, checking_spec, condition, writing_child
@@ -51,7 +55,7 @@ class ClusterController(Controller[Cluster]):
         if (state := self._states.get(cluster.key)) is None:
             port = self.open_port(cluster.key, monitor)
             state = self._states[cluster.key] = ClusterState(port, cluster.status.scheduler)
-        if loss.was_shut_down(state.run, children.pod) and not cluster.deleting:
+        if lifecycle.was_shut_down(state.run, children.pod) and not cluster.deleting:
             await self._obey_shutdown(cluster)
         self._detect_loss(cluster, state, now)
         up_to_date, idle_deadline = None, None
@@ -67,11 +71,11 @@ class ClusterController(Controller[Cluster]):
                     cluster = await sync_scale(self.context, cluster, group)
                 pending_update = await self._update_scheduler(cluster, children, state, now)
                 up_to_date = pending_update or children.ignored_edits()
-                idle_deadline = activity.idle_deadline(cluster, monitor.view.snapshot)
+                idle_deadline = lifecycle.idle_deadline(cluster, monitor.view.snapshot)
             result = min(
                 await self._sync_scheduler_pod(cluster, state, now),
                 await self._apply_idle_timeout(cluster, state, idle_deadline, now),
-                Result(loss.reported_until(state.run)),
+                Result(lifecycle.reported_until(state.run)),
                 requeue_if_future(suspends_at, now),
                 Result(now + RECHECK) if pending_update else DONE,
             )
@@ -104,7 +108,9 @@ class ClusterController(Controller[Cluster]):
         if cluster.deleting or cluster.spec.suspend:
             state.run = replace(before, instance="", spec_hash="")
         else:
-            state.run = loss.next_run(before, pod, spec_hash, bool(snapshot and spec_hash), state.last_snapshot, now)
+            state.run = lifecycle.next_run(
+                before, pod, spec_hash, bool(snapshot and spec_hash), state.last_snapshot, now
+            )
         state.last_snapshot = (snapshot or state.last_snapshot) if state.run.instance else None
         losses = self._monitors.metrics_of(cluster.key).of(SCHEDULERS_LOST)  # exports the counter even while it is 0
         if state.run.lost_time not in (None, before.lost_time):
@@ -181,10 +187,10 @@ class ClusterController(Controller[Cluster]):
 
     async def _apply_idle_timeout(self, cluster: Cluster, state: ClusterState, due: float | None, now: float) -> Result:
         snapshot = state.scheduler.view.snapshot
-        state.scheduler.publish(activity.idle_bulletin(cluster, due, now))
+        state.scheduler.publish(lifecycle.idle_bulletin(cluster, due, now))
         if due is None or snapshot is None or cluster.spec.suspend:
             return DONE
-        notice_period = activity.idle_notice_period(cluster)
+        notice_period = lifecycle.idle_notice_period(cluster)
         if now < due - notice_period:
             return Result(due - notice_period)
         if snapshot.holds_results and state.warned_of_deadline != due:
@@ -193,7 +199,7 @@ class ClusterController(Controller[Cluster]):
             self.notify(cluster, events.idle_with_results(due))
         if now < (ends_at := max(due, state.postponed_until)):
             return Result(ends_at)
-        if activity.idle_deadline(cluster, (await state.scheduler.fresh_view()).snapshot) != due:
+        if lifecycle.idle_deadline(cluster, (await state.scheduler.fresh_view()).snapshot) != due:
             return Result(now + RECHECK)  # a task has arrived since the last snapshot, or the scheduler did not answer
         await self._end(cluster, cluster.spec.idle_action)
         self.notify(cluster, events.idle_timeout(cluster.spec.idle_action, cluster.spec.idle_seconds))
@@ -202,7 +208,7 @@ class ClusterController(Controller[Cluster]):
     async def _shut_down(self, cluster: Cluster, state: ClusterState, now: float) -> Result:
         """Keep a deleted cluster's finalizer until its tasks are done, or `shutdownGracePeriod` is over."""
         seen_at = state.deletion_seen_at = min(state.deletion_seen_at, now)
-        deadline = activity.shutdown_deadline(cluster)
+        deadline = lifecycle.shutdown_deadline(cluster)
         working = deletion_waits_for_tasks(cluster) and self._may_have_tasks(cluster, state, seen_at, now)
         if cluster.spec.shutdown_seconds and "foregroundDeletion" in cluster.metadata.finalizers:
             self.notify(cluster, events.shutdown_grace_skipped())
@@ -228,7 +234,9 @@ class ClusterController(Controller[Cluster]):
         groups = {name: summary.status if summary else None for name, summary in summaries.items()}
         children, view = ClusterChildren(self.context, cluster), state.scheduler.view
         status = describe(cluster, children, view, groups, refusal, up_to_date, idle_deadline, self.context.clock())
-        status = replace(status, scheduler=state.run, conditions=(*status.conditions, *loss.loss_conditions(state.run)))
+        status = replace(
+            status, scheduler=state.run, conditions=(*status.conditions, *lifecycle.loss_conditions(state.run))
+        )
         new_phase = status.phase != cluster.status.phase
         # After the operator starts, the stored status is the better one until the scheduler and all groups are seen.
         catching_up = view.asking or not all(groups.values())

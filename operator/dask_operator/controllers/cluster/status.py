@@ -8,8 +8,8 @@ from dask_autoscaler.model.objects import Condition, instant
 from dask_autoscaler.model.problems import Problem, find_problem
 from dask_autoscaler.model.snapshot import SchedulerView
 from dask_autoscaler.model.text import plain
-from dask_operator.controllers.cluster.activity import shutdown_deadline
 from dask_operator.controllers.cluster.children import ClusterChildren
+from dask_operator.controllers.cluster.lifecycle import shutdown_deadline
 from dask_operator.controllers.shared.conditions import (
     NotAccepted,
     accepted,

@@ -10,18 +10,16 @@ from dask_autoscaler.events import Event
 from dask_autoscaler.kube.api import Api
 from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.events import Recorder
-from dask_autoscaler.kube.hpa import HPAS
-from dask_autoscaler.kube.nodes import TAINTED_NODES
 from dask_autoscaler.kube.quotas import QUOTAS
-from dask_autoscaler.kube.resources import SERVICES, T
+from dask_autoscaler.kube.resources import HPAS, SERVICES, TAINTED_NODES, T
 from dask_autoscaler.model.objects import Key
 from dask_autoscaler.runtime.queue import DONE, Result, WorkQueue
 from dask_autoscaler.scheduler.monitor import Monitor
 from dask_autoscaler.scheduler.port import SchedulerPort
+from dask_operator.controllers.shared.children import Workloads
 from dask_operator.controllers.shared.quota_views import QuotaViews
 from dask_operator.controllers.shared.status import StatusWriter
 from dask_operator.controllers.shared.summaries import GroupSummary
-from dask_operator.controllers.shared.workloads import Workloads
 from dask_operator.manifests.metadata import CLUSTER_LABEL
 from dask_operator.options import Options
 from dask_operator.resources.autoscaler import AUTOSCALERS

@@ -1,19 +1,60 @@
-"""Creates, adopts and updates child objects, and sets finalizers."""
+"""Finds, creates, adopts and updates child objects, and sets finalizers."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from dask_autoscaler.kube.api import Api, ApiError
-from dask_autoscaler.kube.cache import Cache
-from dask_autoscaler.kube.resources import DEPLOYMENTS, T
-from dask_autoscaler.model.objects import Deployment, Json, Key, Object, Untyped
+from dask_autoscaler.kube.cache import Cache, pods_of
+from dask_autoscaler.kube.resources import DEPLOYMENTS, PODS, REPLICA_SETS, T
+from dask_autoscaler.model.objects import Deployment, Json, Key, Object, Pod, Untyped
 from dask_operator.controllers.shared.conditions import NotAccepted
-from dask_operator.manifests.adoption import adoption_stamp
-from dask_operator.manifests.metadata import CLUSTER_LABEL, COMPONENT_LABEL, SPEC_HASH, metadata_change
+from dask_operator.manifests.metadata import (
+    CLUSTER_LABEL,
+    COMPONENT_LABEL,
+    SPEC_HASH,
+    adoption_stamp,
+    cluster_of,
+    metadata_change,
+)
+from dask_operator.manifests.scheduler import scheduler_key
 from dask_operator.resources.cluster import CLUSTERS, Cluster
 from dask_operator.resources.common import ChildMetadata, as_json
 
 DRAIN_FINALIZER = "autoscaler.dask.org/drain"
 _KOPF_FINALIZER = "kopf.zalando.org/KopfFinalizerMarker"
+
+
+class Workloads:
+    """Their caches. Pods are indexed by cluster, and so are Deployments that have no controller."""
+
+    def __init__(self, api: Api, namespaces: Sequence[str]) -> None:
+        self.deployments = Cache(api, DEPLOYMENTS, namespaces, labels=CLUSTER_LABEL, index=_cluster_if_orphaned)
+        self.replica_sets = Cache(api, REPLICA_SETS, namespaces, labels=CLUSTER_LABEL)
+        self.pods = Cache(api, PODS, namespaces, labels=CLUSTER_LABEL, index=cluster_of)
+
+    @property
+    def caches(self) -> tuple[Cache[Any], ...]:
+        return self.deployments, self.replica_sets, self.pods
+
+    def pods_of(self, deployment: Deployment) -> list[Pod]:
+        return pods_of(deployment, self.replica_sets, self.pods)
+
+    def scheduler_deployment(self, cluster: Cluster) -> Deployment | None:
+        return owned_child(self.deployments, scheduler_key(cluster.key), cluster)
+
+    def scheduler_pod(self, cluster: Cluster) -> Pod | None:
+        """None if the scheduler has no pod, or only a terminating one."""
+        deployment = self.scheduler_deployment(cluster)
+        return next((pod for pod in self.pods_of(deployment) if not pod.deleting), None) if deployment else None
+
+    def is_suspended(self, cluster: Cluster) -> bool:
+        """Whether `spec.suspend` has taken effect, which is when the scheduler's Deployment is scaled to 0."""
+        deployment = self.scheduler_deployment(cluster)
+        return cluster.spec.suspend and not (deployment and deployment.spec.replicas)
+
+
+def _cluster_if_orphaned(deployment: Deployment) -> Key | None:
+    return None if deployment.controller else cluster_of(deployment)
 
 
 def owned_child(cache: Cache[T], key: Key, owner: Object) -> T | None:

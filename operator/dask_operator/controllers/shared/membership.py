@@ -1,18 +1,25 @@
-"""Ties a worker group or an autoscaler (a member) to its cluster, so that it is deleted with the cluster."""
+"""Which cluster a worker group or an autoscaler (a member) belongs to, and which autoscaler sizes a group.
 
+Both depend only on stored objects, so all controllers get the same answer. A member is deleted with its cluster.
+"""
+
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import TypeVar
 
 from dask_autoscaler.kube.cache import Cache
-from dask_autoscaler.kube.ownership import reference_to
-from dask_autoscaler.model.objects import Json, Object, OwnerReference
+from dask_autoscaler.kube.resources import Hpa, hpa_on, reference_to
+from dask_autoscaler.model.objects import Json, Key, Object, OwnerReference
+from dask_autoscaler.model.policy import SizingPolicy
+from dask_autoscaler.model.settings import InvalidSetting
 from dask_operator.controllers.shared.base import Context
 from dask_operator.controllers.shared.children import deletion_waits_for_tasks
 from dask_operator.controllers.shared.conditions import NotAccepted
-from dask_operator.manifests.default_group import default_group_key
+from dask_operator.manifests.workers import default_group_key
 from dask_operator.resources.autoscaler import Autoscaler
 from dask_operator.resources.cluster import CLUSTERS, Cluster
 from dask_operator.resources.common import as_json
-from dask_operator.resources.workergroup import WorkerGroup
+from dask_operator.resources.workergroup import WORKER_GROUPS, WorkerGroup
 
 Member = TypeVar("Member", WorkerGroup, Autoscaler)
 
@@ -75,3 +82,37 @@ def belongs_to_earlier_cluster(member: Object, cluster: Cluster) -> bool:
     """Whether the member's owner is a deleted cluster that had the same name."""
     owners = member.metadata.owner_references
     return any((each.kind, each.name) == (CLUSTERS.kind, cluster.name) and each.uid != cluster.uid for each in owners)
+
+
+def policy_of(autoscaler: Autoscaler) -> SizingPolicy:
+    try:
+        return autoscaler.spec.sizing_policy()
+    except InvalidSetting as error:
+        raise error.under("spec") from None
+
+
+def oldest_autoscalers(autoscalers: Iterable[Autoscaler]) -> dict[Key, Autoscaler]:
+    """For each group, the only autoscaler that may size it. Younger ones are refused as duplicates."""
+    return {each.group_key: each for each in sorted(autoscalers, key=_precedence, reverse=True) if not each.deleting}
+
+
+def active_autoscalers(autoscalers: Cache[Autoscaler], cluster: Cluster) -> dict[Key, tuple[Autoscaler, SizingPolicy]]:
+    """For each of the cluster's groups, the oldest autoscaler and its policy, if that autoscaler is valid."""
+    active = {}
+    for group, autoscaler in oldest_autoscalers(autoscalers.under(cluster.key)).items():
+        if not belongs_to_earlier_cluster(autoscaler, cluster):
+            with suppress(InvalidSetting):
+                active[group] = autoscaler, policy_of(autoscaler)
+    return active
+
+
+def hpa_on_group(hpas: Cache[Hpa], group: WorkerGroup) -> str:
+    """Names the HorizontalPodAutoscaler that scales the group, directly or through its cluster. Empty if none does."""
+    candidates = hpas.under(group.namespace)
+    through_cluster = hpa_on(candidates, CLUSTERS.kind, group.spec.cluster) if group.is_default else ""
+    return hpa_on(candidates, WORKER_GROUPS.kind, group.name) or through_cluster
+
+
+def _precedence(autoscaler: Autoscaler) -> tuple[float, bool, str]:
+    """Creation times are whole seconds, so ties happen. The autoscaler that already sizes the group wins those."""
+    return autoscaler.created, autoscaler.status.worker_group != autoscaler.group_key.name, autoscaler.name

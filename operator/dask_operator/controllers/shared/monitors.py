@@ -17,8 +17,7 @@ from dask_autoscaler.scheduler.endpoint import Endpoint
 from dask_autoscaler.scheduler.monitor import Monitor
 from dask_operator.controllers.shared.base import Context
 from dask_operator.controllers.shared.certificates import NoCertificate, read_client_certificate
-from dask_operator.manifests.ports import SchedulerPorts, scheduler_ports
-from dask_operator.manifests.scheduler import trial_key
+from dask_operator.manifests.scheduler import SchedulerPorts, scheduler_ports, trial_key
 from dask_operator.resources.cluster import Cluster
 
 logger = logging.getLogger(__name__)

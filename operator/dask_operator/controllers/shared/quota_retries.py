@@ -4,8 +4,7 @@ from typing import NoReturn
 
 from dask_autoscaler.model.objects import Deployment, Key, instant
 from dask_autoscaler.model.problems import find_problem
-from dask_autoscaler.runtime.concurrency import for_each
-from dask_autoscaler.runtime.queue import DONE, Result, WorkQueue
+from dask_autoscaler.runtime.queue import DONE, Result, WorkQueue, for_each
 from dask_operator.controllers.shared.base import Context
 from dask_operator.manifests.metadata import COMPONENT_LABEL, GROUP_LABEL
 from dask_operator.resources.common import API_VERSION

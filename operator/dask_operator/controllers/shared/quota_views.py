@@ -3,17 +3,16 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from dask_autoscaler.kube.cache import Cache
-from dask_autoscaler.kube.ownership import controller_of
+from dask_autoscaler.kube.cache import Cache, controller_of
 from dask_autoscaler.kube.quotas import Quota, is_charged, read_refusal, taken_by
 from dask_autoscaler.model.clock import Clock
 from dask_autoscaler.model.objects import Key, Pod, PodSpec
 from dask_autoscaler.model.pod_resources import Amounts
 from dask_autoscaler.model.problems import find_problem
 from dask_autoscaler.sizing.quotas import QuotaAmounts, QuotaShare, QuotaUser, QuotaView
-from dask_operator.controllers.shared.workloads import Workloads
-from dask_operator.manifests.larger_pods import raised_memory
+from dask_operator.controllers.shared.children import Workloads
 from dask_operator.manifests.metadata import GROUP_LABEL, SPEC_HASH
+from dask_operator.manifests.workers import raised_memory
 from dask_operator.resources.workergroup import WorkerGroup
 
 

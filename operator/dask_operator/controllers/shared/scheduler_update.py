@@ -8,8 +8,13 @@ from dask_autoscaler.model.objects import Deployment, Pod, PodSpec, Untyped
 from dask_autoscaler.model.snapshot import Outage, SchedulerView
 from dask_autoscaler.retirement.inputs import LIFO_AFTER
 from dask_operator.manifests.metadata import SPEC_HASH
-from dask_operator.manifests.ports import scheduler_ports
-from dask_operator.manifests.scheduler import SchedulerAddress, scheduler_address, scheduler_hash, scheduler_pod_spec
+from dask_operator.manifests.scheduler import (
+    SchedulerAddress,
+    scheduler_address,
+    scheduler_hash,
+    scheduler_pod_spec,
+    scheduler_ports,
+)
 from dask_operator.resources.cluster import Cluster
 
 

@@ -8,13 +8,12 @@ from itertools import accumulate
 from typing import NoReturn
 
 from dask_autoscaler.kube.api import ApiError
-from dask_autoscaler.kube.watch import list_objects
+from dask_autoscaler.kube.cache import list_objects
 from dask_autoscaler.model.experience import Experience
 from dask_autoscaler.model.objects import Json, Key
 from dask_autoscaler.runtime.queue import DONE, Result, WorkQueue
-from dask_autoscaler.usage.history import History, experience_of, fitted_sums, having_learnt
+from dask_autoscaler.usage.history import History, experience_of, fitted_sums, having_learnt, sums_of
 from dask_autoscaler.usage.record import Record
-from dask_autoscaler.usage.sums import sums_of
 from dask_operator.controllers.shared.base import Context
 from dask_operator.resources.common import as_json
 from dask_operator.resources.usage import (

@@ -11,12 +11,10 @@ import anyio
 from msgspec.structs import replace
 
 from dask_autoscaler.kube.api import ApiError
-from dask_autoscaler.kube.cache import Cache
-from dask_autoscaler.kube.watch import list_objects
+from dask_autoscaler.kube.cache import Cache, list_objects
 from dask_autoscaler.model.objects import Json, Key, Object, OwnerReference
-from dask_autoscaler.runtime.accountant import Accountant
-from dask_autoscaler.runtime.concurrency import for_each
-from dask_autoscaler.runtime.queue import DONE, Result, WorkQueue
+from dask_autoscaler.runtime.queue import DONE, Result, WorkQueue, for_each
+from dask_autoscaler.usage.accountant import Accountant
 from dask_autoscaler.usage.history import experience_of
 from dask_autoscaler.usage.ledger import Entry, with_entry
 from dask_autoscaler.usage.record import MOST_LABELS, Labels, Record, Use, total

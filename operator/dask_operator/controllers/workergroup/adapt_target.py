@@ -2,17 +2,16 @@
 
 from msgspec.structs import replace
 
-from dask_autoscaler.kube.access import READ, Permission
+from dask_autoscaler.kube.api import READ, Permission
 from dask_autoscaler.kube.cache import Cache
-from dask_autoscaler.kube.counts import SIZING_MANAGER
-from dask_autoscaler.kube.hpa import HPAS
+from dask_autoscaler.kube.resources import HPAS, SIZING_MANAGER
 from dask_autoscaler.model.fleet import FleetView
 from dask_autoscaler.model.goal import ScaleDownTarget
 from dask_autoscaler.model.objects import instant
 from dask_autoscaler.ports import DelegatingFleet
 from dask_autoscaler.sidecar.target import Target, TargetContext, TargetKind
-from dask_operator.controllers.shared.autoscalers import hpa_on_group
-from dask_operator.controllers.shared.workloads import Workloads
+from dask_operator.controllers.shared.children import Workloads
+from dask_operator.controllers.shared.membership import hpa_on_group
 from dask_operator.controllers.workergroup.observe import deployments_of, observe_group
 from dask_operator.controllers.workergroup.published_target import TARGET_ANNOTATION, PublishedTarget
 from dask_operator.controllers.workergroup.reapplied import MANIFEST_REPLICAS, count_change, count_to_restore

@@ -12,8 +12,8 @@ from dask_autoscaler.model.settings import InvalidSetting
 from dask_autoscaler.observed import Autoscaling, GroupConfig
 from dask_autoscaler.sizing.allocation import Pool
 from dask_autoscaler.sizing.quotas import QuotaView
-from dask_operator.controllers.shared.autoscalers import active_autoscalers, hpa_on_group
 from dask_operator.controllers.shared.base import Context
+from dask_operator.controllers.shared.membership import active_autoscalers, hpa_on_group
 from dask_operator.controllers.workergroup.observe import stored_shape
 from dask_operator.controllers.workergroup.published_target import PublishedTarget
 from dask_operator.manifests.scheduler import scheduler_address

@@ -7,17 +7,16 @@ from functools import partial
 from msgspec.structs import replace
 
 from dask_autoscaler.events import Event
-from dask_autoscaler.kube.ownership import reference_to
+from dask_autoscaler.kube.resources import reference_to
 from dask_autoscaler.model.objects import Key
 from dask_autoscaler.plan import Report
 from dask_autoscaler.reconcile import Reconciler
 from dask_autoscaler.report import GroupReporter
-from dask_autoscaler.runtime.accountant import ACCOUNTING_INTERVAL, Accountant
-from dask_autoscaler.runtime.concurrency import for_each
 from dask_autoscaler.runtime.metrics import Series
-from dask_autoscaler.runtime.queue import DONE, Result
+from dask_autoscaler.runtime.queue import DONE, Result, for_each
 from dask_autoscaler.scheduler.monitor import Monitor
 from dask_autoscaler.scheduler.port import SchedulerPort
+from dask_autoscaler.usage.accountant import ACCOUNTING_INTERVAL, Accountant
 from dask_operator import events
 from dask_operator.controllers.shared.base import DEBOUNCE, PROBLEM_RECHECK, Context, Controller
 from dask_operator.controllers.shared.children import adopt, is_orphan, owned_child, set_finalizer

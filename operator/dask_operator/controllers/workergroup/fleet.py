@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from dask_autoscaler.kube.counts import SIZING_MANAGER
+from dask_autoscaler.kube.resources import SIZING_MANAGER
 from dask_autoscaler.model.drain import DRAIN_ANNOTATION, Drain
 from dask_autoscaler.model.fleet import FleetView
 from dask_autoscaler.model.objects import Deployment, Key
 from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.ports import DrainedFleet, Removal
-from dask_autoscaler.runtime.concurrency import for_each
+from dask_autoscaler.runtime.queue import for_each
 from dask_operator.controllers.shared.base import Context
 from dask_operator.controllers.workergroup.observe import observe_group
 from dask_operator.controllers.workergroup.reapplied import count_change

@@ -1,6 +1,6 @@
 """Reads a group's worker pods from the caches: its Deployments, and their pods by ownerReference."""
 
-from dask_autoscaler.kube.ownership import controller_of
+from dask_autoscaler.kube.cache import controller_of
 from dask_autoscaler.model.fleet import FleetView
 from dask_autoscaler.model.memory import MemoryPolicy
 from dask_autoscaler.model.objects import Deployment, Pod, ResourceRequirements
@@ -10,10 +10,10 @@ from dask_autoscaler.model.shape import Shape
 from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.retirement.causes import recorded_drain
 from dask_autoscaler.retirement.causes.eviction import EVICTION
-from dask_operator.controllers.shared.workloads import Workloads
-from dask_operator.manifests.larger_pods import NO_DEFAULTS, raised_memory, stored_defaults
+from dask_operator.controllers.shared.children import Workloads
 from dask_operator.manifests.metadata import GROUP_LABEL, SPEC_HASH, digest
 from dask_operator.manifests.scheduler import scheduler_key
+from dask_operator.manifests.workers import NO_DEFAULTS, raised_memory, stored_defaults
 from dask_operator.resources.workergroup import WorkerGroup, WorkerPolicy
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dask_autoscaler.model.cause import Replica
 from dask_autoscaler.model.objects import Deployment, Json
 from dask_autoscaler.retirement.causes import recorded_drain
-from dask_operator.manifests.larger_pods import raised_memory
+from dask_operator.manifests.workers import raised_memory
 from dask_operator.resources.workergroup import WorkerGroup
 
 # The manifest's count, as it was when the autoscaler wrote its own over it.

@@ -21,8 +21,7 @@ from dask_operator.controllers.shared.conditions import (
     pods_healthy,
     refused,
 )
-from dask_operator.manifests.adoption import has_ignored_edits
-from dask_operator.manifests.metadata import digest, group_selector
+from dask_operator.manifests.metadata import digest, group_selector, has_ignored_edits
 from dask_operator.manifests.workers import WorkerTemplate
 from dask_operator.resources.workergroup import (
     MOST_PODS_REPORTED,

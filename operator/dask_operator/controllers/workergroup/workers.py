@@ -7,14 +7,12 @@ from contextlib import contextmanager
 from dask_autoscaler.model.objects import Deployment
 from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.retirement.counts import most_per_reconcile
-from dask_autoscaler.runtime.concurrency import for_each
-from dask_autoscaler.runtime.queue import DONE, Result
+from dask_autoscaler.runtime.queue import DONE, Result, for_each
 from dask_operator.controllers.shared.base import Context
 from dask_operator.controllers.shared.children import sync_deployment, sync_metadata
 from dask_operator.controllers.shared.conditions import NotAccepted, writing_child
-from dask_operator.manifests.larger_pods import NO_DEFAULTS
 from dask_operator.manifests.metadata import with_do_not_disrupt
-from dask_operator.manifests.workers import WorkerTemplate
+from dask_operator.manifests.workers import NO_DEFAULTS, WorkerTemplate
 
 
 class GroupWorkers:

@@ -6,11 +6,17 @@ from dask_autoscaler.model.policy import SizingPolicy
 from dask_autoscaler.model.problems import Problem
 from dask_autoscaler.runtime.queue import DONE, Result
 from dask_autoscaler.sizing.decision import Decision
-from dask_operator.controllers.shared.autoscalers import hpa_on_group, oldest_autoscalers, policy_of
 from dask_operator.controllers.shared.base import Controller
 from dask_operator.controllers.shared.children import set_finalizer
 from dask_operator.controllers.shared.conditions import NotAccepted, accepted, checking_spec, condition, refused
-from dask_operator.controllers.shared.membership import delete_if_cluster_is_gone, find_cluster, join_cluster
+from dask_operator.controllers.shared.membership import (
+    delete_if_cluster_is_gone,
+    find_cluster,
+    hpa_on_group,
+    join_cluster,
+    oldest_autoscalers,
+    policy_of,
+)
 from dask_operator.controllers.shared.summaries import SizingSummary
 from dask_operator.resources.autoscaler import Autoscaler, AutoscalerStatus
 

@@ -1,23 +1,117 @@
-"""`dask-autoscaler adapt`."""
+"""The commands that keep running: `dask-autoscaler operator` and `dask-autoscaler adapt`."""
 
+import functools
 import re
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import click
 import msgspec
 
+from dask_autoscaler.kube.cache import ALL_NAMESPACES
 from dask_autoscaler.kube.kubeconfig import Source
 from dask_autoscaler.model.bulletin import ClientMessages
 from dask_autoscaler.model.settings import AutoscalerSettings, InvalidSetting
-from dask_autoscaler.runtime.service import Health, run_service
+from dask_autoscaler.model.units import parse_duration
+from dask_autoscaler.runtime.service import FORMATS, LEVELS, Health, configure_logging, run_service
 from dask_autoscaler.sidecar.address import endpoint_at
 from dask_autoscaler.sidecar.deployment import DEPLOYMENT
 from dask_autoscaler.sidecar.service import AdaptOptions, run_sidecar
 from dask_autoscaler.sidecar.target import TargetKind
-from dask_operator.cli.common import F, OneLineError, checked_name, run, service_options, setting
+from dask_operator.cli.common import F, OneLineError, checked_name, kubeconfig_option, run, setting
 from dask_operator.controllers.workergroup.adapt_target import WORKER_GROUP
-from dask_operator.resources.schema import schema_of
+from dask_operator.options import SCHEDULER_ACCESS, Options
+from dask_operator.resources.crds import schema_of
+
+
+def service_options(command: F) -> F:
+    """Add the options of a long-running command, and set up logging before the command runs."""
+
+    @functools.wraps(command)
+    def with_logging(log_format: str, log_level: str, **options: Any) -> None:
+        configure_logging(log_format, log_level)
+        command(**options)
+
+    listen = "Where to serve /metrics, /healthz and /readyz. If unset: :8080 in a pod, else 127.0.0.1:8080."
+    decorated = cast(F, with_logging)
+    for option in (
+        setting("--log-level", type=click.Choice(LEVELS), default="info", help="The lowest level that is logged."),
+        setting("--log-format", type=click.Choice(FORMATS), default="text", help="The format of log lines."),
+        setting("--listen", metavar="HOST:PORT", help=listen),
+        kubeconfig_option,
+    ):
+        decorated = option(decorated)
+    return decorated
+
+
+@click.command(short_help="Run the controllers.")
+@setting("-n", "--namespace", "namespaces", multiple=True, help="Watch only this namespace. May be repeated.")
+@setting("--leader-lease", metavar="NAME", help="Elect a leader with this Lease, so that replicas can stand by.")
+@setting(
+    "--scheduler-access",
+    type=click.Choice(SCHEDULER_ACCESS),
+    default="auto",
+    help="How to reach schedulers. `auto` uses pod IPs when run in a pod or on their node, else port-forwards.",
+)
+@setting(
+    "--worker-batch-size",
+    type=click.IntRange(min=0),
+    metavar="N",
+    default=0,
+    help="Create a group's workers this many at a time. 0 creates them all at once.",
+)
+@setting("--worker-batch-delay", type=parse_duration, metavar="DURATION", default="0", help="The wait between batches.")
+@setting(
+    "--quota-sharing/--no-quota-sharing",
+    envvar="DASK_AUTOSCALER_QUOTA_SHARING",
+    default=True,
+    help="Even out the autoscaled groups that compete for a ResourceQuota, unless --no-quota-sharing is given.",
+)
+@setting(
+    "--pin-pods/--no-pin-pods",
+    envvar="DASK_AUTOSCALER_PIN_PODS",
+    default=True,
+    help="Ask node autoscalers to spare runners, busy schedulers and long tasks, unless --no-pin-pods is given.",
+)
+@setting(
+    "--usage-retention",
+    type=parse_duration,
+    metavar="DURATION",
+    default="90d",
+    help="How long usage is kept for `report`. With 0 it goes with its cluster or job, and no run learns from another.",
+)
+@service_options
+def operator(
+    namespaces: tuple[str, ...],
+    leader_lease: str | None,
+    scheduler_access: str,
+    worker_batch_size: int,
+    worker_batch_delay: float,
+    quota_sharing: bool,
+    pin_pods: bool,
+    usage_retention: float,
+    kubeconfig: Source,
+    listen: str | None,
+) -> None:
+    """Run the controllers for DaskClusters, DaskWorkerGroups, DaskAutoscalers and DaskJobs."""
+    from dask_operator.manager import run_operator  # imported late, so that the other commands start faster
+
+    names = {checked_name("--namespace", name) for given in namespaces for name in given.split(",")}
+    watched = tuple(sorted(names)) or ALL_NAMESPACES
+    lease = leader_lease and checked_name("--leader-lease", leader_lease)
+    options = Options(
+        kubeconfig,
+        watched,
+        lease,
+        scheduler_access,
+        worker_batch_size,
+        worker_batch_delay,
+        quota_sharing,
+        pin_pods,
+        usage_retention,
+    )
+    run(partial(run_service, listen, partial(run_operator, options)), use_uvloop=True)
+
 
 _KINDS: tuple[TargetKind[Any], ...] = (DEPLOYMENT, WORKER_GROUP)
 

@@ -7,20 +7,16 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from dask_autoscaler.kube.selectors import parse_selector
+from dask_autoscaler.kube.resources import parse_selector
 from dask_autoscaler.model.experience import Duration, Experience
 from dask_autoscaler.model.load import Load, Stage
 from dask_autoscaler.model.resize import Resize
 from dask_autoscaler.model.shape import Shape
 from dask_autoscaler.model.work import Batch
 from dask_autoscaler.scheduler.probe.tally import short_hash
-from dask_autoscaler.usage.ageing import aged
-from dask_autoscaler.usage.history import History, experience_of, fitted_sums, having_learnt
-from dask_autoscaler.usage.record import Period, Record, Setup, Use
-from dask_autoscaler.usage.sums import sums_of
-from dask_operator.report.page import as_html
-from dask_operator.report.spreadsheet import as_csv
-from dask_operator.report.text import as_text
+from dask_autoscaler.usage.history import History, experience_of, fitted_sums, having_learnt, sums_of
+from dask_autoscaler.usage.record import Period, Record, Setup, Use, aged
+from dask_operator.report.formats import as_csv, as_html, as_text
 from tests.support.usage import DAY, GIB, START, fixed_cluster, report_of, short_run, stored
 
 PRICES = {"cpu": 36, "memory": 9}

@@ -11,8 +11,15 @@ from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.plan import Report
 from dask_autoscaler.runtime.metrics import POD_SECONDS, QUEUING_SECONDS, TASK_SECONDS, THREADS, Series
 from dask_autoscaler.usage.ledger import Ledger
-from dask_autoscaler.usage.rates import ordinary_requests, requests_behind_larger, requests_of_pod, use_per_second
-from dask_autoscaler.usage.readings import MeterBaseline, MeterDelta, read_meter
+from dask_autoscaler.usage.rates import (
+    MeterBaseline,
+    MeterDelta,
+    ordinary_requests,
+    read_meter,
+    requests_behind_larger,
+    requests_of_pod,
+    use_per_second,
+)
 from dask_autoscaler.usage.record import Companion, Setup, Use
 
 # How often the counters are brought up to date, while a group has pods and nothing changes.

@@ -9,7 +9,7 @@ from dask_autoscaler.memory.sizes import pod_sizes
 from dask_autoscaler.model.declared_shape import shape_from_spec
 from dask_autoscaler.model.objects import PodSpec, ResourceRequirements
 from dask_autoscaler.model.pod_resources import memory_added, with_default_memory
-from dask_operator.manifests.larger_pods import raise_memory
+from dask_operator.manifests.workers import raise_memory
 
 GI = 2**30
 NATIVE = {"restartPolicy": "Always"}

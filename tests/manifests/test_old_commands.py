@@ -7,11 +7,10 @@ import pytest
 
 from dask_autoscaler.model.objects import Pod
 from dask_autoscaler.model.problems import find_pod_problem
-from dask_operator.manifests.default_group import default_group
 from dask_operator.manifests.metadata import SPEC_HASH, digest
 from dask_operator.manifests.pods import prepare_pod
 from dask_operator.manifests.scheduler import scheduler_address, scheduler_deployment, trial_pod
-from dask_operator.manifests.workers import WorkerTemplate
+from dask_operator.manifests.workers import WorkerTemplate, default_group
 from dask_operator.resources.cluster import Cluster
 from dask_operator.resources.workergroup import WorkerGroup
 from harness.specs import pod

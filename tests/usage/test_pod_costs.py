@@ -9,10 +9,10 @@ from dask_autoscaler.model.objects import PodSpec, PodStatus, instant
 from dask_autoscaler.model.snapshot import SchedulerView
 from dask_autoscaler.observed import GroupConfig, Observed
 from dask_autoscaler.plan import Report
-from dask_autoscaler.runtime.accountant import Accountant
 from dask_autoscaler.runtime.metrics import Series
 from dask_autoscaler.sizing.allocation import Pool
 from dask_autoscaler.sizing.stats import GroupStats
+from dask_autoscaler.usage.accountant import Accountant
 from dask_autoscaler.usage.ledger import with_entry
 from dask_autoscaler.usage.record import Record, Setup, Use
 from tests.support.usage import GIB, START, report_of, short_run, stored

@@ -11,13 +11,16 @@ import pytest
 
 from dask_autoscaler.model.declared_shape import shape_from_spec
 from dask_autoscaler.model.shape import Shape
-from dask_operator.manifests.adoption import adoption_stamp
-from dask_operator.manifests.default_group import default_group
 from dask_operator.manifests.job import runner_pod
-from dask_operator.manifests.ports import scheduler_ports
+from dask_operator.manifests.metadata import adoption_stamp
 from dask_operator.manifests.prestop import USUAL_GRACE_PERIOD
-from dask_operator.manifests.scheduler import scheduler_address, scheduler_deployment, scheduler_service
-from dask_operator.manifests.workers import WorkerTemplate
+from dask_operator.manifests.scheduler import (
+    scheduler_address,
+    scheduler_deployment,
+    scheduler_ports,
+    scheduler_service,
+)
+from dask_operator.manifests.workers import WorkerTemplate, default_group
 from dask_operator.resources.cluster import Cluster
 from dask_operator.resources.job import Job
 from dask_operator.resources.workergroup import WorkerGroup

@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from dask_autoscaler.kube.nodes import Node
+from dask_autoscaler.kube.resources import Node
 
 
 @pytest.mark.parametrize(

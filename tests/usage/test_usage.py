@@ -12,8 +12,7 @@ from dask_autoscaler.model.work import Batch
 from dask_autoscaler.simulation.replay import Replay
 from dask_autoscaler.usage.ledger import Entry, Ledger, with_entry
 from dask_autoscaler.usage.record import Period, Record, Setup, Use
-from dask_operator.report.page import as_html
-from dask_operator.report.text import as_text
+from dask_operator.report.formats import as_html, as_text
 from dask_operator.resources.usage import UnreadableRecord
 from tests.support.usage import DAY, START, fixed_cluster, report_of, stored
 

@@ -1,1 +1,0 @@
-"""DaskAutoscaler: validates it, and reports the sizing decision for its group."""
