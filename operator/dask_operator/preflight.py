@@ -26,7 +26,7 @@ PERMISSIONS = (
     *(Permission(API_GROUP, kind, _MANAGE) for kind in ("daskclusters", "daskworkergroups", "daskautoscalers")),
     Permission(API_GROUP, "daskjobs", (*READ, "patch", "delete")),
     Permission(API_GROUP, "daskusagerecords", ("get", "list", "create", "patch", "delete")),
-    *(Permission(API_GROUP, f"{each.resource.plural}/status", ("patch",)) for each in DEFINITIONS if each.has_status),
+    *(Permission(API_GROUP, f"{crd.resource.plural}/status", ("patch",)) for crd in DEFINITIONS if crd.has_status),
     # With OwnerReferencesPermissionEnforcement on, `blockOwnerDeletion` needs these.
     *(Permission(API_GROUP, f"{kind}/finalizers", ("update",)) for kind in _OWNER_KINDS),
     Permission("apps", "deployments", _MANAGE),

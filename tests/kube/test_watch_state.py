@@ -2,9 +2,9 @@
 
 import pytest
 
-from dask_autoscaler.kube.store import LONGEST_BACKOFF, Ending, WatchPhase, WatchState
+from dask_autoscaler.kube.store import LONGEST_BACKOFF, WatchEnd, WatchPhase, WatchState
 
-RESUMABLE = (Ending.ON_TIME, Ending.TRY_AGAIN)
+RESUMABLE = (WatchEnd.ON_TIME, WatchEnd.TRY_AGAIN)
 
 
 @pytest.fixture
@@ -15,23 +15,23 @@ def watching():
     return state
 
 
-@pytest.mark.parametrize("ending", Ending)
-def test_a_watch_resumes_only_where_no_restore_can_have_happened(ending, watching):
-    watching.ended(ending, now=0)
-    assert watching.phase is (WatchPhase.WATCH if ending in RESUMABLE else WatchPhase.LIST)
+@pytest.mark.parametrize("ending", WatchEnd)
+def test_a_watch_resumes_only_where_no_restore_can_have_happened(end, watching):
+    watching.ended(end, now=0)
+    assert watching.phase is (WatchPhase.WATCH if end in RESUMABLE else WatchPhase.LIST)
 
 
-@pytest.mark.parametrize("ending", Ending)
-def test_only_a_list_settles_the_need_for_one(ending):
+@pytest.mark.parametrize("ending", WatchEnd)
+def test_only_a_list_settles_the_need_for_one(end):
     state = WatchState()
-    state.ended(ending, now=0)
+    state.ended(end, now=0)
     assert state.phase is WatchPhase.LIST
 
 
 def test_only_a_list_takes_the_version_back(watching):
     assert [watching.advance(version) for version in (10, 12, 11)] == [True, True, False]
     assert watching.version == 12
-    watching.ended(Ending.WENT_BACK, now=0)
+    watching.ended(WatchEnd.WENT_BACK, now=0)
     assert watching.version == 0
     watching.listed(3)
     assert (watching.phase, watching.version) == (WatchPhase.WATCH, 3)
@@ -40,25 +40,25 @@ def test_only_a_list_takes_the_version_back(watching):
 def test_the_backoff_grows_to_a_limit_though_lists_work_and_ends_with_a_whole_watch(watching):
     waits = []
     for _ in range(2000):
-        watching.ended(Ending.FAILED, now=0)
+        watching.ended(WatchEnd.FAILED, now=0)
         waits.append(watching.backoff)
         watching.listed(10)
     assert 0 < waits[0] < waits[1] < waits[-1] == max(waits) == LONGEST_BACKOFF
-    watching.ended(Ending.ON_TIME, now=0)
+    watching.ended(WatchEnd.ON_TIME, now=0)
     assert watching.backoff == 0
 
 
 def test_failing_is_timed_from_the_first_failure_until_a_watch_opens(watching):
-    watching.ended(Ending.FAILED, now=0)
+    watching.ended(WatchEnd.FAILED, now=0)
     watching.listed(10)
-    watching.ended(Ending.TRY_AGAIN, now=20)
+    watching.ended(WatchEnd.TRY_AGAIN, now=20)
     assert watching.seconds_failing(now=30) == 30
     watching.opened()
     assert watching.seconds_failing(now=30) == 0
 
 
 def test_after_a_silent_watch_the_next_must_send_an_event_to_count_as_working(watching):
-    watching.ended(Ending.SILENT, now=0)
+    watching.ended(WatchEnd.SILENT, now=0)
     watching.listed(10)
     watching.opened()
     assert watching.seconds_failing(now=30) == 30

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from dask_autoscaler.model.work import Batch
 from dask_autoscaler.usage.record import Companion, Period, Record, Setup, Use
-from dask_operator.report.summary import ReportOptions, make_report, read_books
+from dask_operator.report.summary import ReportOptions, make_report, read_usage
 from dask_operator.resources.usage import HISTORY_NAME, StoredRecord
 
 START, DAY, GIB = 1_700_000_000, 86400, 2**30
@@ -19,8 +19,8 @@ def stored(content, name="c", namespace="n", uid=""):
 
 def report_of(*found, now=START + 1000, **settings):
     options = ReportOptions(now, **settings)
-    books, left_out = read_books(found, options)
-    report = make_report(books, options)
+    by_cluster, left_out = read_usage(found, options)
+    report = make_report(by_cluster, options)
     return replace(report, notes=[*report.notes, *left_out])
 
 

@@ -14,7 +14,7 @@ from dask_autoscaler.model.resize import Resize
 from dask_autoscaler.model.shape import Shape
 from dask_autoscaler.model.work import Batch
 from dask_autoscaler.scheduler.probe.tally import short_hash
-from dask_autoscaler.usage.history import History, experience_of, fitted_sums, having_learnt, sums_of
+from dask_autoscaler.usage.history import NamespaceHistory, compacted_sums, experience_of, sums_of, with_experience
 from dask_autoscaler.usage.record import Period, Record, Setup, Use, aged
 from dask_operator.report.formats import as_csv, as_html, as_text
 from tests.support.usage import DAY, GIB, START, fixed_cluster, report_of, short_run, stored
@@ -24,7 +24,7 @@ PRICES = {"cpu": 36, "memory": 9}
 
 def folded(records, horizon=0, before=()):
     rows = (row for each in records for row in sums_of(each, each.group.removesuffix("-default"), each.group, 0, True))
-    return fitted_sums([*before, *rows], horizon)
+    return compacted_sums([*before, *rows], horizon)
 
 
 def test_thousands_of_runs_with_names_and_labels_of_their_own_fit_and_keep_each_teams_cost():
@@ -33,7 +33,7 @@ def test_thousands_of_runs_with_names_and_labels_of_their_own_fit_and_keep_each_
         batch = range(first, first + 500)
         sums = folded((short_run(f"run-{n}", START + 2000 * n, team="ab"[n % 2], id=f"id-{n}") for n in batch), 0, sums)
         assert len(msgspec.json.encode(sums)) <= 600_000
-    found, now = stored(History(sums=sums), ""), START + 2000 * runs
+    found, now = stored(NamespaceHistory(sums=sums), ""), START + 2000 * runs
     report = report_of(found, now=now, since=90 * DAY, prices=PRICES, by=["team"])
     assert {(each.value, each.totals.runs) for each in report.labels} == {("a", runs / 2), ("b", runs / 2)}
     for each in report.labels:
@@ -49,7 +49,7 @@ def test_what_is_older_than_the_retention_goes():
 
 def test_a_record_that_a_crash_left_beside_its_sums_counts_once():
     run = short_run("c", START)
-    report = report_of(stored(run, uid="u"), stored(History(sums=folded([run]), folded=("u",)), ""))
+    report = report_of(stored(run, uid="u"), stored(NamespaceHistory(sums=folded([run]), folded=("u",)), ""))
     assert [(each.totals.runs, each.totals.task_seconds) for each in report.clusters] == [(1, 55)]
 
 
@@ -177,5 +177,5 @@ def test_a_later_run_replaces_what_it_measured_and_keeps_the_rest():
     first = Experience("like", 1, startup_seconds=20, threads=1, durations=(Duration(1, 5, 5), Duration(2, 5, 5)))
     never_joined = Experience("like", 2, durations=(Duration(1, 9, 9),))
     for order in ((first, never_joined), (never_joined, first)):
-        known = having_learnt(having_learnt({}, order[0]), order[1])["like"]
+        known = with_experience(with_experience({}, order[0]), order[1])["like"]
         assert (known.startup_seconds, known.durations) == (20, (Duration(1, 9, 9), Duration(2, 5, 5)))

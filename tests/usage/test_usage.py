@@ -10,7 +10,7 @@ from dask_autoscaler.model.resize import Resize
 from dask_autoscaler.model.shape import Shape
 from dask_autoscaler.model.work import Batch
 from dask_autoscaler.simulation.replay import Replay
-from dask_autoscaler.usage.ledger import Entry, Ledger, with_entry
+from dask_autoscaler.usage.ledger import Ledger, LedgerEntry, with_entry
 from dask_autoscaler.usage.record import Period, Record, Setup, Use
 from dask_operator.report.formats import as_html, as_text
 from dask_operator.resources.usage import UnreadableRecord
@@ -56,7 +56,7 @@ def test_a_busy_week_of_a_large_group_fits_and_keeps_its_sums():
             setups=tuple(Setup(t, None, t % 10_000, {"cpu": 1}) for t in times[:5]),
             batches=tuple(Batch(t, t, t + 30, 1000, 500, 1, 1000, after=(t - 40,)) for t in times),
         )
-        record = with_entry(record, Entry(stretch))
+        record = with_entry(record, LedgerEntry(stretch))
         assert len(msgspec.json.encode(record)) < 185_000
     week = 7 * DAY // 40
     assert record.until - record.periods[0].since == pytest.approx(7 * DAY, abs=2 * hour)

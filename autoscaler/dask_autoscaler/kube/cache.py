@@ -15,7 +15,7 @@ import msgspec
 from dask_autoscaler.kube.api import Api, ApiError, Params, UnreadableError
 from dask_autoscaler.kube.decoding import Unreadable, decode_envelope, decode_object
 from dask_autoscaler.kube.resources import Resource, T
-from dask_autoscaler.kube.store import Ending, Store, WatchPhase, WatchState, log_unreadable
+from dask_autoscaler.kube.store import Store, WatchEnd, WatchPhase, WatchState, log_unreadable
 from dask_autoscaler.model.objects import Deployment, Json, Key, Model, Object, Pod, ReplicaSet
 
 logger = logging.getLogger(__name__)
@@ -60,10 +60,10 @@ async def list_everything(
 async def list_objects(api: Api, resource: Resource[T], namespace: str, labels: str) -> tuple[list[T], int]:
     """As `list_everything`, but what cannot be read is logged and left out."""
     found, version = await list_everything(api, resource, namespace, labels)
-    for each in found:
-        if isinstance(each, Unreadable):
-            log_unreadable(resource.kind, each)
-    return [each for each in found if not isinstance(each, Unreadable)], version
+    for item in found:
+        if isinstance(item, Unreadable):
+            log_unreadable(resource.kind, item)
+    return [item for item in found if not isinstance(item, Unreadable)], version
 
 
 class Watch(Generic[T]):
@@ -90,7 +90,7 @@ class Watch(Generic[T]):
     def relist(self) -> None:
         """Call when resource versions have gone backwards. Cancels the request in flight, and lists again."""
         if self._state.version:  # at 0 a list is already due, and cancelling it each time would starve it
-            self._end(Ending.WENT_BACK, "resource versions went backwards, as after a restore of etcd")
+            self._end(WatchEnd.WENT_BACK, "resource versions went backwards, as after a restore of etcd")
             self._request.cancel()
 
     async def run(self) -> NoReturn:
@@ -99,16 +99,16 @@ class Watch(Generic[T]):
                 try:
                     await (self._list() if self._state.phase is WatchPhase.LIST else self._follow())
                 except TimeoutError:
-                    self._end(Ending.SILENT, "the API server stopped sending")
+                    self._end(WatchEnd.SILENT, "the API server stopped sending")
                 except ApiError as error:
-                    self._end(Ending.TRY_AGAIN if error.status in (401, 429) else Ending.FAILED, str(error))
+                    self._end(WatchEnd.TRY_AGAIN if error.status in (401, 429) else WatchEnd.FAILED, str(error))
                 except (msgspec.DecodeError, ValueError) as error:
-                    self._end(Ending.FAILED, f"the reply is not a Kubernetes list or watch event: {error}")
+                    self._end(WatchEnd.FAILED, f"the reply is not a Kubernetes list or watch event: {error}")
             await anyio.sleep(self._state.backoff * random.uniform(0.5, 1))
 
-    def _end(self, ending: Ending, why: str = "") -> None:
-        self._state.ended(ending, anyio.current_time())
-        if ending is Ending.WENT_BACK or self._state.failures == FAILURES_BEFORE_WARNING:
+    def _end(self, end: WatchEnd, why: str = "") -> None:
+        self._state.ended(end, anyio.current_time())
+        if end is WatchEnd.WENT_BACK or self._state.failures == FAILURES_BEFORE_WARNING:
             logger.warning("cannot watch %s: %s", self._resource.plural, why)
 
     async def _list(self) -> None:
@@ -140,7 +140,7 @@ class Watch(Generic[T]):
         lasted = anyio.current_time() - began
         if lasted < SHORTEST_WATCH:
             raise ApiError(0, "the watch was closed at once")
-        self._end(Ending.ON_TIME if lasted > WATCH_SECONDS - WATCH_GRACE else Ending.EARLY)
+        self._end(WatchEnd.ON_TIME if lasted > WATCH_SECONDS - WATCH_GRACE else WatchEnd.EARLY)
 
     def _apply(self, event: _WatchEvent) -> None:
         if event.type == "ERROR":
@@ -168,7 +168,7 @@ async def _lines(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
 ALL_NAMESPACES = ("",)
 
 
-class _Kind(Model, frozen=True):
+class _TypeMeta(Model, frozen=True):
     kind: str = ""
 
 
@@ -283,7 +283,7 @@ class Cache(Generic[T]):
             if error.status != 404:
                 raise
         else:
-            if decode_envelope(reply, _Kind).kind != "Status":
+            if decode_envelope(reply, _TypeMeta).kind != "Status":
                 terminating = decode_object(reply, self.resource.model)
                 if terminating.deleting:
                     self._remember(terminating, before)

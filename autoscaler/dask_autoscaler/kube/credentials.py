@@ -14,7 +14,7 @@ from urllib.request import getproxies, proxy_bypass
 import httpx
 from msgspec.structs import replace
 
-from dask_autoscaler.kube.kubeconfig import ClusterEntry, Selection, Source, UserEntry, select
+from dask_autoscaler.kube.kubeconfig import ClusterEntry, KubeContext, Source, UserEntry, select
 from dask_autoscaler.runtime.service import SetupError
 from dask_autoscaler.runtime.tls import trust_intermediates
 
@@ -43,7 +43,7 @@ class Login:
 
     def __init__(self, source: Source) -> None:
         self._source = source
-        self._selection: Selection | None = None
+        self._selection: KubeContext | None = None
 
     async def read(self) -> Credentials:
         if self._selection is None:
@@ -56,7 +56,7 @@ class Login:
             owner = f"context {self._selection.context!r}" if self._selection.context else "the service account"
             raise SetupError(f"the credentials of {owner} cannot be used: {' '.join(str(error).split())}") from error
 
-    def _select_again(self, before: Selection) -> Selection:
+    def _select_again(self, before: KubeContext) -> KubeContext:
         """Keeps `before` if the context is gone or names another server, whose secrets must not be sent to ours."""
         with suppress(SetupError):
             now = select(Source(self._source.path, before.context))
@@ -65,7 +65,7 @@ class Login:
         return before
 
 
-def _service_account() -> Selection:
+def _service_account() -> KubeContext:
     """The pod's service account, as a context with no name."""
     host, port = os.environ.get("KUBERNETES_SERVICE_HOST"), os.environ.get("KUBERNETES_SERVICE_PORT", "443")
     if not (host and SERVICE_ACCOUNT.is_dir()):
@@ -73,10 +73,10 @@ def _service_account() -> Selection:
         raise SetupError(f"there are no Kubernetes credentials: {fix}")
     server = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
     namespace = (SERVICE_ACCOUNT / "namespace").read_text().strip()
-    return Selection("", namespace, ClusterEntry(server), UserEntry())
+    return KubeContext("", namespace, ClusterEntry(server), UserEntry())
 
 
-async def _credentials_for(selection: Selection) -> Credentials:
+async def _credentials_for(selection: KubeContext) -> Credentials:
     cluster, user, in_pod = selection.cluster, selection.user, not selection.context
     server = (cluster.server if "://" in cluster.server else f"https://{cluster.server}").rstrip("/")
     if in_pod:

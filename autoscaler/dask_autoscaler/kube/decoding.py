@@ -93,7 +93,7 @@ def _readable_status(whole: Json) -> ReadableStatus | None:
     if not isinstance(status := whole.get("status"), dict):
         return None
     conditions = _converted(status.get("conditions"), list[Any]) or ()
-    return ReadableStatus(tuple(filter(None, (_converted(each, Condition) for each in conditions))))
+    return ReadableStatus(tuple(filter(None, (_converted(condition, Condition) for condition in conditions))))
 
 
 def _converted(value: object, model: type[V]) -> V | None:

@@ -23,7 +23,7 @@ ATTEMPTS = 3
 
 
 @dataclass
-class _Series:
+class _EventSeries:
     """Like Events: when the latest was posted and what it said, and the Event object that counts them."""
 
     message: str = ""
@@ -41,16 +41,16 @@ class Recorder:
 
     def __init__(self, api: Api, clock: Clock, *, log_only: bool = False) -> None:
         self._api, self._clock, self._log_only = api, clock, log_only
-        self._backlog: deque[tuple[_Series, Json]] = deque(maxlen=BACKLOG)
+        self._backlog: deque[tuple[_EventSeries, Json]] = deque(maxlen=BACKLOG)
         self._arrived = anyio.Event()
         # By object UID, reason and series, the least recently used first.
-        self._series: dict[tuple[str, str, str], _Series] = {}
+        self._series: dict[tuple[str, str, str], _EventSeries] = {}
 
     def post(self, resource: Resource[T], about: T, event: Event) -> None:
         """Log the Event and post it, unless it has no series and only repeats a recent message."""
         message, now, key = plain(event.message), self._clock(), (about.uid, event.reason, event.series)
         last = self._series.pop(key, None)
-        series = self._series[key] = last if last and (event.series or last.message == message) else _Series()
+        series = self._series[key] = last if last and (event.series or last.message == message) else _EventSeries()
         if len(self._series) > BACKLOG:
             del self._series[next(iter(self._series))]
         if series is last and not event.series and now < series.posted_at + REPEAT_AFTER:
@@ -68,7 +68,7 @@ class Recorder:
             while self._backlog:
                 await self._send(*self._backlog.popleft())
 
-    async def _send(self, series: _Series, manifest: Json) -> None:
+    async def _send(self, series: _EventSeries, manifest: Json) -> None:
         for attempt in range(ATTEMPTS):
             try:
                 if not await self._count_in(series, manifest):
@@ -80,7 +80,7 @@ class Recorder:
                     return
                 await anyio.sleep(attempt)
 
-    async def _count_in(self, series: _Series, manifest: Json) -> bool:
+    async def _count_in(self, series: _EventSeries, manifest: Json) -> bool:
         """Returns False if the series has no object yet, if that has expired, or if our Role may not patch it."""
         if series.stored_as is None:
             return False
@@ -94,7 +94,7 @@ class Recorder:
         series.count += 1
         return True
 
-    async def _create(self, series: _Series, manifest: Json) -> None:
+    async def _create(self, series: _EventSeries, manifest: Json) -> None:
         try:
             await self._api.create(EVENTS, manifest)
         except ApiError as error:

@@ -39,7 +39,7 @@ Websocket = AbstractAsyncContextManager[AsyncWebSocketSession]
 
 async def load_credentials(cluster: ClusterEntry, user: UserEntry) -> tuple[str, ssl.SSLContext]:
     """The bearer token, if any, and the TLS context. Credentials that cannot work raise `OSError` or `ValueError`."""
-    user = _resolved(user, cluster)
+    user = _user_for_kr8s(user, cluster)
     named_files = {cluster.certificate_authority, user.client_certificate, user.client_key} - {""}
     for file in named_files:
         await anyio.Path(file).stat()  # kr8s would fail on a missing file without naming it
@@ -79,18 +79,18 @@ async def _tls_context(auth: KubeAuth, cluster: ClusterEntry) -> ssl.SSLContext:
     return tls
 
 
-def _resolved(user: UserEntry, cluster: ClusterEntry) -> UserEntry:
+def _user_for_kr8s(user: UserEntry, cluster: ClusterEntry) -> UserEntry:
     """kr8s ignores `tokenFile`, and would run a plugin even for a user who has a token or a certificate."""
     if user.auth_provider and user.auth_provider.get("name") != "oidc":
         raise ValueError(f"the auth-provider {user.auth_provider.get('name')!r} has been replaced by an exec plugin")
     token = Path(user.token_file).read_text(encoding="utf-8-sig") if user.token_file else user.token
     token = token or str(user.auth_provider.get("config", {}).get("id-token", ""))
     has_identity = token or user.client_certificate or user.client_certificate_data
-    plugin = prepared(user.exec, cluster) if user.exec and not has_identity else None
+    plugin = _prepared_plugin(user.exec, cluster) if user.exec and not has_identity else None
     return replace(user, token=token, auth_provider={}, exec=plugin)
 
 
-def prepared(plugin: ExecEntry, cluster: ClusterEntry) -> ExecEntry:
+def _prepared_plugin(plugin: ExecEntry, cluster: ClusterEntry) -> ExecEntry:
     """The same plugin, with `KUBERNETES_EXEC_INFO` set and with the terminal to prompt on, if there is one."""
     if not shutil.which(plugin.command):
         raise ValueError(f"the credential plugin {plugin.command} is not installed. {plugin.install_hint}")
@@ -110,9 +110,9 @@ def _cluster_info(cluster: ClusterEntry) -> Json:
     info: Json = msgspec.to_builtins(cluster)
     if authority := info.pop("certificate-authority", None):
         info.setdefault("certificate-authority-data", base64.b64encode(Path(authority).read_bytes()).decode())
-    for each in info.pop("extensions", ()):
-        if each.get("name") == "client.authentication.k8s.io/exec":
-            info["config"] = each.get("extension")
+    for extension in info.pop("extensions", ()):
+        if extension.get("name") == "client.authentication.k8s.io/exec":
+            info["config"] = extension.get("extension")
     return info
 
 

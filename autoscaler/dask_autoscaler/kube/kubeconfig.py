@@ -24,7 +24,7 @@ E = TypeVar("E")
 _PATH_FIELDS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
 
 
-class _Entry(Struct, frozen=True, kw_only=True, rename="kebab", omit_defaults=True):
+class _KubeconfigEntry(Struct, frozen=True, kw_only=True, rename="kebab", omit_defaults=True):
     """Unknown fields are skipped. Empty ones are left out for kr8s, which takes any key that is present as set."""
 
     def __post_init__(self) -> None:
@@ -36,7 +36,7 @@ class _Entry(Struct, frozen=True, kw_only=True, rename="kebab", omit_defaults=Tr
                     raise ValueError(f"{name.replace('_', '-')} is not base64: {error}") from None
 
 
-class ClusterEntry(_Entry, frozen=True):
+class ClusterEntry(_KubeconfigEntry, frozen=True):
     """A kubeconfig's `cluster`."""
 
     server: str
@@ -67,7 +67,7 @@ class ExecEntry(Model, frozen=True):
     provide_cluster_info: bool = False
 
 
-class UserEntry(_Entry, frozen=True):
+class UserEntry(_KubeconfigEntry, frozen=True):
     """A kubeconfig's `user`."""
 
     token: str = ""
@@ -84,13 +84,13 @@ class UserEntry(_Entry, frozen=True):
     as_groups: tuple[str, ...] = ()
 
 
-class _ContextEntry(_Entry, frozen=True):
+class _ContextEntry(_KubeconfigEntry, frozen=True):
     cluster: str = ""
     user: str = ""
     namespace: str = ""
 
 
-class Selection(Struct, frozen=True):
+class KubeContext(Struct, frozen=True):
     """The chosen context, with the cluster and the user that it names."""
 
     context: str
@@ -111,10 +111,10 @@ class Source:
         if self.path:
             return [self.path]
         listed = (os.environ.get("KUBECONFIG") or "~/.kube/config").split(os.pathsep)
-        return [path for each in listed if each and (path := Path(each).expanduser()).exists()]
+        return [path for name in listed if name and (path := Path(name).expanduser()).exists()]
 
 
-def select(source: Source) -> Selection | None:
+def select(source: Source) -> KubeContext | None:
     """The first file to define a name, or `current-context`, wins. Returns None if no context names a cluster."""
     files = [_read(path) for path in source.files]
     entries = {address: entry for _, in_file in reversed(files) for address, entry in in_file.items()}
@@ -138,7 +138,7 @@ def select(source: Source) -> Selection | None:
         return None
     user = entry("user", context.user, UserEntry) if context.user else UserEntry()
     cluster = entry("cluster", context.cluster, ClusterEntry)
-    return Selection(candidates[0], context.namespace or "default", cluster, user)
+    return KubeContext(candidates[0], context.namespace or "default", cluster, user)
 
 
 def _read(path: Path) -> tuple[str, dict[tuple[str, str], Json]]:
@@ -146,10 +146,10 @@ def _read(path: Path) -> tuple[str, dict[tuple[str, str], Json]]:
     try:
         config = msgspec.convert(_without_nulls(yaml.safe_load(path.read_bytes()) or {}), Json)
         entries = {
-            (kind, str(each["name"])): _with_absolute_paths(msgspec.convert(each.get(kind, {}), Json), path)
+            (kind, str(item["name"])): _with_absolute_paths(msgspec.convert(item.get(kind, {}), Json), path)
             for kind in ("cluster", "user", "context")
-            for each in msgspec.convert(config.get(f"{kind}s", []), list[Json])
-            if "name" in each
+            for item in msgspec.convert(config.get(f"{kind}s", []), list[Json])
+            if "name" in item
         }
     except (OSError, yaml.YAMLError, msgspec.ValidationError, RecursionError) as error:
         raise SetupError(f"cannot read the kubeconfig {path}: {' '.join(str(error).split())}") from None
@@ -159,8 +159,8 @@ def _read(path: Path) -> tuple[str, dict[tuple[str, str], Json]]:
 def _without_nulls(value: Any) -> Any:
     """kubectl writes `null` for what is unset."""
     if isinstance(value, dict):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    return [_without_nulls(each) for each in value] if isinstance(value, list) else value
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def _with_absolute_paths(entry: Json, file: Path) -> Json:

@@ -252,5 +252,5 @@ def _parse_term(term: str) -> Callable[[Mapping[str, str]], bool]:
     key, is_negated = match["key"], bool(match["absent"]) or match["equals"] == "!=" or match["in"] == "notin"
     if not (match["equals"] or match["in"]):
         return lambda labels: (key in labels) != is_negated
-    values = {each.strip() for each in (match["value"] or match["values"] or "").split(",")}
+    values = {value.strip() for value in (match["value"] or match["values"] or "").split(",")}
     return lambda labels: (labels.get(key) in values) != is_negated

@@ -198,7 +198,7 @@ class WatchPhase(Enum):
     WATCH = auto()
 
 
-class Ending(Enum):
+class WatchEnd(Enum):
     """How a watch ended, or how a list failed."""
 
     ON_TIME = auto()  # the server ended the watch when we had asked it to
@@ -215,12 +215,12 @@ class _Transition(NamedTuple):
 
 
 _TRANSITIONS = {
-    Ending.ON_TIME: _Transition(relist=False, failure=False),
-    Ending.EARLY: _Transition(relist=True, failure=False),
-    Ending.TRY_AGAIN: _Transition(relist=False, failure=True),
-    Ending.FAILED: _Transition(relist=True, failure=True),
-    Ending.SILENT: _Transition(relist=True, failure=True),
-    Ending.WENT_BACK: _Transition(relist=True, failure=True),
+    WatchEnd.ON_TIME: _Transition(relist=False, failure=False),
+    WatchEnd.EARLY: _Transition(relist=True, failure=False),
+    WatchEnd.TRY_AGAIN: _Transition(relist=False, failure=True),
+    WatchEnd.FAILED: _Transition(relist=True, failure=True),
+    WatchEnd.SILENT: _Transition(relist=True, failure=True),
+    WatchEnd.WENT_BACK: _Transition(relist=True, failure=True),
 }
 
 
@@ -251,12 +251,12 @@ class WatchState:
         self.version, self._failing_since = version, None
         return True
 
-    def ended(self, ending: Ending, now: float) -> None:
-        relist, failure = _TRANSITIONS[ending]
-        self._open, self._went_silent = False, ending is Ending.SILENT
+    def ended(self, end: WatchEnd, now: float) -> None:
+        relist, failure = _TRANSITIONS[end]
+        self._open, self._went_silent = False, end is WatchEnd.SILENT
         if relist:
             self.phase = WatchPhase.LIST
-        if ending is Ending.WENT_BACK:
+        if end is WatchEnd.WENT_BACK:
             self.version = 0
         if not failure:
             self.failures, self.backoff, self._failing_since = 0, 0, None

@@ -53,7 +53,7 @@ JOB_FAILED = Gauge(
 LEADING = Gauge("dask_autoscaler_operator_leading", "1 in the operator that runs the controllers, and 0 elsewhere.")
 WATCH_FAILURE = Gauge("dask_autoscaler_watch_failing_seconds", "The longest time for which any watch has been failing.")
 
-ALL = tuple(each for each in globals().values() if isinstance(each, Counter | Gauge | Histogram))
+ALL = tuple(metric for metric in globals().values() if isinstance(metric, Counter | Gauge | Histogram))
 
 
 class Series:

@@ -192,7 +192,7 @@ class Alarm:
 Item = TypeVar("Item")
 
 # Half of the connections to the API server, so that one large group cannot starve the others.
-AT_ONCE = 4
+REQUESTS_AT_ONCE = 4
 
 
 async def for_each(items: Iterable[Item], act: Callable[[Item], Awaitable[object]]) -> None:
@@ -212,7 +212,7 @@ async def for_each(items: Iterable[Item], act: Callable[[Item], Awaitable[object
 
     if remaining:
         async with anyio.create_task_group() as tasks:
-            for _ in range(min(AT_ONCE, len(remaining))):
+            for _ in range(min(REQUESTS_AT_ONCE, len(remaining))):
                 tasks.start_soon(work)
     if failures:
         raise failures[0]

@@ -93,8 +93,8 @@ def _respond(path: bytes, health: Health) -> tuple[str, bytes]:
     return ("200 OK", b"ok\n") if path in (b"/healthz", b"/readyz") else ("404 Not Found", b"not found\n")
 
 
-FORMATS = ("text", "json")
-LEVELS = ("debug", "info", "warning", "error")
+LOG_FORMATS = ("text", "json")
+LOG_LEVELS = ("debug", "info", "warning", "error")
 
 
 class _Formatter(logging.Formatter):

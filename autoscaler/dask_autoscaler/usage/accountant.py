@@ -15,8 +15,8 @@ from dask_autoscaler.usage.rates import (
     MeterBaseline,
     MeterDelta,
     ordinary_requests,
+    ordinary_requests_from_larger,
     read_meter,
-    requests_behind_larger,
     requests_of_pod,
     use_per_second,
 )
@@ -40,16 +40,16 @@ class Accountant:
         self._running_companions: list[Companion] = []
         self._needs: tuple[tuple[str, int], ...] = ()
 
-    def observe(self, report: Report, settings: Json | None, now: float, likeness: str = "") -> None:
+    def observe(self, report: Report, settings: Json | None, now: float, workload_key: str = "") -> None:
         """`settings` are those of the autoscaler that sizes the group, if one does."""
         self._last = report
         requests = ordinary_requests(report.pods)
         if requests is None:
-            requests = self._requests or requests_behind_larger(report.pods, report.stats.spec)
+            requests = self._requests or ordinary_requests_from_larger(report.pods, report.stats.spec)
         self._requests = requests
         setup = Setup(round(now, 1), settings, report.replicas if settings is None else 0, self._requests)
         self.ledger.note_setup(setup, report.stats.shape, report.stats.startup_times.typical)
-        self.ledger.note_learnt(self._learnt(report, likeness))
+        self.ledger.note_learnt(self._learnt(report, workload_key))
         self.catch_up(report.scheduler.snapshot, now)
 
     def note_companions(self, pods: Sequence[tuple[str, Pod]], now: float) -> None:
@@ -58,7 +58,7 @@ class Accountant:
             self.ledger.note_companion(replace(companion, until=round(now, 1)))
         self._running_companions = []
         for component, pod in ((component, pod) for component, pod in pods if pod.spec.node_name):
-            ends = (each.state.terminated for each in pod.status.container_statuses if pod.finished)
+            ends = (container.state.terminated for container in pod.status.container_statuses if pod.finished)
             until = max((end.finished_at.timestamp() for end in ends if end and end.finished_at), default=round(now, 1))
             companion = Companion(component, pod.scheduled_at, min(until, round(now, 1)), requests_of_pod(pod))
             self.ledger.note_companion(companion)
@@ -93,21 +93,25 @@ class Accountant:
     def _measure(self, pods: Sequence[WorkerPod], snapshot: Snapshot) -> float:
         """Notes the pods' peaks, and returns the core-seconds that they have used since the last call."""
         latest, before = {worker.address: worker for worker in snapshot.workers}, self._cpu_seconds
-        self._cpu_seconds = {each: latest[each].cpu_seconds for pod in pods for each in pod.addresses if each in latest}
-        for pod in (each for each in pods if not each.is_larger):
-            workers = [latest.get(each.address, each) for each in pod.workers]
-            self.ledger.note_peaks(sum(each.peak_bytes for each in workers), sum(each.peak_cpu for each in workers))
+        self._cpu_seconds = {
+            address: latest[address].cpu_seconds for pod in pods for address in pod.addresses if address in latest
+        }
+        for pod in (pod for pod in pods if not pod.is_larger):
+            workers = [latest.get(worker.address, worker) for worker in pod.workers]
+            self.ledger.note_peaks(
+                sum(worker.peak_bytes for worker in workers), sum(worker.peak_cpu for worker in workers)
+            )
         return sum(max(seconds - before.get(address, 0), 0) for address, seconds in self._cpu_seconds.items())
 
-    def _learnt(self, report: Report, likeness: str) -> Experience:
+    def _learnt(self, report: Report, workload_key: str) -> Experience:
         stats, snapshot = report.stats, report.scheduler.snapshot
         if snapshot and snapshot.isolation and not snapshot.isolation.unsupported:
             kinds = (kind for kind in snapshot.isolation.kinds if kind.group == report.pool.name)
             self._needs = tuple((kind.name, kind.memory) for kind in kinds if len(kind.name) < 200)[:MOST_NEEDS]
         if not stats.seen:
-            return Experience(likeness)
+            return Experience(workload_key)
         return Experience(
-            likeness,
+            workload_key,
             startup_seconds=round(stats.startup_times.typical, 1),
             processes=min(stats.shape.processes, 10_000),
             threads=stats.shape.threads,

@@ -60,18 +60,18 @@ def sums_of(record: Record, cluster: str, group: str, since: float = 0, daily: b
     if record.periods:
         changes = (later.since for earlier, later in pairwise(record.setups) if later.requests != earlier.requests)
         workers = replace(alike, threads=record.threads, peak_memory=record.peak_memory, peak_cpu=record.peak_cpu)
-        for start, end in _stretches(max(record.periods[0].since, since), record.periods[-1].until, changes, daily):
+        for start, end in _intervals(max(record.periods[0].since, since), record.periods[-1].until, changes, daily):
             use, requests = record.use_within(start, end), record.setup_at(start).requests
             yield replace(workers, since=start, until=end, runs=runs, use=use, requests=requests)
             runs = 0
     for pod in record.companions:
-        for start, end in _stretches(max(pod.since, since), pod.until, (), daily):
+        for start, end in _intervals(max(pod.since, since), pod.until, (), daily):
             row = replace(alike, since=start, until=end, runs=runs, use=Use(busy=end - start))
             yield replace(row, component=pod.component, requests=pod.requests)
             runs = 0
 
 
-def _stretches(since: float, until: float, cuts: Iterable[float], daily: bool) -> Iterable[tuple[float, float]]:
+def _intervals(since: float, until: float, cuts: Iterable[float], daily: bool) -> Iterable[tuple[float, float]]:
     midnights = range(int(since // DAY + 1) * DAY, int(until) + 1, DAY) if daily else ()
     return pairwise(
         sorted({since, until, *(cut for cut in (*cuts, *midnights) if since < cut < until)} if since < until else ())
@@ -85,7 +85,7 @@ def grouped(rows: Iterable[Sum], key: Callable[[Sum], Hashable]) -> dict[Hashabl
     return groups
 
 
-def added(rows: Sequence[Sum]) -> Sum:
+def combined(rows: Sequence[Sum]) -> Sum:
     """One row for rows of the same cluster, component and labels."""
     use, latest = total(row.use for row in rows), max(rows, key=lambda row: row.until)
     requests = latest.requests
@@ -108,10 +108,10 @@ def added(rows: Sequence[Sum]) -> Sum:
 FORMAT = "history-1"
 _SUMS_BYTES, _EXPERIENCES_BYTES = 600_000, 150_000
 # A label with more values than this names single runs, not teams. As many of the latest rows keep their names longest.
-_MANY = 100
+_MANY_VALUES = 100
 
 
-class History(Model, frozen=True, kw_only=True):
+class NamespaceHistory(Model, frozen=True, kw_only=True):
     """Every later release must read this format: only add to it."""
 
     format: str = FORMAT
@@ -121,15 +121,15 @@ class History(Model, frozen=True, kw_only=True):
     folded: Annotated[tuple[Name, ...], Meta(max_length=10_000)] = ()
 
 
-def fitted_sums(rows: Iterable[Sum], horizon: float) -> tuple[Sum, ...]:
+def compacted_sums(rows: Iterable[Sum], horizon: float) -> tuple[Sum, ...]:
     """Drops what ended before `horizon`. What does not fit loses detail, but every second of it stays counted."""
     kept, period = _merged((row for row in rows if row.until > horizon), DAY), DAY
     while len(msgspec.json.encode(kept)) > _SUMS_BYTES:
         named = [row for row in kept if row.cluster]
         label, values = _most_varied_label(row for row in kept if not row.cluster)
-        if values <= _MANY and len(named) > _MANY:
+        if values <= _MANY_VALUES and len(named) > _MANY_VALUES:
             kept = _without_names(kept, until=named[len(named) // 2].until)
-        elif values <= _MANY and period < 7 * DAY:
+        elif values <= _MANY_VALUES and period < 7 * DAY:
             period = 7 * DAY
         elif values:
             kept = [row if row.cluster else _without_label(row, label) for row in kept]
@@ -146,7 +146,7 @@ def _merged(rows: Iterable[Sum], period: float) -> list[Sum]:
         requests = tuple(sorted(row.requests.items())) if row.cluster else ()
         return row.since // period, row.cluster, row.kind, row.group, row.component, row.labels, requests
 
-    return sorted(map(added, grouped(rows, key).values()), key=lambda row: row.until)
+    return sorted(map(combined, grouped(rows, key).values()), key=lambda row: row.until)
 
 
 def _without_names(rows: Sequence[Sum], until: float) -> list[Sum]:
@@ -161,34 +161,36 @@ def _most_varied_label(rows: Iterable[Sum]) -> tuple[str, int]:
     values = defaultdict(set)
     for key, value in (pair for row in rows for pair in row.labels):
         values[key].add(value)
-    return max(((key, len(each)) for key, each in values.items()), key=lambda pair: pair[1], default=("", 0))
+    return max(((key, len(seen)) for key, seen in values.items()), key=lambda pair: pair[1], default=("", 0))
 
 
-def having_learnt(known: Mapping[str, Experience], new: Experience) -> dict[str, Experience]:
+def with_experience(known: Mapping[str, Experience], new: Experience) -> dict[str, Experience]:
     """By likeness. The later of two figures wins, and the likenesses that were seen longest ago are dropped first."""
-    older, newer = sorted((known.get(new.likeness, Experience()), new), key=lambda each: each.until)
-    measured = {each.function for each in newer.durations}
-    durations = (*newer.durations, *(each for each in older.durations if each.function not in measured))
+    older, newer = sorted((known.get(new.likeness, Experience()), new), key=lambda experience: experience.until)
+    measured = {duration.function for duration in newer.durations}
+    durations = (*newer.durations, *(duration for duration in older.durations if duration.function not in measured))
     # A run in which no worker joined knows nothing of pods, nor of what tasks need.
     merged = replace(newer if newer.threads else older, likeness=new.likeness, until=newer.until)
     merged = replace(merged, durations=durations[:MOST_DURATIONS])
-    latest_first = sorted({**known, new.likeness: merged}.values(), key=lambda each: each.until, reverse=True)
+    latest_first = sorted(
+        {**known, new.likeness: merged}.values(), key=lambda experience: experience.until, reverse=True
+    )
     while len(msgspec.json.encode(latest_first)) > _EXPERIENCES_BYTES:
         latest_first.pop()
-    return {each.likeness: each for each in latest_first}
+    return {experience.likeness: experience for experience in latest_first}
 
 
 def experience_of(record: Record) -> Experience:
     """The functions that took most of the time come first."""
     by_function = defaultdict(list)
-    for batch in (each for each in record.batches if each.tasks and each.function != SEVERAL_FUNCTIONS):
+    for batch in (batch for batch in record.batches if batch.tasks and batch.function != SEVERAL_FUNCTIONS):
         by_function[batch.function].append(batch)
-    seconds = {function: sum(each.seconds for each in batches) for function, batches in by_function.items()}
+    seconds = {function: sum(batch.seconds for batch in batches) for function, batches in by_function.items()}
     durations = (
         Duration(
             function,
-            mean=round(seconds[function] / sum(each.tasks for each in by_function[function]), 3),
-            longest=max(each.longest for each in by_function[function]),
+            mean=round(seconds[function] / sum(batch.tasks for batch in by_function[function]), 3),
+            longest=max(batch.longest for batch in by_function[function]),
         )
         for function in sorted(seconds, key=seconds.__getitem__, reverse=True)[:MOST_DURATIONS]
     )

@@ -12,7 +12,7 @@ from dask_autoscaler.model.shape import Shape
 from dask_autoscaler.model.text import plain
 from dask_autoscaler.model.work import Batch
 from dask_autoscaler.usage.record import (
-    FINEST,
+    FINEST_PERIOD,
     KEPT_SECONDS,
     Companion,
     Period,
@@ -35,7 +35,7 @@ class LedgerStart(Struct, frozen=True):
     pods_created: Sequence[float]
 
 
-class Entry(Struct, frozen=True):
+class LedgerEntry(Struct, frozen=True):
     """The usage since the last entry. Appending it twice changes nothing, so a write can safely be retried."""
 
     addition: Record
@@ -110,7 +110,7 @@ class Ledger:
         kept = replace(resize, time=round(resize.time, 1), why=plain(resize.why, 300))
         self._resizes = [*self._resizes[-_MOST_UNWRITTEN:], kept]
 
-    def take_entry(self) -> Entry:
+    def take_entry(self) -> LedgerEntry:
         """Return all that has been noted since the previous entry, and forget it."""
         addition = replace(
             self._latest,
@@ -121,34 +121,36 @@ class Ledger:
             batches=tuple(self._batches),
             companions=tuple(self._companions.values()),
         )
-        entry = Entry(addition, self._start, self._first_metered)
+        entry = LedgerEntry(addition, self._start, self._first_metered)
         self._periods, self._resizes, self._setups, self._batches = [], [], [], []
         self._start, self._first_metered, self._companions = None, None, {}
         return entry
 
     def _add(self, period: Period) -> None:
-        if self._periods and (last := self._periods[-1]).since // FINEST == period.since // FINEST:
+        if self._periods and (last := self._periods[-1]).since // FINEST_PERIOD == period.since // FINEST_PERIOD:
             self._periods[-1] = Period(last.since, period.until, last.use + period.use)
         else:
             self._periods.append(period)
 
 
-def with_entry(record: Record, entry: Entry, retention: float = 0) -> Record:
+def with_entry(record: Record, entry: LedgerEntry, retention: float = 0) -> Record:
     addition = entry.addition
     if addition.until <= record.until:
         return record
     periods = [*map(_rounded, _downtime(record, entry)), *addition.periods]
     repeated = bool(record.setups and addition.setups) and _same_setup(record.setups[-1], addition.setups[0])
-    batches = [each for each in addition.batches if each.until > record.until - FINEST]
+    batches = [batch for batch in addition.batches if batch.until > record.until - FINEST_PERIOD]
     if entry.first_metered is not None:
         # A first reading of the meter has all the scheduler's recent batches, even those recorded before a restart.
-        recorded = {(each.number, each.tasks, each.function) for each in record.batches}
-        batches = [each for each in batches if (each.number, each.tasks, each.function) not in recorded]
-    companions = {(each.component, each.since): each for each in (*record.companions, *addition.companions)}
+        recorded = {(batch.number, batch.tasks, batch.function) for batch in record.batches}
+        batches = [batch for batch in batches if (batch.number, batch.tasks, batch.function) not in recorded]
+    companions = {
+        (companion.component, companion.since): companion for companion in (*record.companions, *addition.companions)
+    }
     return aged(
         replace(
             addition,
-            totals=(record.totals + total(each.use for each in periods)).rounded(),
+            totals=(record.totals + total(period.use for period in periods)).rounded(),
             periods=(*record.periods, *periods),
             resizes=record.resizes + addition.resizes,
             setups=record.setups + addition.setups[repeated:],
@@ -161,7 +163,7 @@ def with_entry(record: Record, entry: Entry, retention: float = 0) -> Record:
     )
 
 
-def _downtime(record: Record, entry: Entry) -> Iterator[Period]:
+def _downtime(record: Record, entry: LedgerEntry) -> Iterator[Period]:
     """The usage between the record's end and the entry's start, as far as the surviving pods and the meter show it."""
     tasks = max((entry.first_metered or 0) - record.metered, 0)
     if entry.start:
@@ -169,16 +171,18 @@ def _downtime(record: Record, entry: Entry) -> Iterator[Period]:
     else:
         until, created = entry.addition.periods[0].since if entry.addition.periods else record.until, ()
     # Creation times are rounded down to the second, so a pod is only certain to have existed one second later.
-    starts = [start for each in created if (start := max(each + 1, record.until, until - KEPT_SECONDS)) < until]
+    starts = [
+        start for created_at in created if (start := max(created_at + 1, record.until, until - KEPT_SECONDS)) < until
+    ]
     if starts or tasks:
-        use = Use(unknown=sum(until - each for each in starts), tasks=tasks)
+        use = Use(unknown=sum(until - start for start in starts), tasks=tasks)
         yield from _spread(use, min(starts, default=until), until)
 
 
 def _spread(use: Use, since: float, until: float) -> Iterator[Period]:
     """Divide `use` evenly into periods aligned to the finest resolution, or to hours if it spans an hour or more."""
     since = min(since, until - 0.01)
-    length, start = FINEST if until - since < 3600 else 3600, since
+    length, start = FINEST_PERIOD if until - since < 3600 else 3600, since
     while start < until:
         end = min((start // length + 1) * length, until)
         yield Period(start, end, use * ((end - start) / (until - since)))

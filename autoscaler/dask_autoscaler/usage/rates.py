@@ -14,7 +14,7 @@ from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.usage.record import Use
 
 # Whatever a scheduler claims, years of this many a second still fit in a record.
-_MOST = 1e9
+_MOST_PER_SECOND = 1e9
 # And whatever a pod requests, it fits too.
 _MOST_REQUESTED = 1e15
 
@@ -41,14 +41,14 @@ def use_per_second(
         **states,
         unscheduled=sum(bool(pod.objects) and pod.staying and not pod.scheduled for pod in pods),
         working=float(load > 0 or bool(larger and snapshot and snapshot.busy)),
-        memory=min(sum(worker.process_bytes for pod in joined for worker in pod.workers) / 1e6, _MOST),
+        memory=min(sum(worker.process_bytes for pod in joined for worker in pod.workers) / 1e6, _MOST_PER_SECOND),
         extra_memory=sum(_extra_gib(pod, requests) for pod in larger),
         idle_extra_memory=sum(_extra_gib(pod, requests) for pod in idle_larger),
-        tasks=0 if meter else min(running, _MOST),  # heartbeats are only samples, so a meter comes first
-        load=min(load, _MOST),
+        tasks=0 if meter else min(running, _MOST_PER_SECOND),  # heartbeats are only samples, so a meter comes first
+        load=min(load, _MOST_PER_SECOND),
         queuing=float(waiting_tasks >= 0.5),
-        waiting=min(waiting_tasks, _MOST),
-        results=min(sum(pod.held_bytes for pod in joined) / 1e6, _MOST),
+        waiting=min(waiting_tasks, _MOST_PER_SECOND),
+        results=min(sum(pod.held_bytes for pod in joined) / 1e6, _MOST_PER_SECOND),
     )
 
 
@@ -78,7 +78,7 @@ def ordinary_requests(pods: Sequence[WorkerPod]) -> Amounts | None:
     return requests_of_pod(by_age[len(by_age) // 2])
 
 
-def requests_behind_larger(pods: Sequence[WorkerPod], spec: PodSpec | None) -> Amounts:
+def ordinary_requests_from_larger(pods: Sequence[WorkerPod], spec: PodSpec | None) -> Amounts:
     """For a group that has shown only larger pods. They differ from an ordinary one in nothing but their memory."""
     larger = next((pod.object for pod in pods if pod.is_larger and pod.object), None)
     if larger is None or spec is None:
@@ -107,7 +107,7 @@ class MeterBaseline(Struct, frozen=True):
     last_batch: int = 0
 
     def task_seconds_of(self, pods: Sequence[WorkerPod]) -> float:
-        return sum(self.workers[each][1] for pod in pods for each in pod.addresses if each in self.workers)
+        return sum(self.workers[address][1] for pod in pods for address in pod.addresses if address in self.workers)
 
 
 class MeterDelta(Struct, frozen=True):
@@ -132,7 +132,9 @@ def read_meter(
     added = sum(max(seconds - before.workers.get(address, ("", 0))[1], 0) for address, (_, seconds) in workers.items())
     delta = MeterDelta(
         0 if first else added,
-        list(_group_share((each for each in meter.batches if each.batch.number > before.last_batch), pod_names)),
+        list(
+            _group_share((metered for metered in meter.batches if metered.batch.number > before.last_batch), pod_names)
+        ),
     )
     return MeterBaseline(meter.started, workers, meter.last_batch), delta
 
@@ -140,7 +142,7 @@ def read_meter(
 def _group_share(batches: Iterator[MeteredBatch], pod_names: Mapping[str, str]) -> Iterator[Batch]:
     """Scale each batch by the fraction of its sampled workers that are in this group."""
     for batch, workers in batches:
-        if share := sum(each in pod_names for each in workers) / max(len(workers), 1):
+        if share := sum(address in pod_names for address in workers) / max(len(workers), 1):
             yield replace(
                 batch,
                 since=round(batch.since, 1),

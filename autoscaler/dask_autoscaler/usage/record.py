@@ -83,7 +83,7 @@ class Use(Struct, frozen=True, array_like=True, omit_defaults=True):
         return Use(*map(operator.add, astuple(self), astuple(other)))
 
     def __mul__(self, factor: float) -> "Use":
-        return Use(*(each * factor for each in astuple(self)))
+        return Use(*(amount * factor for amount in astuple(self)))
 
     def rounded(self) -> "Use":
         return Use(*map(compact, astuple(self)))
@@ -159,7 +159,9 @@ class Record(Model, frozen=True, kw_only=True):
     learnt: Experience = Experience()
 
     def use_within(self, since: float, until: float) -> Use:
-        return total(each.within(since, until) for each in self.periods if since < each.until and each.since < until)
+        return total(
+            period.within(since, until) for period in self.periods if since < period.until and period.since < until
+        )
 
     def setup_at(self, time: float) -> Setup:
         """The setup in effect at `time`. For a time before all stored setups, the oldest one."""
@@ -172,7 +174,7 @@ Row = TypeVar("Row")
 KEPT_SECONDS = 7 * 86400
 # Pairs of a maximum age and the length of the periods up to that age. Each length divides the next.
 RESOLUTIONS = ((3600, 10), (6 * 3600, 60), (86400, 600), (KEPT_SECONDS, 3600), (math.inf, 86400))
-FINEST = RESOLUTIONS[0][1]
+FINEST_PERIOD = RESOLUTIONS[0][1]
 # The size limit of each list in bytes of JSON, 180 kB together.
 _PERIODS_BYTES, _RESIZES_BYTES, _BATCHES_BYTES, _SETUPS_BYTES = 75_000, 45_000, 50_000, 10_000
 _MOST_COMPANIONS = 50
@@ -181,20 +183,26 @@ _MOST_COMPANIONS = 50
 def aged(record: Record, retention: float = 0) -> Record:
     """What the cost follows from is kept for `retention`, if that is more than the week."""
     horizon, cost_horizon = record.until - KEPT_SECONDS, record.until - max(KEPT_SECONDS, retention)
-    periods = _coarsened([each for each in record.periods if each.until > cost_horizon], record.until)
+    periods = _coarsened([period for period in record.periods if period.until > cost_horizon], record.until)
     # The last setup from before the horizon is kept, because it still applied after it.
-    superseded = max(sum(each.since <= cost_horizon for each in record.setups) - 1, 0)
+    superseded = max(sum(setup.since <= cost_horizon for setup in record.setups) - 1, 0)
     return replace(
         record,
-        periods=_fitted(periods, _PERIODS_BYTES, _thin_periods),
-        resizes=_fitted([each for each in record.resizes if each.time > horizon], _RESIZES_BYTES, _thin_resizes),
-        batches=_fitted([each for each in record.batches if each.until > horizon], _BATCHES_BYTES, _thin_batches),
-        setups=_fitted(record.setups[superseded:], _SETUPS_BYTES, lambda setups: setups[1:]),
-        companions=tuple(each for each in record.companions if each.until > cost_horizon)[-_MOST_COMPANIONS:],
+        periods=_thinned_to_fit(periods, _PERIODS_BYTES, _thin_periods),
+        resizes=_thinned_to_fit(
+            [resize for resize in record.resizes if resize.time > horizon], _RESIZES_BYTES, _thin_resizes
+        ),
+        batches=_thinned_to_fit(
+            [batch for batch in record.batches if batch.until > horizon], _BATCHES_BYTES, _thin_batches
+        ),
+        setups=_thinned_to_fit(record.setups[superseded:], _SETUPS_BYTES, lambda setups: setups[1:]),
+        companions=tuple(companion for companion in record.companions if companion.until > cost_horizon)[
+            -_MOST_COMPANIONS:
+        ],
     )
 
 
-def _fitted(rows: Sequence[Row], limit: int, thin: Callable[[Sequence[Row]], Sequence[Row]]) -> tuple[Row, ...]:
+def _thinned_to_fit(rows: Sequence[Row], limit: int, thin: Callable[[Sequence[Row]], Sequence[Row]]) -> tuple[Row, ...]:
     while len(msgspec.json.encode(rows)) > limit:
         rows = thin(rows) if len(rows) > 2 else rows[1:]
     return tuple(rows)
@@ -224,7 +232,7 @@ def _older_half_merged(
 def _one_period(periods: Sequence[Period]) -> Period:
     if len(periods) == 1:
         return periods[0]
-    return Period(periods[0].since, periods[-1].until, total(each.use for each in periods).rounded())
+    return Period(periods[0].since, periods[-1].until, total(period.use for period in periods).rounded())
 
 
 def _thin_periods(periods: Sequence[Period]) -> list[Period]:
@@ -234,8 +242,8 @@ def _thin_periods(periods: Sequence[Period]) -> list[Period]:
 def _thin_resizes(resizes: Sequence[Resize]) -> list[Resize]:
     """Drop the explanations of the older half. Merge rows only when those are already gone."""
     older, newer = resizes[: len(resizes) // 2], resizes[len(resizes) // 2 :]
-    if any(each.why for each in older):
-        return [*(replace(each, why="") for each in older), *newer]
+    if any(resize.why for resize in older):
+        return [*(replace(resize, why="") for resize in older), *newer]
     return _older_half_merged(resizes, _one_resize, lambda first, last: last.time - first.time)
 
 
@@ -255,27 +263,27 @@ def _thin_batches(batches: Sequence[Batch]) -> list[Batch]:
 
 def _flattened(batches: Sequence[Batch]) -> Iterator[Batch]:
     """One batch for each submission, with the width at which it takes as long as its stages would in sequence."""
-    for _, run in groupby(sorted(batches, key=lambda each: each.since), lambda each: each.since // 1):
+    for _, run in groupby(sorted(batches, key=lambda batch: batch.since), lambda batch: batch.since // 1):
         parts = list(run)
-        duration = sum(each.seconds / max(each.width, 1) for each in parts)
-        yield replace(_summed(parts), width=max(round(sum(each.seconds for each in parts) / (duration or 1)), 1))
+        duration = sum(batch.seconds / max(batch.width, 1) for batch in parts)
+        yield replace(_one_batch(parts), width=max(round(sum(batch.seconds for batch in parts) / (duration or 1)), 1))
 
 
 def _merged_submissions(batches: Sequence[Batch]) -> Batch:
-    return replace(_summed(batches), rounds=sum(each.rounds for each in batches))
+    return replace(_one_batch(batches), rounds=sum(batch.rounds for batch in batches))
 
 
-def _summed(batches: Sequence[Batch]) -> Batch:
-    largest = max(batches, key=lambda each: each.seconds)
-    is_one_function = all(each.function == largest.function for each in batches)
+def _one_batch(batches: Sequence[Batch]) -> Batch:
+    largest = max(batches, key=lambda batch: batch.seconds)
+    is_one_function = all(batch.function == largest.function for batch in batches)
     return replace(
         largest,
         function=largest.function if is_one_function else SEVERAL_FUNCTIONS,
-        since=min(each.since for each in batches),
-        until=max(each.until for each in batches),
-        tasks=min(sum(each.tasks for each in batches), 10**12),
-        seconds=min(round(sum(each.seconds for each in batches), 3), 1e12),
-        longest=max(each.longest for each in batches),
+        since=min(batch.since for batch in batches),
+        until=max(batch.until for batch in batches),
+        tasks=min(sum(batch.tasks for batch in batches), 10**12),
+        seconds=min(round(sum(batch.seconds for batch in batches), 3), 1e12),
+        longest=max(batch.longest for batch in batches),
         after=(),
         is_shuffle_barrier=False,
     )

@@ -138,15 +138,15 @@ def report(
         async with open_scope(kubeconfig, namespace, all_namespaces) as scope:
             stored = await scope.list(STORED_RECORDS)
             at_server_time = options._replace(now=scope.api.clock())
-            books, left_out = summary.read_books(stored, at_server_time)
+            by_cluster, left_out = summary.read_usage(stored, at_server_time)
             for line in left_out:
                 click.echo(plain(line), err=True)
-            if name and not books:
+            if name and not by_cluster:
                 why = (
                     "a record is written a minute after the first worker pod, and only the latest runs keep their names"
                 )
                 raise SetupError(f"nothing is recorded of {name!r} in {scope}: {why}; check the name, or try -A")
-        usage = summary.make_report(books, at_server_time)
+        usage = summary.make_report(by_cluster, at_server_time)
         return replace(usage, notes=[*usage.notes, *left_out])
 
     renderers = {"text": formats.as_text, "json": _as_json, "html": formats.as_html, "csv": formats.as_csv}

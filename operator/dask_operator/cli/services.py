@@ -13,7 +13,7 @@ from dask_autoscaler.kube.kubeconfig import Source
 from dask_autoscaler.model.bulletin import ClientMessages
 from dask_autoscaler.model.settings import AutoscalerSettings, InvalidSetting
 from dask_autoscaler.model.units import parse_duration
-from dask_autoscaler.runtime.service import FORMATS, LEVELS, Health, configure_logging, run_service
+from dask_autoscaler.runtime.service import LOG_FORMATS, LOG_LEVELS, Health, configure_logging, run_service
 from dask_autoscaler.sidecar.address import endpoint_at
 from dask_autoscaler.sidecar.deployment import DEPLOYMENT
 from dask_autoscaler.sidecar.service import AdaptOptions, run_sidecar
@@ -35,8 +35,8 @@ def service_options(command: F) -> F:
     listen = "Where to serve /metrics, /healthz and /readyz. If unset: :8080 in a pod, else 127.0.0.1:8080."
     decorated = cast(F, with_logging)
     for option in (
-        setting("--log-level", type=click.Choice(LEVELS), default="info", help="The lowest level that is logged."),
-        setting("--log-format", type=click.Choice(FORMATS), default="text", help="The format of log lines."),
+        setting("--log-level", type=click.Choice(LOG_LEVELS), default="info", help="The lowest level that is logged."),
+        setting("--log-format", type=click.Choice(LOG_FORMATS), default="text", help="The format of log lines."),
         setting("--listen", metavar="HOST:PORT", help=listen),
         kubeconfig_option,
     ):
@@ -145,7 +145,7 @@ def _setting_options(command: F) -> F:
 @setting("--dry-run", is_flag=True, help="Log decisions and change nothing, as --mode Recommend does.")
 @setting(
     "--client-messages",
-    type=click.Choice([each.value for each in ClientMessages]),
+    type=click.Choice([choice.value for choice in ClientMessages]),
     default="Problems",
     help="What Dask clients are told on their standard error. `All` adds each resize.",
 )
@@ -178,7 +178,7 @@ def _parse_target(target: str) -> tuple[TargetKind[Any], str]:
     kind = next((kind for kind in _KINDS if spelling.lower() in kind.names), None)
     if kind is None or not name:
         problem = f"--target {target!r} is not supported" if target else "--target is missing"
-        supported = " or ".join(f"{each.names[0]}/NAME" for each in _KINDS)
+        supported = " or ".join(f"{known.names[0]}/NAME" for known in _KINDS)
         raise OneLineError(f"{problem}: give {supported}")
     return kind, checked_name("--target", name)
 

@@ -141,7 +141,7 @@ def _render(
     scope: Scope,
     watching: bool,
 ) -> str:
-    shown_clusters, shown_jobs = overview(clusters, groups, autoscalers, pods, only), job_views(jobs, only)
+    shown_clusters, shown_jobs = cluster_views(clusters, groups, autoscalers, pods, only), job_views(jobs, only)
     if only and not (shown_clusters or shown_jobs or watching):
         raise SetupError(f"there is no DaskCluster {only!r} in {scope}, and no such job: check the name, or try -A")
     if output == "json":
@@ -150,7 +150,7 @@ def _render(
     return as_text(shown_clusters, shown_jobs) or f"No DaskClusters in {scope}."
 
 
-def overview(
+def cluster_views(
     clusters: Iterable[Cluster],
     groups: Iterable[WorkerGroup],
     autoscalers: Iterable[Autoscaler],
@@ -161,7 +161,10 @@ def overview(
     for pod in sorted(pods, key=lambda pod: pod.name):
         pods_by_group[Key(pod.namespace, pod.metadata.labels[GROUP_LABEL])].append(pod)
     # Where several autoscalers name one group, only the accepted one has `status.workerGroup`. It sorts last, and wins.
-    active = {each.group_key: each for each in sorted(autoscalers, key=lambda each: each.status.worker_group)}
+    active = {
+        autoscaler.group_key: autoscaler
+        for autoscaler in sorted(autoscalers, key=lambda autoscaler: autoscaler.status.worker_group)
+    }
     groups_by_cluster: dict[Key, list[GroupView]] = defaultdict(list)
     for group in sorted(groups, key=lambda group: group.name):
         groups_by_cluster[group.cluster_key].append(_group_view(group, active.get(group.key), pods_by_group[group.key]))
@@ -170,7 +173,9 @@ def overview(
             cluster.namespace,
             cluster.name,
             cluster.status.phase or "Unknown",
-            ready=any(each.type == "Ready" and each.status == "True" for each in cluster.status.conditions),
+            ready=any(
+                condition.type == "Ready" and condition.status == "True" for condition in cluster.status.conditions
+            ),
             problems=_problems(cluster.status.conditions),
             groups=groups_by_cluster[cluster.key],
         )
@@ -188,15 +193,23 @@ def job_views(jobs: Iterable[Job], only: str | None = None) -> list[JobView]:
 
 
 def _problems(conditions: Iterable[Condition]) -> list[str]:
-    bad = (each for each in conditions if each.message and each.status == str(each.type in _BAD_IF_TRUE))
-    return list(dict.fromkeys(f"{each.reason}: {each.message}" for each in bad if each.reason not in _IN_PROGRESS))
+    bad = (
+        condition
+        for condition in conditions
+        if condition.message and condition.status == str(condition.type in _BAD_IF_TRUE)
+    )
+    return list(
+        dict.fromkeys(
+            f"{condition.reason}: {condition.message}" for condition in bad if condition.reason not in _IN_PROGRESS
+        )
+    )
 
 
 def _group_view(group: WorkerGroup, autoscaler: Autoscaler | None, pods: Sequence[Pod]) -> GroupView:
     replicas, draining = group.spec.worker.replicas, find_condition(group.status.conditions, "Draining")
     desired = autoscaler.status.desired_replicas if autoscaler else None
     reason = autoscaler.status.reason if autoscaler else (draining and draining.message) or "fixed size"
-    if any(each.reason == "Suspended" for each in group.status.conditions):
+    if any(condition.reason == "Suspended" for condition in group.status.conditions):
         reason = "its cluster is suspended"
     if autoscaler and autoscaler.spec.recommends_only:
         reason = f"recommendation only: {reason}"
@@ -212,7 +225,7 @@ def _group_view(group: WorkerGroup, autoscaler: Autoscaler | None, pods: Sequenc
 
 
 def _pod_view(pod: Pod, group: WorkerGroup) -> PodView:
-    report = next((each for each in group.status.pods if each.name == pod.name), None)
+    report = next((listed for listed in group.status.pods if listed.name == pod.name), None)
     if report and report.state != "Starting":
         return PodView(pod.name, report.state, report.reason)
     if pod.deleting:

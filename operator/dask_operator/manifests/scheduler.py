@@ -212,7 +212,7 @@ def service_ports(scheduler: SchedulerSpec, pod: PodSpec) -> list[Json]:
 def comm_service_port(scheduler: SchedulerSpec, pod: PodSpec) -> int:
     """The Service port named tcp-comm, or else one that leads to the scheduler's comm port."""
     ports, listening = service_ports(scheduler, pod), scheduler_ports(pod, scheduler.service).comm
-    names = {port.name for each in pod.containers for port in each.ports if port.container_port == listening}
+    names = {port.name for container in pod.containers for port in container.ports if port.container_port == listening}
     targets = {listening, *names}
     best = min(ports, key=lambda port: (port["name"] != COMM, port["targetPort"] not in targets))
     return int(best["port"])

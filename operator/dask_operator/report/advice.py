@@ -9,7 +9,7 @@ from dask_autoscaler.model.settings import MOST_REPLICAS
 from dask_autoscaler.model.shape import COMFORTABLE
 from dask_autoscaler.model.text import count, format_bytes, format_memory
 from dask_autoscaler.simulation.replay import MOST_SECONDS, Replay, ReplayResult, settings_of
-from dask_autoscaler.usage.history import Sum, added
+from dask_autoscaler.usage.history import Sum, combined
 from dask_autoscaler.usage.record import Record
 from dask_operator.report.views import (
     CpuUse,
@@ -78,7 +78,7 @@ def better_settings(
 def _candidates(record: Record) -> Iterator[Json]:
     setup = record.setup_at(record.until)
     if setup.settings is None:  # the group has a fixed size
-        largest = max([each.replicas for each in record.setups], default=0)
+        largest = max([setup.replicas for setup in record.setups], default=0)
         yield from ({"minimum": minimum, "maximum": largest} for minimum in (0, 1) if minimum < largest)
         return
     settings = settings_of(setup, {})
@@ -100,7 +100,7 @@ _MOST_MORE_THREADS = 4
 
 def use_of(rows: Sequence[Sum]) -> tuple[MemoryUse, CpuUse]:
     """`rows` are one group's. The requests are the latest, and a figure that was never measured is None."""
-    whole, latest = added(rows), max(rows, key=lambda row: row.until)
+    whole, latest = combined(rows), max(rows, key=lambda row: row.until)
     use = whole.use
     joined = max(use.busy + use.idle + use.held + use.draining, 1)
     requested = latest.requests.get("memory")
@@ -116,8 +116,8 @@ def use_of(rows: Sequence[Sum]) -> tuple[MemoryUse, CpuUse]:
 
 def suggest_pod_size(rows: Sequence[Sum], prices: Prices) -> PodSuggestion | None:
     """Only the time with the pods' present size counts as evidence, but any peak or death rules a smaller pod out."""
-    latest, whole = max(rows, key=lambda row: row.until), added(rows)
-    present = added([row for row in rows if (row.requests, row.threads) == (latest.requests, latest.threads)])
+    latest, whole = max(rows, key=lambda row: row.until), combined(rows)
+    present = combined([row for row in rows if (row.requests, row.threads) == (latest.requests, latest.threads)])
     if present.use.out_of_memory and "memory" in present.requests:
         return _more_memory(present, prices)
     if present.use.busy < LEAST_BUSY_SECONDS or not present.peak_memory:
@@ -155,7 +155,9 @@ def _more_threads(row: Sum, memory_needed: float, cores_needed: float, prices: P
 
 def _smaller_requests(row: Sum, memory_needed: float, cores_needed: float, prices: Prices) -> PodSuggestion | None:
     needed = {"memory": _rounded_up(memory_needed, _MEMORY_STEP), "cpu": _rounded_up(cores_needed, _CPU_STEP)}
-    smaller = {name: each for name, each in needed.items() if each <= (1 - _LEAST_SAVING) * row.requests.get(name, 0)}
+    smaller = {
+        name: amount for name, amount in needed.items() if amount <= (1 - _LEAST_SAVING) * row.requests.get(name, 0)
+    }
     facts = {
         "memory": f"no pod was seen using more than {format_bytes(memory_needed * COMFORTABLE)}",
         "cpu": f"busy pods used {row.use.cpu / row.use.busy:.2f} cores on average",
@@ -166,7 +168,7 @@ def _smaller_requests(row: Sum, memory_needed: float, cores_needed: float, price
 def _with_requests(row: Sum, changed: dict[str, float], why: str, prices: Prices) -> PodSuggestion:
     less = {name: row.requests[name] - amount for name, amount in changed.items()}
     return PodSuggestion(
-        {name: format_memory(int(each)) if name == "memory" else f"{each:g}" for name, each in changed.items()},
+        {name: format_memory(int(amount)) if name == "memory" else f"{amount:g}" for name, amount in changed.items()},
         None,
         round(row.use.billed_seconds * price_per_second(less, prices), 6) if prices else None,
         {name: round(amount / (row.requests[name] or 1), 2) for name, amount in less.items()},

@@ -81,9 +81,9 @@ def _printable(value: object) -> object:
 def _draw(chart: Chart) -> Markup:
     """The chart as SVG. It contains no text from users or schedulers, so the template inserts it unescaped."""
     points, top = chart.points, chart.top
-    times = [each.time.timestamp() for each in points]
+    times = [point.time.timestamp() for point in points]
     start, span = times[0], max(times[-1] - times[0], 1)
-    step = next(each for each in _TICK_STEPS if span / each <= _TICKS + 1 or each == _TICK_STEPS[-1])
+    step = next(seconds for seconds in _TICK_STEPS if span / seconds <= _TICKS + 1 or seconds == _TICK_STEPS[-1])
     time_format = (
         "%H:%M:%S" if step < 60 else "%H:%M" if step < 3 * 3600 else "%b %d %H:%M" if step < 86400 else "%b %d"
     )
@@ -94,9 +94,9 @@ def _draw(chart: Chart) -> Markup:
     drawing.add_y_scale(0, top)
     drawing.add_y_axis(list(range(0, top + 1, max(top // _TICKS, 1))))
     lines = (
-        ("pods", [each.size for each in points], "#9db4cc", 6),
-        ("busy pods", [each.busy for each in points], "#1f5c99", 2),
-        ("load in pods, cut off at the top", [min(each.load, top) for each in points], "#e07b00", 2),
+        ("pods", [point.size for point in points], "#9db4cc", 6),
+        ("busy pods", [point.busy for point in points], "#1f5c99", 2),
+        ("load in pods, cut off at the top", [min(point.load, top) for point in points], "#e07b00", 2),
     )
     for name, values, color, width in lines:
         drawing.add_line(list(zip(times, values, strict=True)), name=name, stroke_color=color, width=width)
@@ -111,10 +111,10 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 
 def as_csv(report: UsageReport) -> str:
     if report.labels:
-        header, rows = ["key", "value"], [([each.key, each.value or ""], each.totals) for each in report.labels]
+        header, rows = ["key", "value"], [([label.key, label.value or ""], label.totals) for label in report.labels]
     else:
         header = ["namespace", "name", "kind"]
-        rows = [([each.namespace, each.name, each.kind], each.totals) for each in report.clusters]
+        rows = [([cluster.namespace, cluster.name, cluster.kind], cluster.totals) for cluster in report.clusters]
     output = io.StringIO()
     writer = csv.writer(output, lineterminator="\n")
     writer.writerow([*header, *_figures(totals_of([], {}))])

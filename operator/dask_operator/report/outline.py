@@ -57,7 +57,7 @@ class Chart(NamedTuple):
     @property
     def top(self) -> int:
         """The top of the y axis. A load far above the pod count is clipped, or the pods' line would look flat."""
-        size, load = max(each.size for each in self.points), max(each.load for each in self.points)
+        size, load = max(point.size for point in self.points), max(point.load for point in self.points)
         return max(math.ceil(min(max(size, load), 1.5 * size) - 0.01), 1)
 
 
@@ -67,8 +67,8 @@ Block = Heading | Table | Chart | str
 
 def outline(report: UsageReport) -> Iterator[Block]:
     yield Heading(1, f"Dask usage from {_time(report.since)} to {_time(report.until)} UTC")
-    for key, usages in groupby(report.labels, lambda each: each.key):
-        yield _ranking(f"By {key}", [key], [([each.value or "(none)"], each.totals) for each in usages])
+    for key, usages in groupby(report.labels, lambda label: label.key):
+        yield _ranking(f"By {key}", [key], [([label.value or "(none)"], label.totals) for label in usages])
     if not report.clusters:
         yield "No usage is recorded here. A group's record is written a minute after its first worker pod is created."
     elif report.detailed:
@@ -79,8 +79,10 @@ def outline(report: UsageReport) -> Iterator[Block]:
 
 
 def _overview(report: UsageReport) -> Iterator[Block]:
-    yield _ranking("By namespace", ["namespace"], [([each.name], each.totals) for each in report.namespaces])
-    clusters = [([each.namespace, each.name, each.kind], each.totals) for each in report.clusters]
+    yield _ranking(
+        "By namespace", ["namespace"], [([namespace.name], namespace.totals) for namespace in report.namespaces]
+    )
+    clusters = [([cluster.namespace, cluster.name, cluster.kind], cluster.totals) for cluster in report.clusters]
     yield _ranking("By cluster or job", ["namespace", "name", "kind"], clusters[:_MOST_LISTED])
     if len(clusters) > _MOST_LISTED:
         yield f"{len(clusters) - _MOST_LISTED:,} more cost less: -o csv lists them all."
@@ -88,8 +90,8 @@ def _overview(report: UsageReport) -> Iterator[Block]:
     advice = [(name, group.pod_suggestion) for name, group in groups if group.pod_suggestion]
     if advice := nlargest(_MOST_POD_SUGGESTIONS, advice, key=lambda pair: abs(pair[1].saving or 0)):
         yield Heading(3, "Pod sizes")
-        yield from (_pod_suggestion(*each) for each in advice)
-    troubled = ((each.name, _incidents(each.totals)) for each in report.namespaces)
+        yield from (_pod_suggestion(*pair) for pair in advice)
+    troubled = ((namespace.name, _incidents(namespace.totals)) for namespace in report.namespaces)
     if rows := [(name, incidents) for name, incidents in troubled if incidents]:
         yield Table("Incidents", ("namespace", "what happened"), rows)
 
@@ -99,7 +101,7 @@ def _ranking(title: str, names: list[str], rows: Sequence[tuple[list[str], Total
     header = [*names, "runs", *["cost", "workers", "idle cost"] * priced, "pod time", "idle", "task time", "queuing"]
 
     def figures(totals: Totals) -> list[str]:
-        money = [_money(each) for each in (totals.total_cost, totals.cost, totals.idle_cost)] * priced
+        money = [_money(cost) for cost in (totals.total_cost, totals.cost, totals.idle_cost)] * priced
         times = map(_time_spent, (totals.task_seconds, totals.queuing_seconds))
         return [f"{totals.runs:,}", *money, _time_spent(totals.pod_seconds), f"{totals.idle_share:.0%}", *times]
 
@@ -199,9 +201,9 @@ def _time_spent(seconds: float) -> str:
 
 def _decisions(group: GroupUsage) -> Table:
     rows = []
-    for each in group.decisions:
-        why = each.why or (f"{each.changes} changes" if each.changes > 1 else "")
-        rows.append((_time(each.time), f"{each.before} -> {each.after}", each.reason, why))
+    for decision in group.decisions:
+        why = decision.why or (f"{decision.changes} changes" if decision.changes > 1 else "")
+        rows.append((_time(decision.time), f"{decision.before} -> {decision.after}", decision.reason, why))
     return Table("Decisions", ("time", "pods", "reason", "why"), rows)
 
 

@@ -61,7 +61,7 @@ class ReportOptions(NamedTuple):
     by: Sequence[str] = ()
 
 
-class Recorded(NamedTuple):
+class StoredUsage(NamedTuple):
     """All that is stored of one name in one namespace: the records of its latest runs, and sums of the earlier ones."""
 
     records: list[Record]
@@ -69,68 +69,68 @@ class Recorded(NamedTuple):
 
 
 # By namespace, and the name of the cluster or job.
-Books = Mapping[tuple[str, str], Recorded]
+UsageByCluster = Mapping[tuple[str, str], StoredUsage]
 
 
-def read_books(stored: Sequence[StoredRecord], options: ReportOptions) -> tuple[Books, list[str]]:
+def read_usage(stored: Sequence[StoredRecord], options: ReportOptions) -> tuple[UsageByCluster, list[str]]:
     """Also returns why each record that could not be read was left out."""
-    books: dict[tuple[str, str], Recorded] = defaultdict(lambda: Recorded([], []))
+    by_cluster: dict[tuple[str, str], StoredUsage] = defaultdict(lambda: StoredUsage([], []))
     folded, left_out = set[str](), []
 
     def is_wanted(cluster: str, found: Record | Sum) -> bool:
         return options.name in ("", cluster) and options.selects(dict(found.labels))
 
-    for each in sorted(stored, key=lambda each: not each.is_history):
+    for item in sorted(stored, key=lambda item: not item.is_history):
         try:
-            if each.is_history:
-                history = each.read_history(options.now)
+            if item.is_history:
+                history = item.read_history(options.now)
                 folded.update(history.folded)
                 for row in (row for row in history.sums if is_wanted(row.cluster, row)):
-                    books[each.namespace, row.cluster].sums.append(row)
-            elif each.uid not in folded and options.name in ("", each.spec.cluster):
-                record = each.read(options.now)
-                if is_wanted(each.spec.cluster, record):
-                    books[each.namespace, each.spec.cluster].records.append(record)
+                    by_cluster[item.namespace, row.cluster].sums.append(row)
+            elif item.uid not in folded and options.name in ("", item.spec.cluster):
+                record = item.read(options.now)
+                if is_wanted(item.spec.cluster, record):
+                    by_cluster[item.namespace, item.spec.cluster].records.append(record)
         except UnreadableRecord as error:
             left_out.append(f"Left out: {error}.")
-    return books, left_out
+    return by_cluster, left_out
 
 
-def make_report(books: Books, options: ReportOptions) -> UsageReport:
-    until = max([options.now, *(record.until for each in books.values() for record in each.records)])
-    since, prices = _start_of(books, options, until), options.prices
+def make_report(by_cluster: UsageByCluster, options: ReportOptions) -> UsageReport:
+    until = max([options.now, *(record.until for stored in by_cluster.values() for record in stored.records)])
+    since, prices = _start_of(by_cluster, options, until), options.prices
     clusters, by_namespace = [], defaultdict[str, list[Sum]](list)
-    for (namespace, name), (records, sums) in books.items():
-        rows = [row for each in sums if (row := each.within(since, until))]
+    for (namespace, name), (records, sums) in by_cluster.items():
+        rows = [row for earlier in sums if (row := earlier.within(since, until))]
         rows += (row for record in records for row in sums_of(record, name, record.group, since))
         by_namespace[namespace] += rows
         # A named cluster is shown even if it has had no pods lately.
-        for kind in sorted({row.kind for row in rows} | {each.kind for each in records if options.name}):
-            own = [each for each in records if each.kind == kind], [row for row in rows if row.kind == kind]
-            clusters.append(_cluster((namespace, name or UNNAMED, kind), Recorded(*own), options, since))
+        for kind in sorted({row.kind for row in rows} | {record.kind for record in records if options.name}):
+            own = [record for record in records if record.kind == kind], [row for row in rows if row.kind == kind]
+            clusters.append(_cluster((namespace, name or UNNAMED, kind), StoredUsage(*own), options, since))
     every_row = [row for rows in by_namespace.values() for row in rows]
     namespaces = [NamespaceUsage(name, totals_of(rows, prices)) for name, rows in by_namespace.items() if rows]
     labels = [usage for key in options.by for usage in _by_label(key, every_row, prices)]
-    notes = [_WHAT_COUNTS, *_range_notes(books, options, since), *_price_notes(by_namespace, prices)]
+    notes = [_WHAT_COUNTS, *_range_notes(by_cluster, options, since), *_price_notes(by_namespace, prices)]
     if any(group.replays for cluster in clusters for group in cluster.groups):
         notes.append(_REPLAY_LIMITS)
     elif options.changes:
         notes.append("No finished work is recorded in detail in this time, so there is nothing to replay.")
-    clusters.sort(key=lambda each: _expense(each.totals), reverse=True)
-    namespaces.sort(key=lambda each: _expense(each.totals), reverse=True)
+    clusters.sort(key=lambda cluster: _expense(cluster.totals), reverse=True)
+    namespaces.sort(key=lambda namespace: _expense(namespace.totals), reverse=True)
     return UsageReport(instant(since), instant(until), bool(options.name), clusters, namespaces, notes, labels)
 
 
-def _start_of(books: Books, options: ReportOptions, until: float) -> float:
-    kinds = {record.kind for each in books.values() for record in each.records}
-    kinds |= {row.kind for each in books.values() for row in each.sums}
+def _start_of(by_cluster: UsageByCluster, options: ReportOptions, until: float) -> float:
+    kinds = {record.kind for stored in by_cluster.values() for record in stored.records}
+    kinds |= {row.kind for stored in by_cluster.values() for row in stored.sums}
     if options.since is None and options.name and kinds == {JOBS.kind}:
-        return min(_beginnings(books), default=until)
+        return min(_beginnings(by_cluster), default=until)
     return max(until - (DEFAULT_SINCE if options.since is None else options.since), 0)
 
 
-def _beginnings(books: Books) -> Iterator[float]:
-    for records, sums in books.values():
+def _beginnings(by_cluster: UsageByCluster) -> Iterator[float]:
+    for records, sums in by_cluster.values():
         yield from (row.since for row in sums)
         yield from (period.since for record in records for period in record.periods[:1])
         yield from (companion.since for record in records for companion in record.companions)
@@ -145,22 +145,24 @@ def _by_label(key: str, rows: Sequence[Sum], prices: Prices) -> list[LabelUsage]
     for row in rows:
         by_value[dict(row.labels).get(key)].append(row)
     usages = (LabelUsage(key, value, totals_of(own, prices)) for value, own in by_value.items())
-    return sorted(usages, key=lambda each: _expense(each.totals), reverse=True)
+    return sorted(usages, key=lambda label: _expense(label.totals), reverse=True)
 
 
-def _cluster(who: tuple[str, str, str], recorded: Recorded, options: ReportOptions, since: float) -> ClusterUsage:
+def _cluster(who: tuple[str, str, str], recorded: StoredUsage, options: ReportOptions, since: float) -> ClusterUsage:
     groups, scored = [], list[tuple[float, Suggestion]]()
     rows_by_group = grouped((row for row in recorded.sums if row.component == WORKER), lambda row: row.group)
     for name in sorted({*map(str, rows_by_group), *(record.group for record in recorded.records)}):
         rows = rows_by_group.get(name, [])
-        records = sorted((each for each in recorded.records if each.group == name), key=lambda each: each.until)
-        recorded_until = max([*(each.until for each in records), *(row.until for row in rows)])
+        records = sorted(
+            (record for record in recorded.records if record.group == name), key=lambda record: record.until
+        )
+        recorded_until = max([*(record.until for record in records), *(row.until for row in rows)])
         group = GroupUsage(name or UNNAMED, totals_of(rows, options.prices), instant(recorded_until))
         if rows and name:
             memory, cpu = use_of(rows)
             group = replace(group, memory=memory, cpu=cpu, pod_suggestion=suggest_pod_size(rows, options.prices))
         if options.name and records:
-            latest = next((each for each in reversed(records) if each.batches), records[-1])
+            latest = next((record for record in reversed(records) if record.batches), records[-1])
             replays, suggestions = replays_of(latest, since, options.changes, options.prices)
             points, decisions = points_of(records, since), decisions_of(records, since)
             group = replace(group, points=points, decisions=decisions, replays=replays)
@@ -170,11 +172,11 @@ def _cluster(who: tuple[str, str, str], recorded: Recorded, options: ReportOptio
     return ClusterUsage(*who, totals_of(recorded.sums, options.prices), groups, best)
 
 
-def _range_notes(books: Books, options: ReportOptions, since: float) -> Iterator[str]:
-    earliest = min(_beginnings(books), default=since)
+def _range_notes(by_cluster: UsageByCluster, options: ReportOptions, since: float) -> Iterator[str]:
+    earliest = min(_beginnings(by_cluster), default=since)
     if options.since and earliest > since + DAY:
         yield f"The records begin on {instant(earliest):%Y-%m-%d}: nothing ran before that, or it is no longer kept."
-    if any(row.since < since < row.until for _, sums in books.values() for row in sums):
+    if any(row.since < since < row.until for _, sums in by_cluster.values() for row in sums):
         yield "Older runs are kept as sums by day or week. One that straddles the report's start counts in proportion."
 
 
@@ -204,17 +206,17 @@ def points_of(records: Sequence[Record], since: float) -> list[Point]:
     """The chart's points, evenly spaced over the time in which the group had pods."""
     if not (periods := [period for record in records for period in record.periods if period.until > since]):
         return []
-    start, end = max(min(each.since for each in periods), since), max(each.until for each in periods)
+    start, end = max(min(period.since for period in periods), since), max(period.until for period in periods)
     number = min(math.ceil(end - start), MOST_POINTS)
     step = (end - start) / max(number, 1)
 
     def point(time: float) -> Point:
         use = total(record.use_within(time, time + step) for record in records)
-        return Point(instant(time), *(round(each / step, 2) for each in (use.pod_seconds, use.busy, use.load)))
+        return Point(instant(time), *(round(seconds / step, 2) for seconds in (use.pod_seconds, use.busy, use.load)))
 
     return [point(start + index * step) for index in range(number)]
 
 
 def decisions_of(records: Sequence[Record], since: float) -> list[DecisionView]:
-    resizes = (each for record in records for each in record.resizes if each.time >= since)
+    resizes = (resize for record in records for resize in record.resizes if resize.time >= since)
     return [DecisionView(instant(r.time), r.before, r.after, r.reason, r.why, r.changes) for r in resizes]

@@ -204,7 +204,7 @@ def _cost(row: Sum, pod_seconds: float, extra_gib_seconds: float, prices: Prices
 
 def totals_of(rows: Sequence[Sum], prices: Prices) -> Totals:
     workers, schedulers, runners = (
-        [r for r in rows if r.component == each] for each in (WORKER, "scheduler", "runner")
+        [r for r in rows if r.component == component] for component in (WORKER, "scheduler", "runner")
     )
     use = total(row.use for row in workers).rounded()
 

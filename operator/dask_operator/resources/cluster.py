@@ -12,7 +12,7 @@ from dask_operator.resources.common import (
     CLUSTER_NAME,
     OBJECT_NAME,
     ChildMetadata,
-    Part,
+    CrdModel,
     PodSpecJson,
     Status,
     kubernetes_schema,
@@ -22,11 +22,11 @@ from dask_operator.resources.workergroup import WorkerSpec
 
 UPDATE_POLICIES = ["WhenIdle", "WhenDisconnected", "Immediate"]
 SHUTDOWN_ACTIONS = ["Restart", "Suspend", "Delete"]
-CLIENT_MESSAGES = [each.value for each in ClientMessages]
+CLIENT_MESSAGES = [choice.value for choice in ClientMessages]
 IDLE_ACTIONS = ["Delete", "Suspend"]
 
 
-class SchedulerTls(Part, frozen=True):
+class SchedulerTls(CrdModel, frozen=True):
     """The client certificate with which the operator connects to the scheduler."""
 
     secret_name: Annotated[
@@ -38,7 +38,7 @@ class SchedulerTls(Part, frozen=True):
     ]
 
 
-class SchedulerSpec(Part, frozen=True, kw_only=True):
+class SchedulerSpec(CrdModel, frozen=True, kw_only=True):
     """A DaskCluster's `spec.scheduler`."""
 
     metadata: Annotated[ChildMetadata, doc("Added to the scheduler's Deployment, pod and Service.")] = ChildMetadata()
@@ -58,7 +58,7 @@ class SchedulerSpec(Part, frozen=True, kw_only=True):
     tls: Annotated[SchedulerTls | None, doc("For a scheduler that requires TLS.")] = None
 
 
-class ClusterSpec(Part, frozen=True, kw_only=True):
+class ClusterSpec(CrdModel, frozen=True, kw_only=True):
     """A DaskCluster's `spec`. `check_at` raises `InvalidSetting` for errors that the CRD's schema cannot catch."""
 
     scheduler: Annotated[SchedulerSpec, doc("The scheduler.")]
@@ -115,7 +115,7 @@ class ClusterSpec(Part, frozen=True, kw_only=True):
             raise error.under(path) from None
 
 
-class SchedulerInstance(Part, frozen=True):
+class SchedulerInstance(CrdModel, frozen=True):
     """The last known scheduler process. It is stored so that a loss is noticed even if the operator was down."""
 
     instance: Annotated[str, doc("The scheduler's pod and restart count. Empty once that process has ended.")] = ""

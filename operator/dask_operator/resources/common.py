@@ -45,18 +45,18 @@ def kubernetes_schema(name: str, description: str) -> Meta:
 PodSpecJson = Annotated[Json, kubernetes_schema("PodSpec", "A Kubernetes pod spec.")]
 
 
-class Part(Model, frozen=True, omit_defaults=True):
+class CrdModel(Model, frozen=True, omit_defaults=True):
     """A part of a spec or status. Fields that have their default value are left out when it is encoded."""
 
 
-class ChildMetadata(Part, frozen=True):
+class ChildMetadata(CrdModel, frozen=True):
     """Labels and annotations for the objects that are made from a spec."""
 
     labels: Annotated[dict[str, _LabelValue], doc("Extra labels for those objects.")] = {}
     annotations: Annotated[dict[str, _AnnotationValue], doc("Extra annotations for those objects.")] = {}
 
 
-class Status(Part, frozen=True, kw_only=True):
+class Status(CrdModel, frozen=True, kw_only=True):
     """The fields that every custom resource's status has."""
 
     observed_generation: Annotated[int, doc("The generation that this status describes.")] = 0

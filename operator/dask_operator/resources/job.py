@@ -11,7 +11,7 @@ from dask_operator.resources.common import (
     API_VERSION,
     CLUSTER_NAME,
     ChildMetadata,
-    Part,
+    CrdModel,
     PodSpecJson,
     Status,
     read_pod_spec,
@@ -21,7 +21,7 @@ STAGES = ("JobCreated", "ClusterCreated", "Running", "Successful", "Failed")
 _INT32 = 2**31 - 1
 
 
-class RunnerSpec(Part, frozen=True, kw_only=True):
+class RunnerSpec(CrdModel, frozen=True, kw_only=True):
     """A DaskJob's `spec.job`."""
 
     metadata: Annotated[ChildMetadata, doc("Added to the runner pod.")] = ChildMetadata()
@@ -35,11 +35,11 @@ class RunnerSpec(Part, frozen=True, kw_only=True):
         return read_duration("spec.job.sidecarGracePeriod", self.sidecar_grace_period)
 
 
-class _CopiedStatus(Part, frozen=True):
+class _CopiedStatus(CrdModel, frozen=True):
     phase: str = ""
 
 
-class JobCluster(Part, frozen=True, kw_only=True):
+class JobCluster(CrdModel, frozen=True, kw_only=True):
     """A DaskJob's `spec.cluster`."""
 
     metadata: Annotated[ChildMetadata, doc("Added to the DaskCluster.")] = ChildMetadata()
@@ -47,7 +47,7 @@ class JobCluster(Part, frozen=True, kw_only=True):
     status: Annotated[_CopiedStatus | None, doc("Ignored. It is allowed because dask-kubernetes allows it.")] = None
 
 
-class JobSpec(Part, frozen=True, kw_only=True):
+class JobSpec(CrdModel, frozen=True, kw_only=True):
     """A DaskJob's `spec`."""
 
     job: Annotated[RunnerSpec, doc("The runner pod. Its `restartPolicy` is `OnFailure` if unset.")]
@@ -70,7 +70,7 @@ class JobSpec(Part, frozen=True, kw_only=True):
     ] = None
 
 
-class JobUsage(Part, frozen=True):
+class JobUsage(CrdModel, frozen=True):
     """What a job's workers used, over all its attempts."""
 
     worker_pod_seconds: Annotated[int, doc("The lifetime of the worker pods, summed.")]

@@ -10,11 +10,11 @@ from dask_autoscaler.model.settings import AutoscalerSettings, InvalidSetting, d
 from dask_autoscaler.model.text import plain
 from dask_autoscaler.model.work import Batch
 from dask_autoscaler.usage import history
-from dask_autoscaler.usage.history import History
+from dask_autoscaler.usage.history import NamespaceHistory
 from dask_autoscaler.usage.record import FORMAT, Companion, Period, Record, Setup
-from dask_operator.resources.common import API_VERSION, Part
+from dask_operator.resources.common import API_VERSION, CrdModel
 
-Content = TypeVar("Content", Record, History)
+Content = TypeVar("Content", Record, NamespaceHistory)
 
 # No group can have this name, since it has over 63 characters.
 HISTORY_NAME = "dask-autoscaler-history.sums-of-the-runs-that-ended-in-this-namespace"
@@ -28,7 +28,7 @@ class UnreadableRecord(Exception):
     """The record is damaged, or has the format of a later release. The message names the object."""
 
 
-class UsageSpec(Part, frozen=True):
+class UsageSpec(CrdModel, frozen=True):
     """A DaskUsageRecord's `spec`."""
 
     cluster: Annotated[str, doc("The DaskCluster or DaskJob that had the group. Empty in a namespace's history.")]
@@ -76,9 +76,11 @@ class StoredRecord(Object, frozen=True, kw_only=True):
         kind = record.kind or (self.controller.kind if self.controller else "DaskCluster")
         return msgspec.structs.replace(record, group=record.group or self.name, kind=kind, setups=setups)
 
-    def read_history(self, now: float) -> History:
-        found = self._decode(History, history.FORMAT)
-        self._check_times([row.until for row in found.sums] + [each.until for each in found.experiences], now)
+    def read_history(self, now: float) -> NamespaceHistory:
+        found = self._decode(NamespaceHistory, history.FORMAT)
+        self._check_times(
+            [row.until for row in found.sums] + [experience.until for experience in found.experiences], now
+        )
         return found
 
     def _decode(self, content: type[Content], known_format: object) -> Content:

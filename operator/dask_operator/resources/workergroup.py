@@ -28,7 +28,7 @@ from dask_operator.resources.common import (
     GROUP_NAME,
     OBJECT_NAME,
     ChildMetadata,
-    Part,
+    CrdModel,
     PodSpecJson,
     Status,
     read_pod_spec,
@@ -147,21 +147,21 @@ def _pod_count(field: str, value: int | str, replicas: int) -> float:
     return replicas * int(value[:-1]) / 100
 
 
-class WorkerGroupSpec(Part, frozen=True):
+class WorkerGroupSpec(CrdModel, frozen=True):
     """A DaskWorkerGroup's `spec`."""
 
     cluster: Annotated[str, doc("The DaskCluster, in this namespace, that the workers join.", **OBJECT_NAME)]
     worker: Annotated[WorkerSpec, doc("The workers.")]
 
 
-class RequestStatus(Part, frozen=True):
+class RequestStatus(CrdModel, frozen=True):
     """A requested scale-down or rollout. It is stored so that a restarted operator keeps the same deadline."""
 
     replicas: Annotated[int, doc("The number of pods that was requested.")]
     since: Annotated[datetime, doc("When `drainTimeout` began for pods that have not yet been chosen for removal.")]
 
 
-class PodReport(Part, frozen=True):
+class PodReport(CrdModel, frozen=True):
     """The state of one pod that is starting, restarting, silent, held or draining."""
 
     name: Annotated[str, doc("The pod's name.")]
@@ -169,7 +169,7 @@ class PodReport(Part, frozen=True):
     reason: Annotated[str, doc("Why the pod is in this state.")] = ""
 
 
-class ObservedShape(Part, frozen=True):
+class ObservedShape(CrdModel, frozen=True):
     """One pod's processes, threads, memory and resources, as its workers reported them to the scheduler."""
 
     spec_hash: Annotated[str, doc("The hash of the pod spec that these figures apply to.")]

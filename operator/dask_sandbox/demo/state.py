@@ -11,7 +11,7 @@ from dask_autoscaler.kube.resources import EVENTS, PODS, REPLICA_SETS, Resource,
 from dask_autoscaler.model.objects import Object, Pod
 from dask_autoscaler.model.placement import place_workers
 from dask_autoscaler.model.snapshot import Worker
-from dask_operator.cli.status import GroupView, overview
+from dask_operator.cli.status import GroupView, cluster_views
 from dask_operator.manifests.metadata import COMPONENT_LABEL
 from dask_operator.resources.autoscaler import AUTOSCALERS
 from dask_operator.resources.cluster import CLUSTERS
@@ -61,7 +61,7 @@ def read_state(kubernetes: httpx.Client, worker_addresses: Iterable[str]) -> Clu
 
     pods = read(PODS)
     workers = {pod.name: pod for pod in pods if pod.metadata.labels[COMPONENT_LABEL] == "worker"}
-    clusters = overview(read(CLUSTERS), read(WORKER_GROUPS), read(AUTOSCALERS), workers.values())
+    clusters = cluster_views(read(CLUSTERS), read(WORKER_GROUPS), read(AUTOSCALERS), workers.values())
     if not clusters or not clusters[0].groups:
         return ClusterState()
     placement = place_workers(map(Worker, worker_addresses), workers.values())

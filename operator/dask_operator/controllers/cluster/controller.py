@@ -20,7 +20,7 @@ from dask_operator.controllers.cluster.children import (
     sync_scale,
 )
 from dask_operator.controllers.cluster.lifecycle import ClusterState
-from dask_operator.controllers.cluster.status import describe
+from dask_operator.controllers.cluster.status import cluster_status
 from dask_operator.controllers.shared.base import PROBLEM_RECHECK, Context, Controller, requeue_if_future
 from dask_operator.controllers.shared.children import deletion_waits_for_tasks, set_finalizer, sync_metadata
 from dask_operator.controllers.shared.conditions import NotAccepted, checking_spec, condition, writing_child
@@ -32,7 +32,7 @@ from dask_operator.manifests.scheduler import scheduler_metadata
 from dask_operator.resources.cluster import Cluster
 from dask_operator.resources.job import JOBS
 
-RECHECK = 2.0
+RECHECK_INTERVAL = 2.0
 
 
 class ClusterController(Controller[Cluster]):
@@ -55,7 +55,7 @@ class ClusterController(Controller[Cluster]):
         if (state := self._states.get(cluster.key)) is None:
             port = self.open_port(cluster.key, monitor)
             state = self._states[cluster.key] = ClusterState(port, cluster.status.scheduler)
-        if lifecycle.was_shut_down(state.run, children.pod) and not cluster.deleting:
+        if lifecycle.was_shut_down(state.process, children.pod) and not cluster.deleting:
             await self._obey_shutdown(cluster)
         self._detect_loss(cluster, state, now)
         up_to_date, idle_deadline = None, None
@@ -75,9 +75,9 @@ class ClusterController(Controller[Cluster]):
             result = min(
                 await self._sync_scheduler_pod(cluster, state, now),
                 await self._apply_idle_timeout(cluster, state, idle_deadline, now),
-                Result(lifecycle.reported_until(state.run)),
+                Result(lifecycle.reported_until(state.process)),
                 requeue_if_future(suspends_at, now),
-                Result(now + RECHECK) if pending_update else DONE,
+                Result(now + RECHECK_INTERVAL) if pending_update else DONE,
             )
         except NotAccepted as refusal:
             if cluster.deleting or refusal.reason == "InvalidSpec":
@@ -104,18 +104,18 @@ class ClusterController(Controller[Cluster]):
     def _detect_loss(self, cluster: Cluster, state: ClusterState, now: float) -> None:
         deployment, pod = self._workloads.scheduler_deployment(cluster), self._workloads.scheduler_pod(cluster)
         spec_hash = deployment.metadata.annotations.get(SPEC_HASH, "") if deployment else ""
-        before, snapshot = state.run, state.scheduler.view.snapshot
+        before, snapshot = state.process, state.scheduler.view.snapshot
         if cluster.deleting or cluster.spec.suspend:
-            state.run = replace(before, instance="", spec_hash="")
+            state.process = replace(before, instance="", spec_hash="")
         else:
-            state.run = lifecycle.next_run(
+            state.process = lifecycle.next_process(
                 before, pod, spec_hash, bool(snapshot and spec_hash), state.last_snapshot, now
             )
-        state.last_snapshot = (snapshot or state.last_snapshot) if state.run.instance else None
+        state.last_snapshot = (snapshot or state.last_snapshot) if state.process.instance else None
         losses = self._monitors.metrics_of(cluster.key).of(SCHEDULERS_LOST)  # exports the counter even while it is 0
-        if state.run.lost_time not in (None, before.lost_time):
+        if state.process.lost_time not in (None, before.lost_time):
             losses.inc()
-            self.notify(cluster, events.scheduler_lost(state.run.loss))
+            self.notify(cluster, events.scheduler_lost(state.process.loss))
 
     def _suspension_time(self, cluster: Cluster, state: ClusterState, now: float) -> float:
         """When to scale the scheduler to 0. Like a deletion, a suspension waits `shutdownGracePeriod` for tasks."""
@@ -195,12 +195,14 @@ class ClusterController(Controller[Cluster]):
             return Result(due - notice_period)
         if snapshot.holds_results and state.warned_of_deadline != due:
             # Even a late Warning must come before the cluster ends.
-            state.warned_of_deadline, state.postponed_until = due, now + min(notice_period, RECHECK)
+            state.warned_of_deadline, state.postponed_until = due, now + min(notice_period, RECHECK_INTERVAL)
             self.notify(cluster, events.idle_with_results(due))
         if now < (ends_at := max(due, state.postponed_until)):
             return Result(ends_at)
         if lifecycle.idle_deadline(cluster, (await state.scheduler.fresh_view()).snapshot) != due:
-            return Result(now + RECHECK)  # a task has arrived since the last snapshot, or the scheduler did not answer
+            return Result(
+                now + RECHECK_INTERVAL
+            )  # a task has arrived since the last snapshot, or the scheduler did not answer
         await self._end(cluster, cluster.spec.idle_action)
         self.notify(cluster, events.idle_timeout(cluster.spec.idle_action, cluster.spec.idle_seconds))
         return DONE
@@ -216,7 +218,7 @@ class ClusterController(Controller[Cluster]):
             state.request_snapshot(within=0.5 if state.snapshot_after(seen_at) else 0)
             await set_finalizer(self.cache, cluster, True)
             await self._report(cluster, state, None, None, None)
-            return Result(min(deadline, now + RECHECK))
+            return Result(min(deadline, now + RECHECK_INTERVAL))
         if working and cluster.spec.shutdown_seconds:
             self.notify(cluster, events.shutdown_timed_out())
         await set_finalizer(self.cache, cluster, False)
@@ -230,12 +232,16 @@ class ClusterController(Controller[Cluster]):
         up_to_date: Condition | None,
         idle_deadline: float | None,
     ) -> None:
-        summaries = {each.name: self.context.summaries.get(each.key) for each in self.context.groups.under(cluster.key)}
+        summaries = {
+            group.name: self.context.summaries.get(group.key) for group in self.context.groups.under(cluster.key)
+        }
         groups = {name: summary.status if summary else None for name, summary in summaries.items()}
         children, view = ClusterChildren(self.context, cluster), state.scheduler.view
-        status = describe(cluster, children, view, groups, refusal, up_to_date, idle_deadline, self.context.clock())
+        status = cluster_status(
+            cluster, children, view, groups, refusal, up_to_date, idle_deadline, self.context.clock()
+        )
         status = replace(
-            status, scheduler=state.run, conditions=(*status.conditions, *lifecycle.loss_conditions(state.run))
+            status, scheduler=state.process, conditions=(*status.conditions, *lifecycle.loss_conditions(state.process))
         )
         new_phase = status.phase != cluster.status.phase
         # After the operator starts, the stored status is the better one until the scheduler and all groups are seen.

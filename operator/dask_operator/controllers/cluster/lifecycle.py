@@ -33,7 +33,7 @@ class ClusterState:
 
     scheduler: SchedulerPort
     # The scheduler process that is being watched for a loss. This may be newer than the stored status.
-    run: SchedulerInstance
+    process: SchedulerInstance
     last_snapshot: Snapshot | None = None
     last_work_at: float = -math.inf
     had_work: bool = False
@@ -111,35 +111,35 @@ def shutdown_deadline(cluster: Cluster) -> float:
 REPORTED_FOR = 86400.0
 
 
-def next_run(
-    run: SchedulerInstance, pod: Pod | None, spec_hash: str, answers: bool, last: Snapshot | None, now: float
+def next_process(
+    process: SchedulerInstance, pod: Pod | None, spec_hash: str, answers: bool, last: Snapshot | None, now: float
 ) -> SchedulerInstance:
-    """Update `run` from the scheduler's pod. `last` is the last snapshot of the scheduler that `run` describes."""
+    """Update `process` from the scheduler's pod. `last` is the last snapshot that was taken of that process."""
     instance = _instance_of(pod)
-    if now >= reported_until(run):
-        run = replace(run, lost_time=None, loss="")
-    if not run.instance:
+    if now >= reported_until(process):
+        process = replace(process, lost_time=None, loss="")
+    if not process.instance:
         # A new scheduler is watched only from its first answer, since before that it has nothing to lose.
-        return replace(run, instance=instance, spec_hash=spec_hash) if answers and instance else run
-    if run.instance == instance:
-        return run
-    if spec_hash not in (run.spec_hash, "") or was_shut_down(run, pod):  # it was ended on purpose
-        return replace(run, instance="", spec_hash="")
-    return SchedulerInstance(lost_time=instant(now), loss=_describe(run, pod, last, now))
+        return replace(process, instance=instance, spec_hash=spec_hash) if answers and instance else process
+    if process.instance == instance:
+        return process
+    if spec_hash not in (process.spec_hash, "") or was_shut_down(process, pod):  # it was ended on purpose
+        return replace(process, instance="", spec_hash="")
+    return SchedulerInstance(lost_time=instant(now), loss=_describe_loss(process, pod, last, now))
 
 
-def was_shut_down(run: SchedulerInstance, pod: Pod | None) -> bool:
-    """Whether the scheduler that `run` describes has ended, and at a client's request."""
-    ended = _end_of(run, pod) if run.instance != _instance_of(pod) else None
+def was_shut_down(process: SchedulerInstance, pod: Pod | None) -> bool:
+    """Whether the scheduler that `process` describes has ended, and at a client's request."""
+    ended = _end_of(process, pod) if process.instance != _instance_of(pod) else None
     return ended is not None and SHUTDOWN_MESSAGE in ended.message
 
 
-def reported_until(run: SchedulerInstance) -> float:
-    return run.lost_time.timestamp() + REPORTED_FOR if run.lost_time else float("inf")
+def reported_until(process: SchedulerInstance) -> float:
+    return process.lost_time.timestamp() + REPORTED_FOR if process.lost_time else float("inf")
 
 
-def loss_conditions(run: SchedulerInstance) -> list[Condition]:
-    return [condition("SchedulerLost", True, "SchedulerLost", run.loss)] if run.lost_time else []
+def loss_conditions(process: SchedulerInstance) -> list[Condition]:
+    return [condition("SchedulerLost", True, "SchedulerLost", process.loss)] if process.lost_time else []
 
 
 def _instance_of(pod: Pod | None) -> str:
@@ -150,16 +150,18 @@ def _instance_of(pod: Pod | None) -> str:
 
 def _container_status(pod: Pod | None) -> ContainerStatus | None:
     name = find_command(pod.spec, "scheduler").container.name if pod else None
-    return next((each for each in (pod.status.container_statuses if pod else ()) if each.name == name), None)
+    return next(
+        (container for container in (pod.status.container_statuses if pod else ()) if container.name == name), None
+    )
 
 
-def _end_of(run: SchedulerInstance, pod: Pod | None) -> StateDetail | None:
-    status = _container_status(pod) if pod and pod.name == run.instance.partition("/")[0] else None
+def _end_of(process: SchedulerInstance, pod: Pod | None) -> StateDetail | None:
+    status = _container_status(pod) if pod and pod.name == process.instance.partition("/")[0] else None
     return status.state.terminated or status.last_state.terminated if status else None
 
 
-def _describe(run: SchedulerInstance, pod: Pod | None, last: Snapshot | None, now: float) -> str:
-    name, ended = run.instance.partition("/")[0], _end_of(run, pod)
+def _describe_loss(process: SchedulerInstance, pod: Pod | None, last: Snapshot | None, now: float) -> str:
+    name, ended = process.instance.partition("/")[0], _end_of(process, pod)
     how = f"stopped ({ended.reason}, exit code {ended.exit_code})" if ended else "was deleted or evicted"
     return (
         f"The scheduler in pod {name} {how}, seen at {instant(now)}; {_what_was_lost(last)}. Clients must connect again"
@@ -171,7 +173,7 @@ def _what_was_lost(last: Snapshot | None) -> str:
         return "whatever tasks and results it had are gone"
     if not last.has_work:
         return "it had no task and no result"
-    results, size = sum(each.results for each in last.workers), sum(each.held_bytes for each in last.workers)
-    running = sum(each.running for each in last.workers)
+    results, size = sum(worker.results for worker in last.workers), sum(worker.held_bytes for worker in last.workers)
+    running = sum(worker.running for worker in last.workers)
     tasks = f"{count(running, 'running task')} and all that were waiting" if last.busy else "no task"
     return f"this lost {count(results, 'result')} ({format_bytes(size)}) and {tasks}"

@@ -28,7 +28,7 @@ Groups = Mapping[str, WorkerGroupStatus | None]
 _SUSPENDED = condition("Ready", False, "Suspended", "set spec.suspend to false to resume")
 
 
-def describe(
+def cluster_status(
     cluster: Cluster,
     children: ClusterChildren,
     scheduler: SchedulerView,

@@ -14,7 +14,7 @@ FIRST_RETRY_DELAY, LONGEST_RETRY_DELAY = 10, 360
 
 
 @dataclass(frozen=True)
-class _Failure:
+class _RunnerFailure:
     reason: str
     message: str
     # False if the kubelet restarts the container in the same pod.
@@ -58,7 +58,10 @@ def has_ended(job: Job, runner: Pod) -> bool:
 def has_running_sidecar(job: Job, runner: Pod) -> bool:
     """Whether any of the user's containers has not ended. Proxies and injected containers do not count."""
     own = own_containers(job)
-    return any(each.name in own and not _has_ended_for_good(runner, each) for each in runner.status.container_statuses)
+    return any(
+        container.name in own and not _has_ended_for_good(runner, container)
+        for container in runner.status.container_statuses
+    )
 
 
 def _has_ended_for_good(runner: Pod, container: ContainerStatus) -> bool:
@@ -77,7 +80,11 @@ def _main_status(job: Job, runner: Pod) -> ContainerStatus | None:
         return (0 if _has_just_failed(container) else 1), not_running
 
     names = main_containers(job)
-    return min((each for each in runner.status.container_statuses if each.name in names), key=precedence, default=None)
+    return min(
+        (container for container in runner.status.container_statuses if container.name in names),
+        key=precedence,
+        default=None,
+    )
 
 
 def _has_just_failed(container: ContainerStatus) -> bool:
@@ -95,18 +102,18 @@ def _succeeded(runner: Pod, main: ContainerStatus) -> bool:
     return ended.finished_at.timestamp() < deleted.timestamp() - runner.metadata.deletion_grace_period_seconds
 
 
-def _find_failure(job: Job, runner: Pod | None, main: ContainerStatus | None) -> _Failure | None:
+def _find_failure(job: Job, runner: Pod | None, main: ContainerStatus | None) -> _RunnerFailure | None:
     status = job.status
     # dask-kubernetes stores only the runner's name, with no UID and no observedGeneration.
     had_runner = status.runner_uid or (status.job_runner_pod_name and not status.observed_generation)
     if runner is None or runner.deleting:
-        return _Failure("RunnerDeleted", "the runner pod was deleted") if had_runner or runner else None
+        return _RunnerFailure("RunnerDeleted", "the runner pod was deleted") if had_runner or runner else None
     ended = main and (main.state.terminated or main.last_state.terminated)
     how = f"container {main.name} exited with code {ended.exit_code} ({ended.reason})" if main and ended else ""
     if has_ended(job, runner):
-        return _Failure("RunnerFailed", runner.status.message or how or "the runner pod failed")
+        return _RunnerFailure("RunnerFailed", runner.status.message or how or "the runner pod failed")
     if _restarts(runner, main):
-        return _Failure("RunnerFailed", how or "a sidecar container failed", final=False)
+        return _RunnerFailure("RunnerFailed", how or "a sidecar container failed", final=False)
     return None
 
 
@@ -117,13 +124,15 @@ def _restarts(runner: Pod | None, main: ContainerStatus | None) -> int:
     """
     if runner is None or main is None or runner.spec.restart_policy == "Never":
         return 0
-    failing_inits = (each for each in runner.status.init_container_statuses if runner.status.phase == "Pending")
+    failing_inits = (
+        container for container in runner.status.init_container_statuses if runner.status.phase == "Pending"
+    )
     restarted = (*runner.status.container_statuses, *failing_inits)
-    return sum(each.restart_count for each in restarted) + _has_just_failed(main)
+    return sum(container.restart_count for container in restarted) + _has_just_failed(main)
 
 
 def _count_failure(
-    job: Job, status: JobStatus, runner: Pod | None, main: ContainerStatus | None, failure: _Failure, now: float
+    job: Job, status: JobStatus, runner: Pod | None, main: ContainerStatus | None, failure: _RunnerFailure, now: float
 ) -> JobStatus:
     limit = job.spec.backoff_limit
     failures = status.failed + max(_restarts(runner, main), 1)

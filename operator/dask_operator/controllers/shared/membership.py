@@ -31,13 +31,13 @@ async def join_cluster(cache: Cache[Member], member: Member, cluster: Cluster, l
     """Give the member `labels`, and either an ownerReference to the cluster or the `MEMBER_OF` annotation."""
     metadata = member.metadata
     references, by_annotation = metadata.owner_references, metadata.is_managed_by_argo_cd
-    is_owned, member_of = any(each.uid == cluster.uid for each in references), metadata.annotations.get(MEMBER_OF)
+    is_owned, member_of = any(owner.uid == cluster.uid for owner in references), metadata.annotations.get(MEMBER_OF)
     joined = (member_of == cluster.name and not is_owned) if by_annotation else (is_owned and member_of is None)
     if cluster.deleting or (joined and labels.items() <= metadata.labels.items()):
         return member
     cluster_type = CLUSTERS.api_version, CLUSTERS.kind
-    others: list[OwnerReference] = [each for each in references if (each.api_version, each.kind) != cluster_type]
-    ours: Json = reference_to(CLUSTERS, cluster, controller=not any(each.controller for each in others))
+    others: list[OwnerReference] = [owner for owner in references if (owner.api_version, owner.kind) != cluster_type]
+    ours: Json = reference_to(CLUSTERS, cluster, controller=not any(owner.controller for owner in others))
     owners: list[Json] = as_json(others) if by_annotation else [*as_json(others), ours]
     annotations = {MEMBER_OF: cluster.name if by_annotation else None}
     change = {"ownerReferences": owners, "labels": labels, "annotations": annotations}
@@ -45,7 +45,7 @@ async def join_cluster(cache: Cache[Member], member: Member, cluster: Cluster, l
 
 
 def check_cluster_unchanged(group: WorkerGroup) -> None:
-    owners = [each.name for each in group.metadata.owner_references if each.kind == CLUSTERS.kind]
+    owners = [owner.name for owner in group.metadata.owner_references if owner.kind == CLUSTERS.kind]
     for joined in filter(None, (*owners, group.metadata.annotations.get(MEMBER_OF))):
         if joined != group.spec.cluster:
             fix = f"set spec.cluster back to {joined}, and create another group for {group.spec.cluster}"
@@ -81,7 +81,9 @@ def find_cluster(clusters: Cache[Cluster], member: Member) -> Cluster:
 def belongs_to_earlier_cluster(member: Object, cluster: Cluster) -> bool:
     """Whether the member's owner is a deleted cluster that had the same name."""
     owners = member.metadata.owner_references
-    return any((each.kind, each.name) == (CLUSTERS.kind, cluster.name) and each.uid != cluster.uid for each in owners)
+    return any(
+        (owner.kind, owner.name) == (CLUSTERS.kind, cluster.name) and owner.uid != cluster.uid for owner in owners
+    )
 
 
 def policy_of(autoscaler: Autoscaler) -> SizingPolicy:
@@ -93,7 +95,11 @@ def policy_of(autoscaler: Autoscaler) -> SizingPolicy:
 
 def oldest_autoscalers(autoscalers: Iterable[Autoscaler]) -> dict[Key, Autoscaler]:
     """For each group, the only autoscaler that may size it. Younger ones are refused as duplicates."""
-    return {each.group_key: each for each in sorted(autoscalers, key=_precedence, reverse=True) if not each.deleting}
+    return {
+        autoscaler.group_key: autoscaler
+        for autoscaler in sorted(autoscalers, key=_precedence, reverse=True)
+        if not autoscaler.deleting
+    }
 
 
 def active_autoscalers(autoscalers: Cache[Autoscaler], cluster: Cluster) -> dict[Key, tuple[Autoscaler, SizingPolicy]]:

@@ -85,7 +85,7 @@ def _status_of(target: Object) -> Status:
 
 def _with_generation(status: S, target: Object, now: float) -> S:
     generation = target.metadata.generation
-    conditions = tuple(replace(each, observed_generation=generation) for each in status.conditions)
+    conditions = tuple(replace(condition, observed_generation=generation) for condition in status.conditions)
     status = replace(status, observed_generation=generation, conditions=conditions)
     return _with_transition_times(status, _status_of(target), now)
 
@@ -102,7 +102,7 @@ def _with_transition_times(status: S, before: Status, now: float) -> S:
 def _without_messages(status: Status) -> object:
     fields = {key: value for key, value in as_json(status).items() if key not in ("reason", "conditions", "pods")}
     pods = [(pod.name, pod.state) for pod in getattr(status, "pods", ())]
-    return fields, pods, [(each.type, each.status, each.reason) for each in status.conditions]
+    return fields, pods, [(condition.type, condition.status, condition.reason) for condition in status.conditions]
 
 
 def _needs_warning(condition: Condition, last: Condition | None) -> bool:

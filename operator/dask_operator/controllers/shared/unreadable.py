@@ -68,7 +68,7 @@ class UnreadableReporter:
 
     async def _set_accepted(self, found: Object, accepted: tuple[Condition, ...]) -> None:
         """Leaves the rest of the status alone, because a job that lost its status would run again."""
-        conditions = (*accepted, *(each for each in _conditions_of(found) if each.type != "Accepted"))
+        conditions = (*accepted, *(other for other in _conditions_of(found) if other.type != "Accepted"))
         has_status = getattr(found, "status", None) is not None
         change = {"/status/conditions": conditions} if has_status else {"/status": {"conditions": conditions}}
         guard = {"/metadata/resourceVersion": found.metadata.resource_version}

@@ -12,7 +12,7 @@ from dask_autoscaler.kube.cache import list_objects
 from dask_autoscaler.model.experience import Experience
 from dask_autoscaler.model.objects import Json, Key
 from dask_autoscaler.runtime.queue import DONE, Result, WorkQueue
-from dask_autoscaler.usage.history import History, experience_of, fitted_sums, having_learnt, sums_of
+from dask_autoscaler.usage.history import NamespaceHistory, compacted_sums, experience_of, sums_of, with_experience
 from dask_autoscaler.usage.record import Record
 from dask_operator.controllers.shared.base import Context
 from dask_operator.resources.common import as_json
@@ -52,12 +52,12 @@ class UsageHistory:
             self._queue.add(Key(namespace, ""))
         await self._queue.run(self._review)
 
-    def experience(self, namespace: str, likeness: str) -> Experience:
-        return self._experiences.get(namespace, {}).get(likeness) or Experience()
+    def experience(self, namespace: str, workload_key: str) -> Experience:
+        return self._experiences.get(namespace, {}).get(workload_key) or Experience()
 
     def learn(self, namespace: str, experience: Experience) -> None:
         if experience.likeness and experience.until > self._context.clock() - self._retention:
-            self._experiences[namespace] = having_learnt(self._experiences[namespace], experience)
+            self._experiences[namespace] = with_experience(self._experiences[namespace], experience)
 
     def note_end_of_run(self, namespace: str) -> None:
         if self._retention:
@@ -72,14 +72,14 @@ class UsageHistory:
                 return DONE
             raise
         by_namespace = defaultdict(list)
-        for each in found:
-            by_namespace[each.namespace].append(each)
+        for record in found:
+            by_namespace[record.namespace].append(record)
         if not found:
             self._experiences.pop(scope.namespace, None)
         for namespace, records in by_namespace.items():
             delay = _REVIEW_INTERVAL
             try:
-                await self._tidy(namespace, records)
+                await self._fold_namespace(namespace, records)
             except UnreadableRecord as error:
                 logger.warning("the history of namespace %s is not kept up: %s", namespace, error)
             except ApiError as error:
@@ -88,42 +88,44 @@ class UsageHistory:
             self._queue.add(Key(namespace, ""), delay)
         return DONE
 
-    async def _tidy(self, namespace: str, found: Sequence[StoredRecord]) -> None:
-        now, stored = self._context.clock(), next((each for each in found if each.is_history), None)
-        history, horizon = stored.read_history(now) if stored else History(), now - self._retention
-        left_over = [each for each in found if each.uid in history.folded]
-        ended = await self._ended([each for each in found if not each.is_history and each not in left_over], now)
+    async def _fold_namespace(self, namespace: str, found: Sequence[StoredRecord]) -> None:
+        now, stored = self._context.clock(), next((item for item in found if item.is_history), None)
+        history, horizon = stored.read_history(now) if stored else NamespaceHistory(), now - self._retention
+        left_over = [item for item in found if item.uid in history.folded]
+        ended = await self._ended([item for item in found if not item.is_history and item not in left_over], now)
         self._experiences[namespace] = {
-            likeness: each for likeness, each in self._experiences[namespace].items() if each.until > horizon
+            workload_key: experience
+            for workload_key, experience in self._experiences[namespace].items()
+            if experience.until > horizon
         }
         for experience in (*history.experiences, *(experience_of(record) for _, record in reversed(ended))):
             self.learn(namespace, experience)
 
-        folding = _beyond_the_detail(ended, horizon)[-_MOST_PER_FOLD:]
+        folding = _due_for_folding(ended, horizon)[-_MOST_PER_FOLD:]
         if folding or any(row.until <= horizon for row in history.sums):
             rows = (
-                row for each, record in folding for row in sums_of(record, each.spec.cluster, record.group, daily=True)
+                row for item, record in folding for row in sums_of(record, item.spec.cluster, record.group, daily=True)
             )
-            history = History(
-                sums=fitted_sums([*history.sums, *rows], horizon),
+            history = NamespaceHistory(
+                sums=compacted_sums([*history.sums, *rows], horizon),
                 experiences=tuple(self._experiences[namespace].values()),
-                folded=tuple(each.uid for each in (*left_over, *(each for each, _ in folding))),
+                folded=tuple(item.uid for item in (*left_over, *(item for item, _ in folding))),
             )
             stored = await self._write(namespace, stored, history) if stored or history.sums else None
-        for each in (*left_over, *(each for each, _ in folding), *([stored] if stored and not history.sums else ())):
-            await self._delete(each)
+        for item in (*left_over, *(item for item, _ in folding), *([stored] if stored and not history.sums else ())):
+            await self._delete(item)
         if len(folding) == _MOST_PER_FOLD:
             self._queue.add(Key(namespace, ""))
 
     async def _ended(self, records: Sequence[StoredRecord], now: float) -> list[tuple[StoredRecord, Record]]:
         """The latest first. A record that cannot be read stays where it is, and `report` names it."""
         ended = []
-        for each in records:
+        for stored in records:
             with suppress(UnreadableRecord):
-                if each.controller and self._retention:
-                    each = await self._disown(each, each.read(now))
-                if not each.controller and not self._is_running(each):
-                    ended.append((each, each.read(now)))
+                if stored.controller and self._retention:
+                    stored = await self._disown(stored, stored.read(now))
+                if not stored.controller and not self._is_running(stored):
+                    ended.append((stored, stored.read(now)))
         return sorted(ended, key=lambda pair: pair[1].until, reverse=True)
 
     def _is_running(self, record: StoredRecord) -> bool:
@@ -139,7 +141,7 @@ class UsageHistory:
         change: Json = {"metadata": metadata, "spec": {"record": {"kind": record.kind}}}
         return await self._context.api.patch(STORED_RECORDS, stored.key, change)
 
-    async def _write(self, namespace: str, stored: StoredRecord | None, history: History) -> StoredRecord:
+    async def _write(self, namespace: str, stored: StoredRecord | None, history: NamespaceHistory) -> StoredRecord:
         api, spec = self._context.api, UsageSpec("", as_json(history))
         if stored is None:
             return await api.create(STORED_RECORDS, {"metadata": Key(namespace, HISTORY_NAME)._asdict(), "spec": spec})
@@ -151,10 +153,8 @@ class UsageHistory:
         await self._context.api.request("DELETE", STORED_RECORDS.path(*stored.key), body)
 
 
-def _beyond_the_detail(
-    ended: Sequence[tuple[StoredRecord, Record]], horizon: float
-) -> list[tuple[StoredRecord, Record]]:
-    sizes = list(accumulate(len(each.spec.record) for each, _ in ended))
+def _due_for_folding(ended: Sequence[tuple[StoredRecord, Record]], horizon: float) -> list[tuple[StoredRecord, Record]]:
+    sizes = list(accumulate(len(stored.spec.record) for stored, _ in ended))
     is_full = len(ended) > MOST_DETAILED or (sizes and sizes[-1] > MOST_DETAILED_BYTES)
     kept = min(sum(size <= MOST_DETAILED_BYTES / 2 for size in sizes), MOST_DETAILED // 2) if is_full else len(ended)
     return [pair for index, pair in enumerate(ended) if index >= kept or pair[1].until <= horizon]
