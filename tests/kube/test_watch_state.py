@@ -15,13 +15,13 @@ def watching():
     return state
 
 
-@pytest.mark.parametrize("ending", WatchEnd)
+@pytest.mark.parametrize("end", WatchEnd)
 def test_a_watch_resumes_only_where_no_restore_can_have_happened(end, watching):
     watching.ended(end, now=0)
     assert watching.phase is (WatchPhase.WATCH if end in RESUMABLE else WatchPhase.LIST)
 
 
-@pytest.mark.parametrize("ending", WatchEnd)
+@pytest.mark.parametrize("end", WatchEnd)
 def test_only_a_list_settles_the_need_for_one(end):
     state = WatchState()
     state.ended(end, now=0)

@@ -79,7 +79,7 @@ class Api:
         self._slots = anyio.Semaphore(connections, fast_acquire=True)
         self._connections = connections
         self._transport = credentials.transport(connections)
-        # Those of earlier credentials. Each stays open until no request can still be using it.
+        # The connection pools of earlier credentials. Each stays open until no request can be using it.
         self._old_transports: list[httpx.AsyncHTTPTransport] = []
 
     @classmethod

@@ -21,7 +21,7 @@ from dask_autoscaler.model.objects import Deployment, Json, Key, Model, Object, 
 logger = logging.getLogger(__name__)
 
 PAGE_SIZE = 250
-# The API server is asked to end each watch after this long. A watch that outlasts the grace too has a dead connection.
+# The API server is asked to end each watch after this long. One that outlasts the grace too has a dead connection.
 WATCH_SECONDS = 40
 WATCH_GRACE = 5
 SHORTEST_WATCH = 1
@@ -181,7 +181,7 @@ class _Baseline(NamedTuple):
     lists_begun: int
 
     def shows_restore(self, reply: Object) -> bool:
-        """Whether etcd has been restored: the reply has a version that we had passed, and yet we never saw it."""
+        """Whether etcd has been restored: the reply has a version that is new to us, but below one we have seen."""
         is_the_known_one = self.known is not None and reply.version == self.known.version
         return reply.version <= self.version and not is_the_known_one
 
@@ -353,6 +353,7 @@ def _preconditions(target: Object, if_unchanged: bool) -> Json:
 
 
 def controller_of(child: Object | None, owners: Cache[T]) -> T | None:
+    """By controller reference and UID. A matching name or label is never enough."""
     if child is None or (reference := child.controller) is None:
         return None
     owner = owners.get(Key(child.namespace, reference.name))

@@ -102,6 +102,7 @@ def _converted(value: object, model: type[V]) -> V | None:
     return None
 
 
+# Nesting is measured and cut in the JSON text, without recursion: the API server stores values 10,000 deep.
 _STRING = rb'"[^"\\]*(?:\\.[^"\\]*)*"'
 _STRINGS = re.compile(_STRING)
 _STRINGS_AND_BRACKETS = re.compile(_STRING + rb"|(?P<opens>[\[{])|(?P<closes>[\]}])")

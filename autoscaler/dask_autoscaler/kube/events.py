@@ -24,7 +24,7 @@ ATTEMPTS = 3
 
 @dataclass
 class _EventSeries:
-    """Like Events: when the latest was posted and what it said, and the Event object that counts them."""
+    """Repeats of one Event: when the latest was posted and what it said, and the Event object that counts them."""
 
     message: str = ""
     posted_at: float = 0.0
@@ -35,7 +35,7 @@ class _EventSeries:
 class Recorder:
     """`post` returns at once. An Event that cannot be sent after a few attempts is dropped.
 
-    Like Events are counted in one object: those of one series, or else those in a row with the same message.
+    Repeats are counted in one object: the Events of one series, or else consecutive ones with the same message.
     As with Kubernetes' own components, a restarted process begins new objects.
     """
 
@@ -50,10 +50,11 @@ class Recorder:
         """Log the Event and post it, unless it has no series and only repeats a recent message."""
         message, now, key = plain(event.message), self._clock(), (about.uid, event.reason, event.series)
         last = self._series.pop(key, None)
-        series = self._series[key] = last if last and (event.series or last.message == message) else _EventSeries()
+        is_repeat = last is not None and (bool(event.series) or last.message == message)
+        series = self._series[key] = last if last and is_repeat else _EventSeries()
         if len(self._series) > BACKLOG:
             del self._series[next(iter(self._series))]
-        if series is last and not event.series and now < series.posted_at + REPEAT_AFTER:
+        if is_repeat and not event.series and now < series.posted_at + REPEAT_AFTER:
             return
         series.message, series.posted_at = message, now
         logger.log(logging.WARNING if event.warning else logging.INFO, "%s %s: %s", resource.kind, about.key, message)
@@ -71,7 +72,7 @@ class Recorder:
     async def _send(self, series: _EventSeries, manifest: Json) -> None:
         for attempt in range(ATTEMPTS):
             try:
-                if not await self._count_in(series, manifest):
+                if not await self._increment(series, manifest):
                     await self._create(series, manifest)
                 return
             except ApiError as error:
@@ -80,7 +81,7 @@ class Recorder:
                     return
                 await anyio.sleep(attempt)
 
-    async def _count_in(self, series: _EventSeries, manifest: Json) -> bool:
+    async def _increment(self, series: _EventSeries, manifest: Json) -> bool:
         """Returns False if the series has no object yet, if that has expired, or if our Role may not patch it."""
         if series.stored_as is None:
             return False

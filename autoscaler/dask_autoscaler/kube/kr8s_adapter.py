@@ -91,7 +91,7 @@ def _user_for_kr8s(user: UserEntry, cluster: ClusterEntry) -> UserEntry:
 
 
 def _prepared_plugin(plugin: ExecEntry, cluster: ClusterEntry) -> ExecEntry:
-    """The same plugin, with `KUBERNETES_EXEC_INFO` set and with the terminal to prompt on, if there is one."""
+    """Adds what kubectl gives a plugin and kr8s does not: `KUBERNETES_EXEC_INFO`, and the terminal to prompt on."""
     if not shutil.which(plugin.command):
         raise ValueError(f"the credential plugin {plugin.command} is not installed. {plugin.install_hint}")
     interactive = plugin.interactive_mode != "Never" and sys.stdin is not None and sys.stdin.isatty()

@@ -134,7 +134,10 @@ def select(source: Source) -> KubeContext | None:
     candidates = [name] if name else names_of("context")
     if len(candidates) > 1:
         raise SetupError(f"the kubeconfig has no current-context: give --context, one of {some_of(candidates, 10)}")
-    if not candidates or not (context := entry("context", candidates[0], _ContextEntry)).cluster:
+    if not candidates:
+        return None
+    context = entry("context", candidates[0], _ContextEntry)
+    if not context.cluster:
         return None
     user = entry("user", context.user, UserEntry) if context.user else UserEntry()
     cluster = entry("cluster", context.cluster, ClusterEntry)

@@ -28,7 +28,7 @@ def shares_network_with(pod_ip: str, node_ip: str) -> bool:
         has_node_ip = bool(node_ip) and _own_address_towards(node_ip) == node_ip
     except OSError:
         return False
-    # Either alone could be chance, on a home network that uses the same private addresses.
+    # Both must hold, because a home network may happen to use the same private addresses as the pods or the nodes.
     return address in own_network and has_node_ip
 
 

@@ -58,6 +58,7 @@ LEASES = Resource("coordination.k8s.io/v1", "Lease", "leases", Untyped)
 
 
 def reference_to(resource: Resource[T], owner: T, *, controller: bool = True) -> Json:
+    """An item for a child's `ownerReferences`."""
     return {
         "apiVersion": resource.api_version,
         "kind": resource.kind,
@@ -71,8 +72,8 @@ def reference_to(resource: Resource[T], owner: T, *, controller: bool = True) ->
 # Karpenter sets these on an interrupted node, but also on one that it only expires or consolidates. It then waits for
 # the pods that are protected from eviction. The second is from before Karpenter 1.0.
 _KARPENTER_TAINTS = {"karpenter.sh/disrupted", "karpenter.sh/disruption"}
-# A node with one of these goes whatever its pods ask for. A cordon is not among them, nor are the taints that only
-# make a node a candidate: most such nodes stay.
+# A node with one of these is removed even if its pods are protected from eviction.
+# A cordon is not among them, nor are the taints that only make a node a candidate: most such nodes stay.
 _TERMINATION_TAINTS = {
     "ToBeDeletedByClusterAutoscaler",
     "cloud.google.com/impending-node-termination",
@@ -105,6 +106,7 @@ class Node(Object, frozen=True):
 
     @property
     def is_going(self) -> bool:
+        """Whether a taint says that the node is about to be removed."""
         return self._has_taint(_KARPENTER_TAINTS) or self._has_taint(_TERMINATION_TAINTS)
 
     @property
@@ -133,7 +135,7 @@ class _HpaSpec(Model, frozen=True):
 
 
 class Hpa(Object, frozen=True):
-    """A HorizontalPodAutoscaler, reduced to the object that it scales."""
+    """A HorizontalPodAutoscaler, reduced to the object that it scales. It would fight us over `replicas`."""
 
     spec: _HpaSpec = _HpaSpec()
 
@@ -144,10 +146,10 @@ HPAS = Resource("autoscaling/v2", "HorizontalPodAutoscaler", "horizontalpodautos
 def hpa_on(hpas: Iterable[Hpa], kind: str, name: str) -> str:
     """Names the HPA that scales this object, for a message. Empty if there is none."""
     found = (hpa for hpa in hpas if hpa.spec.scale_target_ref == _ScaleTarget(kind=kind, name=name))
-    return next(map(_describe, found), "")
+    return next(map(_describe_hpa, found), "")
 
 
-def _describe(hpa: Hpa) -> str:
+def _describe_hpa(hpa: Hpa) -> str:
     scaled_object = hpa.metadata.labels.get("scaledobject.keda.sh/name")
     return f"{HPAS.kind} {hpa.name}" + (f" (of KEDA's ScaledObject {scaled_object})" if scaled_object else "")
 

@@ -19,7 +19,7 @@ Returned = TypeVar("Returned")
 
 
 class _Tombstone(NamedTuple):
-    """Marks an object that we deleted, so that a lagging watch cannot bring back it or an older one of its name."""
+    """Marks an object that we deleted, so that a lagging watch cannot bring it back, or an older one of that name."""
 
     uid: str
     version: int
@@ -209,24 +209,20 @@ class WatchEnd(Enum):
     WENT_BACK = auto()  # a resource version went backwards
 
 
-class _Transition(NamedTuple):
-    relist: bool
-    failure: bool
-
-
-_TRANSITIONS = {
-    WatchEnd.ON_TIME: _Transition(relist=False, failure=False),
-    WatchEnd.EARLY: _Transition(relist=True, failure=False),
-    WatchEnd.TRY_AGAIN: _Transition(relist=False, failure=True),
-    WatchEnd.FAILED: _Transition(relist=True, failure=True),
-    WatchEnd.SILENT: _Transition(relist=True, failure=True),
-    WatchEnd.WENT_BACK: _Transition(relist=True, failure=True),
-}
+_RESUMABLE = (WatchEnd.ON_TIME, WatchEnd.TRY_AGAIN)
+_NOT_FAILURES = (WatchEnd.ON_TIME, WatchEnd.EARLY)
 
 
 @dataclass
 class WatchState:
-    """The store has every change up to `version`, which is 0 before the first list and after a restore of etcd."""
+    """When a watch may resume, and when it must list again.
+
+    The store has every change up to `version`, which is 0 before the first list and after a restore of etcd.
+
+    Restoring etcd from a backup takes resource versions backwards, and the API server does not report it: a watch from
+    a version that the server has yet to reach stays silent, and misses every change up to that version. But a restore
+    takes the API server down. So a watch is resumed only if the server was up: it ended on time, or with a 401 or 429.
+    """
 
     phase: WatchPhase = WatchPhase.LIST
     version: int = 0
@@ -252,13 +248,12 @@ class WatchState:
         return True
 
     def ended(self, end: WatchEnd, now: float) -> None:
-        relist, failure = _TRANSITIONS[end]
         self._open, self._went_silent = False, end is WatchEnd.SILENT
-        if relist:
+        if end not in _RESUMABLE:
             self.phase = WatchPhase.LIST
         if end is WatchEnd.WENT_BACK:
             self.version = 0
-        if not failure:
+        if end in _NOT_FAILURES:
             self.failures, self.backoff, self._failing_since = 0, 0, None
             return
         self.backoff = min(FIRST_BACKOFF * 2 ** min(self.failures, 10), LONGEST_BACKOFF)

@@ -1,1 +1,1 @@
-"""What a process runs on: the clock, the work queue, health, logs and metrics."""
+"""What a process runs on: the work queue, health, logs, metrics and TLS."""

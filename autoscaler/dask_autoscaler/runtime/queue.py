@@ -80,7 +80,8 @@ class WorkQueue:
     def debounce(self, key: Key, delay: float) -> None:
         """Reconcile `key` after `delay`, or later if the queue is busy, so that one reconcile covers more changes."""
         runs_in_last_second = len(self._started) - bisect.bisect(self._started, anyio.current_time() - 1)
-        self.add(key, delay * min(max(runs_in_last_second / CALM_RUNS_PER_SECOND, 1), MAX_DEBOUNCE_FACTOR))
+        factor = min(max(runs_in_last_second / CALM_RUNS_PER_SECOND, 1), MAX_DEBOUNCE_FACTOR)
+        self.add(key, delay * factor)
 
     @contextmanager
     def slot_released(self) -> Iterator[None]:
@@ -156,7 +157,9 @@ class WorkQueue:
 
 
 class Alarm:
-    """One task calls `wait`. Any task may call `ring_within` to end that wait sooner, even before it has begun.
+    """A sleep that other tasks can end early.
+
+    One task calls `wait`. Any task may call `ring_within` to end that wait sooner, even before it has begun.
 
     This uses the event loop's own timer, because ending a sleep through a cancel scope costs several times the CPU.
     """

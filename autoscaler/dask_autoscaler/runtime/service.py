@@ -98,6 +98,8 @@ LOG_LEVELS = ("debug", "info", "warning", "error")
 
 
 class _Formatter(logging.Formatter):
+    """Text or JSON. A message stays on one line whatever it quotes."""
+
     def __init__(self, as_json: bool) -> None:
         super().__init__()
         self._as_json = as_json

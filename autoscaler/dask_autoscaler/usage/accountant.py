@@ -53,16 +53,17 @@ class Accountant:
         self.catch_up(report.scheduler.snapshot, now)
 
     def note_companions(self, pods: Sequence[tuple[str, Pod]], now: float) -> None:
-        """`pods` are the scheduler's and the runner's, by component. One that has gone counts until now."""
+        """`pods` are the scheduler's and the runner's, by component. A pod that has since gone counts until `now`."""
         for companion in self._running_companions:
             self.ledger.note_companion(replace(companion, until=round(now, 1)))
         self._running_companions = []
-        for component, pod in ((component, pod) for component, pod in pods if pod.spec.node_name):
-            ends = (container.state.terminated for container in pod.status.container_statuses if pod.finished)
-            until = max((end.finished_at.timestamp() for end in ends if end and end.finished_at), default=round(now, 1))
-            companion = Companion(component, pod.scheduled_at, min(until, round(now, 1)), requests_of_pod(pod))
+        for component, pod in pods:
+            if not pod.spec.node_name:
+                continue
+            companion = Companion(component, pod.scheduled_at, _ran_until(pod, round(now, 1)), requests_of_pod(pod))
             self.ledger.note_companion(companion)
-            self._running_companions += [] if pod.finished else [companion]
+            if not pod.finished:
+                self._running_companions.append(companion)
 
     def catch_up(self, snapshot: Snapshot | None, now: float) -> None:
         """Account for the time up to `now`, assuming that the pods are still as the last reconcile saw them."""
@@ -93,14 +94,13 @@ class Accountant:
     def _measure(self, pods: Sequence[WorkerPod], snapshot: Snapshot) -> float:
         """Notes the pods' peaks, and returns the core-seconds that they have used since the last call."""
         latest, before = {worker.address: worker for worker in snapshot.workers}, self._cpu_seconds
-        self._cpu_seconds = {
-            address: latest[address].cpu_seconds for pod in pods for address in pod.addresses if address in latest
-        }
-        for pod in (pod for pod in pods if not pod.is_larger):
-            workers = [latest.get(worker.address, worker) for worker in pod.workers]
-            self.ledger.note_peaks(
-                sum(worker.peak_bytes for worker in workers), sum(worker.peak_cpu for worker in workers)
-            )
+        addresses = (address for pod in pods for address in pod.addresses if address in latest)
+        self._cpu_seconds = {address: latest[address].cpu_seconds for address in addresses}
+        for pod in pods:
+            if not pod.is_larger:
+                workers = [latest.get(worker.address, worker) for worker in pod.workers]
+                peak_bytes = sum(worker.peak_bytes for worker in workers)
+                self.ledger.note_peaks(peak_bytes, sum(worker.peak_cpu for worker in workers))
         return sum(max(seconds - before.get(address, 0), 0) for address, seconds in self._cpu_seconds.items())
 
     def _learnt(self, report: Report, workload_key: str) -> Experience:
@@ -119,3 +119,10 @@ class Accountant:
             resources=tuple((name, min(amount, 1e18)) for name, amount in stats.shape.resources.items()),
             needs=self._needs,
         )
+
+
+def _ran_until(pod: Pod, now: float) -> float:
+    """When a finished pod's last container ended. For any other pod, `now`."""
+    ends = (container.state.terminated for container in pod.status.container_statuses if pod.finished)
+    last_end = max((end.finished_at.timestamp() for end in ends if end and end.finished_at), default=now)
+    return min(last_end, now)

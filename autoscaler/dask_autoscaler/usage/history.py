@@ -55,27 +55,29 @@ class Sum(Model, frozen=True, kw_only=True, omit_defaults=True):
 def sums_of(record: Record, cluster: str, group: str, since: float = 0, daily: bool = False) -> Iterator[Sum]:
     """From `since` on, with one row for each change of the pods' requests, and if `daily` for each day."""
     # Every cluster has a default group, so that is the one that counts the run.
-    runs, alike = int(group == f"{cluster}-default"), Sum(since=0, until=0, cluster=cluster, kind=record.kind)
-    alike = replace(alike, group=group, labels=record.labels)
+    runs = int(group == f"{cluster}-default")
+    template = Sum(since=0, until=0, cluster=cluster, kind=record.kind, group=group, labels=record.labels)
     if record.periods:
         changes = (later.since for earlier, later in pairwise(record.setups) if later.requests != earlier.requests)
-        workers = replace(alike, threads=record.threads, peak_memory=record.peak_memory, peak_cpu=record.peak_cpu)
+        workers = replace(template, threads=record.threads, peak_memory=record.peak_memory, peak_cpu=record.peak_cpu)
         for start, end in _intervals(max(record.periods[0].since, since), record.periods[-1].until, changes, daily):
             use, requests = record.use_within(start, end), record.setup_at(start).requests
             yield replace(workers, since=start, until=end, runs=runs, use=use, requests=requests)
             runs = 0
     for pod in record.companions:
         for start, end in _intervals(max(pod.since, since), pod.until, (), daily):
-            row = replace(alike, since=start, until=end, runs=runs, use=Use(busy=end - start))
+            row = replace(template, since=start, until=end, runs=runs, use=Use(busy=end - start))
             yield replace(row, component=pod.component, requests=pod.requests)
             runs = 0
 
 
 def _intervals(since: float, until: float, cuts: Iterable[float], daily: bool) -> Iterable[tuple[float, float]]:
+    """The time from `since` to `until`, split at each of `cuts`, and if `daily` at each midnight."""
+    if since >= until:
+        return ()
     midnights = range(int(since // DAY + 1) * DAY, int(until) + 1, DAY) if daily else ()
-    return pairwise(
-        sorted({since, until, *(cut for cut in (*cuts, *midnights) if since < cut < until)} if since < until else ())
-    )
+    inner_cuts = (cut for cut in (*cuts, *midnights) if since < cut < until)
+    return pairwise(sorted({since, until, *inner_cuts}))
 
 
 def grouped(rows: Iterable[Sum], key: Callable[[Sum], Hashable]) -> dict[Hashable, list[Sum]]:
@@ -107,8 +109,10 @@ def combined(rows: Sequence[Sum]) -> Sum:
 
 FORMAT = "history-1"
 _SUMS_BYTES, _EXPERIENCES_BYTES = 600_000, 150_000
-# A label with more values than this names single runs, not teams. As many of the latest rows keep their names longest.
+# A label with more values than this identifies single runs rather than teams, so it is the first detail to be dropped.
 _MANY_VALUES = 100
+# This many rows keep the names of their clusters until no other detail is left to drop.
+_FEW_NAMED_ROWS = 100
 
 
 class NamespaceHistory(Model, frozen=True, kw_only=True):
@@ -127,7 +131,7 @@ def compacted_sums(rows: Iterable[Sum], horizon: float) -> tuple[Sum, ...]:
     while len(msgspec.json.encode(kept)) > _SUMS_BYTES:
         named = [row for row in kept if row.cluster]
         label, values = _most_varied_label(row for row in kept if not row.cluster)
-        if values <= _MANY_VALUES and len(named) > _MANY_VALUES:
+        if values <= _MANY_VALUES and len(named) > _FEW_NAMED_ROWS:
             kept = _without_names(kept, until=named[len(named) // 2].until)
         elif values <= _MANY_VALUES and period < 7 * DAY:
             period = 7 * DAY
@@ -165,11 +169,11 @@ def _most_varied_label(rows: Iterable[Sum]) -> tuple[str, int]:
 
 
 def with_experience(known: Mapping[str, Experience], new: Experience) -> dict[str, Experience]:
-    """By likeness. The later of two figures wins, and the likenesses that were seen longest ago are dropped first."""
+    """`known` is by workload key. Of two figures the later wins. To fit, the workloads seen longest ago are dropped."""
     older, newer = sorted((known.get(new.likeness, Experience()), new), key=lambda experience: experience.until)
     measured = {duration.function for duration in newer.durations}
     durations = (*newer.durations, *(duration for duration in older.durations if duration.function not in measured))
-    # A run in which no worker joined knows nothing of pods, nor of what tasks need.
+    # If no worker joined in the later run, it measured no pod and no task's memory, so the earlier figures stay.
     merged = replace(newer if newer.threads else older, likeness=new.likeness, until=newer.until)
     merged = replace(merged, durations=durations[:MOST_DURATIONS])
     latest_first = sorted(
@@ -181,7 +185,7 @@ def with_experience(known: Mapping[str, Experience], new: Experience) -> dict[st
 
 
 def experience_of(record: Record) -> Experience:
-    """The functions that took most of the time come first."""
+    """What a later run can learn from this one. The durations of the functions that took most time come first."""
     by_function = defaultdict(list)
     for batch in (batch for batch in record.batches if batch.tasks and batch.function != SEVERAL_FUNCTIONS):
         by_function[batch.function].append(batch)

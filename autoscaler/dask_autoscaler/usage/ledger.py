@@ -96,7 +96,8 @@ class Ledger:
 
     def note_meter(self, metered: float, batches: Sequence[Batch], is_first: bool) -> None:
         self._latest = replace(self._latest, metered=round(metered, 3))
-        self._batches = [*self._batches, *batches][-_MOST_UNWRITTEN:] if batches else self._batches
+        if batches:
+            self._batches = [*self._batches, *batches][-_MOST_UNWRITTEN:]
         if is_first:
             self._first_metered = metered
 
@@ -134,26 +135,28 @@ class Ledger:
 
 
 def with_entry(record: Record, entry: LedgerEntry, retention: float = 0) -> Record:
+    """The record with the entry appended, unless it has that entry already."""
     addition = entry.addition
     if addition.until <= record.until:
         return record
     periods = [*map(_rounded, _downtime(record, entry)), *addition.periods]
-    repeated = bool(record.setups and addition.setups) and _same_setup(record.setups[-1], addition.setups[0])
+    setups = addition.setups
+    if record.setups and setups and _same_setup(record.setups[-1], setups[0]):
+        setups = setups[1:]
     batches = [batch for batch in addition.batches if batch.until > record.until - FINEST_PERIOD]
     if entry.first_metered is not None:
         # A first reading of the meter has all the scheduler's recent batches, even those recorded before a restart.
         recorded = {(batch.number, batch.tasks, batch.function) for batch in record.batches}
         batches = [batch for batch in batches if (batch.number, batch.tasks, batch.function) not in recorded]
-    companions = {
-        (companion.component, companion.since): companion for companion in (*record.companions, *addition.companions)
-    }
+    all_companions = (*record.companions, *addition.companions)
+    companions = {(pod.component, pod.since): pod for pod in all_companions}  # the later row of a pod wins
     return aged(
         replace(
             addition,
             totals=(record.totals + total(period.use for period in periods)).rounded(),
             periods=(*record.periods, *periods),
             resizes=record.resizes + addition.resizes,
-            setups=record.setups + addition.setups[repeated:],
+            setups=record.setups + setups,
             batches=(*record.batches, *batches),
             companions=tuple(companions.values()),
             peak_memory=max(record.peak_memory, addition.peak_memory),
@@ -171,9 +174,8 @@ def _downtime(record: Record, entry: LedgerEntry) -> Iterator[Period]:
     else:
         until, created = entry.addition.periods[0].since if entry.addition.periods else record.until, ()
     # Creation times are rounded down to the second, so a pod is only certain to have existed one second later.
-    starts = [
-        start for created_at in created if (start := max(created_at + 1, record.until, until - KEPT_SECONDS)) < until
-    ]
+    earliest = max(record.until, until - KEPT_SECONDS)
+    starts = [start for created_at in created if (start := max(created_at + 1, earliest)) < until]
     if starts or tasks:
         use = Use(unknown=sum(until - start for start in starts), tasks=tasks)
         yield from _spread(use, min(starts, default=until), until)

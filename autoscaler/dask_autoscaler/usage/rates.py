@@ -13,9 +13,9 @@ from dask_autoscaler.model.work import Batch, MeteredBatch, MeterReading
 from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.usage.record import Use
 
-# Whatever a scheduler claims, years of this many a second still fit in a record.
+# Figures from a scheduler are capped at this, so that their sum over years still fits in a record.
 _MOST_PER_SECOND = 1e9
-# And whatever a pod requests, it fits too.
+# A pod's requests are capped for the same reason.
 _MOST_REQUESTED = 1e15
 
 
@@ -67,7 +67,7 @@ def _state(pod: WorkerPod, scheduler: SchedulerView) -> str:
 
 
 def ordinary_requests(pods: Sequence[WorkerPod]) -> Amounts | None:
-    """Those of a typical ordinary pod. A pod, unlike its template, has what admission adds, such as a sidecar."""
+    """The requests of a typical ordinary pod. Unlike the template's, they include a sidecar that admission added."""
     ordinary = [pod.object for pod in pods if pod.object and not pod.is_larger]
     # Only pods that have a node are paid for.
     candidates = [pod for pod in ordinary if pod.spec.node_name] or ordinary
@@ -79,7 +79,7 @@ def ordinary_requests(pods: Sequence[WorkerPod]) -> Amounts | None:
 
 
 def ordinary_requests_from_larger(pods: Sequence[WorkerPod], spec: PodSpec | None) -> Amounts:
-    """For a group that has shown only larger pods. They differ from an ordinary one in nothing but their memory."""
+    """An ordinary pod's requests, in a group that has had only larger pods. The two differ only in their memory."""
     larger = next((pod.object for pod in pods if pod.is_larger and pod.object), None)
     if larger is None or spec is None:
         return {}
@@ -129,13 +129,10 @@ def read_meter(
     pod_names = {address: pod for address, (pod, _) in before.workers.items() if address in counted}
     pod_names |= {address: pod.name for pod in pods for address in pod.addresses}
     workers = {address: (pod, counted.get(address, 0.0)) for address, pod in pod_names.items()}
-    added = sum(max(seconds - before.workers.get(address, ("", 0))[1], 0) for address, (_, seconds) in workers.items())
-    delta = MeterDelta(
-        0 if first else added,
-        list(
-            _group_share((metered for metered in meter.batches if metered.batch.number > before.last_batch), pod_names)
-        ),
-    )
+    seconds_before = {address: seconds for address, (_, seconds) in before.workers.items()}
+    added = sum(max(seconds - seconds_before.get(address, 0), 0) for address, (_, seconds) in workers.items())
+    new_batches = (metered for metered in meter.batches if metered.batch.number > before.last_batch)
+    delta = MeterDelta(0 if first else added, list(_group_share(new_batches, pod_names)))
     return MeterBaseline(meter.started, workers, meter.last_batch), delta
 
 

@@ -48,7 +48,7 @@ class Use(Struct, frozen=True, array_like=True, omit_defaults=True):
     # The megabytes of results in memory, integrated over time.
     results: Amount = 0
 
-    # One more state, and the part of `starting` in which a pod had no node.
+    # Pod-seconds in the state `restarting`, and the part of `starting` in which a pod had no node.
     restarting: Amount = 0
     unscheduled: Amount = 0
     # The wall time in which the group had work.
@@ -131,7 +131,7 @@ class Companion(Struct, frozen=True, array_like=True):
 
 
 class Record(Model, frozen=True, kw_only=True):
-    """One group's history. The lists have the oldest first, as `ageing.py` keeps them. `totals` cover all time."""
+    """One group's history. The lists have the oldest first, as `aged` keeps them. `totals` cover all time."""
 
     format: int = FORMAT
     until: Time = 0
@@ -147,7 +147,7 @@ class Record(Model, frozen=True, kw_only=True):
     # The number of pods at `until`, and the task-seconds that the probe had by then counted for their workers.
     pods: Count = 0
     metered: Amount = 0
-    # Whose it is: the group, the kind of its cluster or job, and the labels of that.
+    # The group's name, and the kind and the labels of its cluster or job.
     group: Name = ""
     kind: Name = ""
     labels: Labels = ()
@@ -155,18 +155,19 @@ class Record(Model, frozen=True, kw_only=True):
     # The most bytes and cores that one ordinary pod's workers were seen to use.
     peak_memory: Count = 0
     peak_cpu: Amount = 0
-    # Without the durations, which follow from `batches`.
+    # What a later run can begin with. Its durations are left empty, since `experience_of` derives them from `batches`.
     learnt: Experience = Experience()
 
     def use_within(self, since: float, until: float) -> Use:
-        return total(
-            period.within(since, until) for period in self.periods if since < period.until and period.since < until
-        )
+        overlapping = (period for period in self.periods if since < period.until and period.since < until)
+        return total(period.within(since, until) for period in overlapping)
 
     def setup_at(self, time: float) -> Setup:
         """The setup in effect at `time`. For a time before all stored setups, the oldest one."""
         earlier = [setup for setup in self.setups if setup.since <= time]
-        return earlier[-1] if earlier else self.setups[0] if self.setups else Setup(0)
+        if earlier:
+            return earlier[-1]
+        return self.setups[0] if self.setups else Setup(0)
 
 
 Row = TypeVar("Row")
@@ -181,24 +182,24 @@ _MOST_COMPANIONS = 50
 
 
 def aged(record: Record, retention: float = 0) -> Record:
-    """What the cost follows from is kept for `retention`, if that is more than the week."""
+    """Merges older rows until each list fits its size limit, and drops those that have expired.
+
+    Resizes and batches expire after a week. The rows that costs are computed from last for `retention`, if longer.
+    """
     horizon, cost_horizon = record.until - KEPT_SECONDS, record.until - max(KEPT_SECONDS, retention)
     periods = _coarsened([period for period in record.periods if period.until > cost_horizon], record.until)
+    resizes = [resize for resize in record.resizes if resize.time > horizon]
+    batches = [batch for batch in record.batches if batch.until > horizon]
+    companions = tuple(companion for companion in record.companions if companion.until > cost_horizon)
     # The last setup from before the horizon is kept, because it still applied after it.
     superseded = max(sum(setup.since <= cost_horizon for setup in record.setups) - 1, 0)
     return replace(
         record,
         periods=_thinned_to_fit(periods, _PERIODS_BYTES, _thin_periods),
-        resizes=_thinned_to_fit(
-            [resize for resize in record.resizes if resize.time > horizon], _RESIZES_BYTES, _thin_resizes
-        ),
-        batches=_thinned_to_fit(
-            [batch for batch in record.batches if batch.until > horizon], _BATCHES_BYTES, _thin_batches
-        ),
+        resizes=_thinned_to_fit(resizes, _RESIZES_BYTES, _thin_resizes),
+        batches=_thinned_to_fit(batches, _BATCHES_BYTES, _thin_batches),
         setups=_thinned_to_fit(record.setups[superseded:], _SETUPS_BYTES, lambda setups: setups[1:]),
-        companions=tuple(companion for companion in record.companions if companion.until > cost_horizon)[
-            -_MOST_COMPANIONS:
-        ],
+        companions=companions[-_MOST_COMPANIONS:],
     )
 
 
@@ -266,7 +267,8 @@ def _flattened(batches: Sequence[Batch]) -> Iterator[Batch]:
     for _, run in groupby(sorted(batches, key=lambda batch: batch.since), lambda batch: batch.since // 1):
         parts = list(run)
         duration = sum(batch.seconds / max(batch.width, 1) for batch in parts)
-        yield replace(_one_batch(parts), width=max(round(sum(batch.seconds for batch in parts) / (duration or 1)), 1))
+        task_seconds = sum(batch.seconds for batch in parts)
+        yield replace(_one_batch(parts), width=max(round(task_seconds / (duration or 1)), 1))
 
 
 def _merged_submissions(batches: Sequence[Batch]) -> Batch:

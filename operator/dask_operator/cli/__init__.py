@@ -1,4 +1,4 @@
-"""The `dask-autoscaler` command. Subcommands that take options have a module each."""
+"""The `dask-autoscaler` command."""
 
 import os
 import sys

@@ -1,8 +1,7 @@
 """The commands that keep running: `dask-autoscaler operator` and `dask-autoscaler adapt`."""
 
-import functools
 import re
-from functools import partial
+from functools import partial, wraps
 from typing import Any, cast
 
 import click
@@ -27,7 +26,7 @@ from dask_operator.resources.crds import schema_of
 def service_options(command: F) -> F:
     """Add the options of a long-running command, and set up logging before the command runs."""
 
-    @functools.wraps(command)
+    @wraps(command)
     def with_logging(log_format: str, log_level: str, **options: Any) -> None:
         configure_logging(log_format, log_level)
         command(**options)

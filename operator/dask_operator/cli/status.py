@@ -161,10 +161,8 @@ def cluster_views(
     for pod in sorted(pods, key=lambda pod: pod.name):
         pods_by_group[Key(pod.namespace, pod.metadata.labels[GROUP_LABEL])].append(pod)
     # Where several autoscalers name one group, only the accepted one has `status.workerGroup`. It sorts last, and wins.
-    active = {
-        autoscaler.group_key: autoscaler
-        for autoscaler in sorted(autoscalers, key=lambda autoscaler: autoscaler.status.worker_group)
-    }
+    accepted_last = sorted(autoscalers, key=lambda autoscaler: autoscaler.status.worker_group)
+    active = {autoscaler.group_key: autoscaler for autoscaler in accepted_last}
     groups_by_cluster: dict[Key, list[GroupView]] = defaultdict(list)
     for group in sorted(groups, key=lambda group: group.name):
         groups_by_cluster[group.cluster_key].append(_group_view(group, active.get(group.key), pods_by_group[group.key]))
@@ -173,9 +171,7 @@ def cluster_views(
             cluster.namespace,
             cluster.name,
             cluster.status.phase or "Unknown",
-            ready=any(
-                condition.type == "Ready" and condition.status == "True" for condition in cluster.status.conditions
-            ),
+            ready=_is_ready(cluster),
             problems=_problems(cluster.status.conditions),
             groups=groups_by_cluster[cluster.key],
         )
@@ -192,17 +188,17 @@ def job_views(jobs: Iterable[Job], only: str | None = None) -> list[JobView]:
     ]
 
 
+def _is_ready(cluster: Cluster) -> bool:
+    return any(condition.type == "Ready" and condition.status == "True" for condition in cluster.status.conditions)
+
+
 def _problems(conditions: Iterable[Condition]) -> list[str]:
-    bad = (
-        condition
-        for condition in conditions
-        if condition.message and condition.status == str(condition.type in _BAD_IF_TRUE)
-    )
-    return list(
-        dict.fromkeys(
-            f"{condition.reason}: {condition.message}" for condition in bad if condition.reason not in _IN_PROGRESS
-        )
-    )
+    problems = []
+    for condition in conditions:
+        bad_status = "True" if condition.type in _BAD_IF_TRUE else "False"
+        if condition.status == bad_status and condition.message and condition.reason not in _IN_PROGRESS:
+            problems.append(f"{condition.reason}: {condition.message}")
+    return list(dict.fromkeys(problems))
 
 
 def _group_view(group: WorkerGroup, autoscaler: Autoscaler | None, pods: Sequence[Pod]) -> GroupView:

@@ -96,6 +96,7 @@ def _sees_graph(decision: Decision) -> Condition:
 
 def _from_problem(name: str, problem: Problem | None, otherwise: tuple[bool, str]) -> Condition:
     """`otherwise` has the condition's status and reason when all is well."""
-    return (
-        condition(name, not otherwise[0], problem.reason, problem.message) if problem else condition(name, *otherwise)
-    )
+    holds, reason = otherwise
+    if problem:
+        return condition(name, not holds, problem.reason, problem.message)
+    return condition(name, holds, reason)

@@ -117,6 +117,7 @@ IGNORED_EDITS = "autoscaler.dask.org/ignored-edits"
 
 
 def adoption_stamp(spec_hash: str, wanted: Json, live: Json) -> Json:
+    """The patch that marks a child of dask-kubernetes as up to date, and notes if an edit was never applied to it."""
     ignored = {} if _satisfies(live, wanted) else {IGNORED_EDITS: spec_hash}
     return {"metadata": {"annotations": {SPEC_HASH: spec_hash} | ignored}}
 
@@ -139,4 +140,6 @@ def _satisfies(live: Any, wanted: Any, field: str = "") -> bool:
     with suppress(ValueError):
         if field in ("cpu", "memory", "ephemeral-storage", "storage", "sizeLimit"):
             return math.isclose(parse_quantity(live), parse_quantity(wanted), rel_tol=1e-12, abs_tol=0.000999)
-    return str(live).lower() == str(wanted).lower() if not isinstance(wanted, str) else bool(live == wanted)
+    if isinstance(wanted, str):
+        return bool(live == wanted)
+    return str(live).lower() == str(wanted).lower()  # a number or a boolean may have been stored as a string

@@ -74,6 +74,12 @@ _SHELL_TOKEN = re.compile(
 
 
 def rewrite_old_commands(container: Json) -> None:
+    """Rewrites `dask-scheduler` and `dask-worker` as `dask scheduler` and `dask worker`.
+
+    Dask has not installed the old programs since 2026.6.0, but `KubeCluster` and many manifests still run them. The
+    same words also name hosts, folders and environments, so one is rewritten only where it is plainly the program that
+    runs. Any other use stays as it is, and if the container then fails, its condition says what to write.
+    """
     command, args = container.get("command") or [], container.get("args") or []
     words = [*command, *args]
     if any(map(_NEEDS_OLD_NAME.search, (*words, *_probes_and_hooks(container)))):
@@ -127,7 +133,9 @@ def _script_index(words: Sequence[str]) -> int | None:
     program = 0 if words and _SCRIPT_FLAG.fullmatch(words[0]) else _program_index(words)
     if program is None or not (words[program].rpartition("/")[2] in _SHELLS or words[program].startswith("-")):
         return None
-    flag = next((index for index in range(program, len(words)) if _SCRIPT_FLAG.fullmatch(words[index])), len(words))
+    flag = next((index for index in range(program, len(words)) if _SCRIPT_FLAG.fullmatch(words[index])), None)
+    if flag is None:
+        return None
     return next((index for index in range(flag + 1, len(words)) if not words[index].startswith("-")), None)
 
 

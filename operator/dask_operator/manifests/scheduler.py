@@ -205,7 +205,8 @@ def service_ports(scheduler: SchedulerSpec, pod: PodSpec) -> list[Json]:
         port.setdefault("name", f"{port.get('protocol', 'TCP').lower()}-{port['port']}")
         target = port.get("targetPort")
         if target is None or (isinstance(target, str) and target not in named_in_pod):
-            port["targetPort"] = targets.get(target or "") or targets.get(port["name"]) or target or port["port"]
+            dask_port = targets.get(target or "") or targets.get(port["name"])
+            port["targetPort"] = dask_port or target or port["port"]
     return ports
 
 

@@ -133,22 +133,22 @@ class WorkerTemplate:
         """With `memory`, the pod is a larger one. `defaults` are the memory that a LimitRange gives an ordinary one."""
         worker, name = self.group.spec.worker, f"{self.group.name}-worker-{worker_id}"
         pod = prepare_pod(worker.spec, "Always", {WORKER_NAME: name, SCHEDULER_ADDRESS: str(self.address)})
-        stamps, own_stamps = {}, {SPEC_HASH: self.spec_hash}
+        pod_stamps, deployment_stamps = {}, {SPEC_HASH: self.spec_hash}
         if memory:
             raise_memory(pod, memory, defaults)
-            own_stamps |= larger_pod_stamps(memory, defaults)
-            stamps[RAISED_MEMORY] = str(memory)  # an evicted pod outlives its Deployment
+            deployment_stamps |= larger_pod_stamps(memory, defaults)
+            pod_stamps[RAISED_MEMORY] = str(memory)  # an evicted pod outlives its Deployment
         if worker.hand_over_on_eviction:
             command = find_command(read_pod_spec("spec.worker.spec", pod), "worker")
             if add_hand_over(pod, command, (self.address.port, self.address.pod_port), self.drain_timeout):
-                stamps[LONG_GRACE] = str(pod["terminationGracePeriodSeconds"])
+                pod_stamps[LONG_GRACE] = str(pod["terminationGracePeriodSeconds"])
         own = {WORKER_LABEL: worker_id}
         wanted = ChildMetadata(self.metadata.labels | own, self.metadata.annotations)
         owner = reference_to(WORKER_GROUPS, self.group)
         pod_metadata = template_metadata(wanted)
-        pod_metadata["annotations"] |= stamps
+        pod_metadata["annotations"] |= pod_stamps
         return single_pod_deployment(
-            child_metadata(name, self.group, owner, wanted, own_stamps),
+            child_metadata(name, self.group, owner, wanted, deployment_stamps),
             self._identity | own,
             {"metadata": pod_metadata, "spec": pod},
         )
@@ -164,7 +164,7 @@ def is_worker_of(group: WorkerGroup, deployment: Deployment) -> bool:
     return is_labelled and re.fullmatch(rf"{re.escape(group.name)}-worker-[0-9a-f]{{10}}", deployment.name) is not None
 
 
-_FLAG = "--memory-limit"
+_MEMORY_LIMIT_FLAG = "--memory-limit"
 # Dask's limit within one word: a `--flag=value`, a shell script, or the JSON of `dask spec`.
 # The search for a closing bracket is bounded, or each unclosed one would be followed to the end of the text.
 _LIMIT_IN_TEXT = re.compile(
@@ -197,7 +197,10 @@ def stored_defaults(deployment: Deployment) -> ResourceRequirements:
 
 
 def raise_memory(pod: Json, memory: int, defaults: ResourceRequirements = NO_DEFAULTS) -> None:
-    """Gives the worker's container `memory` bytes. `defaults` are what a LimitRange would give it if left alone."""
+    """Gives the worker's container `memory` bytes: its request, its limit and Dask's own limit rise by one factor.
+
+    `defaults` are what a LimitRange would give the container if it were left alone.
+    """
     spec = with_default_memory(read_pod_spec("spec.worker.spec", pod), defaults)
     ordinary, worker = worker_memory(spec) or memory, find_command(spec, "worker").container
     container = container_named(pod, worker.name)
@@ -217,7 +220,8 @@ def raise_memory(pod: Json, memory: int, defaults: ResourceRequirements = NO_DEF
     previous = ""
     for words in (container.get("command") or [], container.get("args") or []):
         for index, word in enumerate(words):
-            words[index], previous = raised(word) if previous == _FLAG else with_raised_limit(word), word
+            words[index] = raised(word) if previous == _MEMORY_LIMIT_FLAG else with_raised_limit(word)
+            previous = word
     for variable in container.get("env", ()):
         if "value" in variable:
             variable["value"] = with_raised_limit(variable["value"])

@@ -68,7 +68,7 @@ def better_settings(
     for changes in _candidates(record):
         outcome = replay.play(changes)
         pairs = ((unchanged.seconds_waited, outcome.seconds_waited), (unchanged.pod_seconds, outcome.pod_seconds))
-        # A few seconds are no gain, but they can be a loss: they may triple a short wait.
+        # Saving a few seconds does not count as a gain. Adding a few does count as a loss: it may triple a short wait.
         gains = [0 if 0 < old - new < _LEAST_SECONDS else (old - new) / max(old, 1) for old, new in pairs]
         # Saving waiting time usually costs pod time, and the reverse. The gain must be twice that loss.
         if outcome.finished and max(gains) >= max(_LEAST_GAIN, -2 * min(gains)):
@@ -90,7 +90,7 @@ def _candidates(record: Record) -> Iterator[Json]:
         yield dict.fromkeys(sorted(fixed), "auto")
 
 
-# Without this much busy pod time, a peak says too little of the next run.
+# With less busy pod time than this, the peak that was seen does not predict the next run's.
 LEAST_BUSY_SECONDS = 1800
 # A change is suggested only if it saves this share of a request, and leaves this share of the cores spare.
 _LEAST_SAVING, _SPARE_CPU = 0.25, 0.2
@@ -115,7 +115,7 @@ def use_of(rows: Sequence[Sum]) -> tuple[MemoryUse, CpuUse]:
 
 
 def suggest_pod_size(rows: Sequence[Sum], prices: Prices) -> PodSuggestion | None:
-    """Only the time with the pods' present size counts as evidence, but any peak or death rules a smaller pod out."""
+    """Use is measured over the time at the present pod size. Peaks and out-of-memory kills count at any size."""
     latest, whole = max(rows, key=lambda row: row.until), combined(rows)
     present = combined([row for row in rows if (row.requests, row.threads) == (latest.requests, latest.threads)])
     if present.use.out_of_memory and "memory" in present.requests:
@@ -139,13 +139,19 @@ def _more_memory(row: Sum, prices: Prices) -> PodSuggestion:
 
 def _more_threads(row: Sum, memory_needed: float, cores_needed: float, prices: Prices) -> PodSuggestion | None:
     """Tasks that queue, and then mostly wait for I/O, would need fewer pods with more threads each."""
-    if row.use.queuing < row.use.working / 4 or not row.use.queuing or not {"cpu", "memory"} <= row.requests.keys():
+    often_queued = row.use.queuing > 0 and row.use.queuing >= row.use.working / 4
+    if not often_queued or not {"cpu", "memory"} <= row.requests.keys():
         return None
-    # Threads that were not all in use say nothing of what more of them would take, and Python code keeps to one core.
-    if row.use.tasks < 0.75 * row.threads * row.use.busy or cores_needed > 0.5:
+    # If some threads stood idle, the use per thread is unknown. And the GIL limits Python code to one core,
+    # so a pod that needs over half a core cannot double its threads.
+    threads_were_full = row.use.tasks >= 0.75 * row.threads * row.use.busy
+    if not threads_were_full or cores_needed > 0.5:
         return None
-    fit = min(row.requests["cpu"] / max(cores_needed, 1e-3), row.requests["memory"] / memory_needed, _MOST_MORE_THREADS)
-    if (factor := int(min(fit, 1 / max(cores_needed, 1e-3)))) < 2:
+    cores_needed = max(cores_needed, 1e-3)
+    cpu_allows = min(row.requests["cpu"], 1) / cores_needed
+    memory_allows = row.requests["memory"] / memory_needed
+    factor = int(min(cpu_allows, memory_allows, _MOST_MORE_THREADS))
+    if factor < 2:
         return None
     saved = row.use.busy * (1 - 1 / factor)
     saving = round(saved * price_per_second(row.requests, prices), 6) if prices else None

@@ -24,6 +24,7 @@ CHART_WIDTH, CHART_HEIGHT = 72, 10
 
 
 def as_text(report: UsageReport) -> str:
+    """Plain ASCII, so that it can be piped anywhere."""
     return "\n\n".join("\n".join(plain(line).rstrip() for line in _lines(block)) for block in outline(report))
 
 
@@ -38,12 +39,12 @@ def _lines(block: Block) -> Iterator[str]:
             for row in (header, *rows):
                 yield "  ".join(align(cell, width) for align, cell, width in zip(aligners, row, widths, strict=True))
         case Chart():
-            yield from _chart(block)
+            yield from _ascii_chart(block)
         case _:
             yield from wrap(block, 110, break_on_hyphens=False)
 
 
-def _chart(chart: Chart) -> Iterator[str]:
+def _ascii_chart(chart: Chart) -> Iterator[str]:
     points, rows = chart.points, min(chart.top, CHART_HEIGHT)
     starts = [column * len(points) // CHART_WIDTH for column in range(CHART_WIDTH + 1)]
     columns = [points[start : max(end, start + 1)] for start, end in pairwise(starts)]
@@ -67,10 +68,11 @@ _TICK_STEPS = (5, 10, 30, *(60 * m for m in (1, 2, 5, 10, 30)), *(3600 * h for h
 
 
 def as_html(report: UsageReport) -> str:
+    """One file, which has no script and fetches nothing."""
     template = files(__package__).joinpath("page.html").read_text()
     blocks = [(type(block).__name__, block) for block in outline(report)]
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, finalize=_printable)
-    return environment.from_string(template).render(blocks=blocks, draw=_draw)
+    return environment.from_string(template).render(blocks=blocks, draw=_svg_chart)
 
 
 def _printable(value: object) -> object:
@@ -78,15 +80,13 @@ def _printable(value: object) -> object:
     return value if isinstance(value, Markup) else plain(str(value), 2000)
 
 
-def _draw(chart: Chart) -> Markup:
+def _svg_chart(chart: Chart) -> Markup:
     """The chart as SVG. It contains no text from users or schedulers, so the template inserts it unescaped."""
     points, top = chart.points, chart.top
     times = [point.time.timestamp() for point in points]
     start, span = times[0], max(times[-1] - times[0], 1)
     step = next(seconds for seconds in _TICK_STEPS if span / seconds <= _TICKS + 1 or seconds == _TICK_STEPS[-1])
-    time_format = (
-        "%H:%M:%S" if step < 60 else "%H:%M" if step < 3 * 3600 else "%b %d %H:%M" if step < 86400 else "%b %d"
-    )
+    time_format = _time_format(step)
     drawing = leather.Chart()
     drawing.add_x_scale(start, start + span)
     ticks = list(range(math.ceil(start / step) * step, int(start + span) + 1, step))
@@ -105,11 +105,20 @@ def _draw(chart: Chart) -> Markup:
     return Markup(ElementTree.tostring(svg, encoding="unicode"))
 
 
+def _time_format(tick_seconds: int) -> str:
+    if tick_seconds < 60:
+        return "%H:%M:%S"
+    if tick_seconds < 3 * 3600:
+        return "%H:%M"
+    return "%b %d %H:%M" if tick_seconds < 86400 else "%b %d"
+
+
 # A spreadsheet takes a cell that begins with one of these for a formula.
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def as_csv(report: UsageReport) -> str:
+    """One row for each cluster or job, or with `--by` for each value of a label."""
     if report.labels:
         header, rows = ["key", "value"], [([label.key, label.value or ""], label.totals) for label in report.labels]
     else:
@@ -118,19 +127,19 @@ def as_csv(report: UsageReport) -> str:
     output = io.StringIO()
     writer = csv.writer(output, lineterminator="\n")
     writer.writerow([*header, *_figures(totals_of([], {}))])
-    writer.writerows([*map(_as_text, names), *_figures(totals).values()] for names, totals in rows)
+    writer.writerows([*map(_csv_cell, names), *_figures(totals).values()] for names, totals in rows)
     return output.getvalue().removesuffix("\n")
 
 
 def _figures(totals: Totals) -> dict[str, float | None]:
-    """With the names that they have in JSON."""
+    """The columns of a CSV row, named as the fields are in JSON."""
     figures: dict[str, float | None] = msgspec.to_builtins(totals)
     del figures["podSecondsByState"], figures["incidents"]
     by_state = {f"{state}Seconds": seconds for state, seconds in totals.pod_seconds_by_state.items()}
     return figures | by_state | dict(msgspec.to_builtins(totals.incidents))
 
 
-def _as_text(name: str) -> str:
-    """A semicolon is where a spreadsheet in many locales would begin another cell."""
+def _csv_cell(name: str) -> str:
+    """Replaces semicolons, which separate cells in many locales, and quotes what would be taken for a formula."""
     cell = plain(name).replace(";", ",").strip()
     return f"'{cell}" if cell.startswith(_FORMULA_STARTS) else cell

@@ -80,6 +80,7 @@ def read_usage(stored: Sequence[StoredRecord], options: ReportOptions) -> tuple[
     def is_wanted(cluster: str, found: Record | Sum) -> bool:
         return options.name in ("", cluster) and options.selects(dict(found.labels))
 
+    # Histories come first, because they say which records are already in their sums.
     for item in sorted(stored, key=lambda item: not item.is_history):
         try:
             if item.is_history:
@@ -106,8 +107,10 @@ def make_report(by_cluster: UsageByCluster, options: ReportOptions) -> UsageRepo
         by_namespace[namespace] += rows
         # A named cluster is shown even if it has had no pods lately.
         for kind in sorted({row.kind for row in rows} | {record.kind for record in records if options.name}):
-            own = [record for record in records if record.kind == kind], [row for row in rows if row.kind == kind]
-            clusters.append(_cluster((namespace, name or UNNAMED, kind), StoredUsage(*own), options, since))
+            of_kind = StoredUsage(
+                [record for record in records if record.kind == kind], [row for row in rows if row.kind == kind]
+            )
+            clusters.append(_cluster(namespace, name or UNNAMED, kind, of_kind, options, since))
     every_row = [row for rows in by_namespace.values() for row in rows]
     namespaces = [NamespaceUsage(name, totals_of(rows, prices)) for name, rows in by_namespace.items() if rows]
     labels = [usage for key in options.by for usage in _by_label(key, every_row, prices)]
@@ -148,7 +151,9 @@ def _by_label(key: str, rows: Sequence[Sum], prices: Prices) -> list[LabelUsage]
     return sorted(usages, key=lambda label: _expense(label.totals), reverse=True)
 
 
-def _cluster(who: tuple[str, str, str], recorded: StoredUsage, options: ReportOptions, since: float) -> ClusterUsage:
+def _cluster(
+    namespace: str, cluster: str, kind: str, recorded: StoredUsage, options: ReportOptions, since: float
+) -> ClusterUsage:
     groups, scored = [], list[tuple[float, Suggestion]]()
     rows_by_group = grouped((row for row in recorded.sums if row.component == WORKER), lambda row: row.group)
     for name in sorted({*map(str, rows_by_group), *(record.group for record in recorded.records)}):
@@ -169,7 +174,7 @@ def _cluster(who: tuple[str, str, str], recorded: StoredUsage, options: ReportOp
             scored += suggestions
         groups.append(group)
     best = [suggestion for _, suggestion in nlargest(MOST_SUGGESTIONS, scored, key=lambda pair: pair[0])]
-    return ClusterUsage(*who, totals_of(recorded.sums, options.prices), groups, best)
+    return ClusterUsage(namespace, cluster, kind, totals_of(recorded.sums, options.prices), groups, best)
 
 
 def _range_notes(by_cluster: UsageByCluster, options: ReportOptions, since: float) -> Iterator[str]:

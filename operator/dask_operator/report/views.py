@@ -198,14 +198,14 @@ def _idle_cost_of(row: Sum, prices: Prices) -> float:
 
 
 def _cost(row: Sum, pod_seconds: float, extra_gib_seconds: float, prices: Prices) -> float:
-    """Every pod at an ordinary one's price, and the memory that the larger ones had on top."""
+    """Prices every pod as an ordinary one, and adds the extra memory of the larger ones."""
     return pod_seconds * price_per_second(row.requests, prices) + extra_gib_seconds * prices.get("memory", 0) / 3600
 
 
 def totals_of(rows: Sequence[Sum], prices: Prices) -> Totals:
-    workers, schedulers, runners = (
-        [r for r in rows if r.component == component] for component in (WORKER, "scheduler", "runner")
-    )
+    workers = [row for row in rows if row.component == WORKER]
+    schedulers = [row for row in rows if row.component == "scheduler"]
+    runners = [row for row in rows if row.component == "runner"]
     use = total(row.use for row in workers).rounded()
 
     def cost(paid_for: Sequence[Sum]) -> float | None:

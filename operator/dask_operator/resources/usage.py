@@ -72,7 +72,7 @@ class StoredRecord(Object, frozen=True, kw_only=True):
             setups = tuple(map(_checked, record.setups))
         except (msgspec.ValidationError, InvalidSetting) as error:
             raise self._damaged(error) from None
-        # The first release kept these two on the object.
+        # A record of the first release has no kind and no group. They are its owner's kind and its own name.
         kind = record.kind or (self.controller.kind if self.controller else "DaskCluster")
         return msgspec.structs.replace(record, group=record.group or self.name, kind=kind, setups=setups)
 
@@ -101,7 +101,7 @@ class StoredRecord(Object, frozen=True, kw_only=True):
 
 
 def _checked(setup: Setup) -> Setup:
-    """A stored `workerMemory` can be a fraction, which had no effect on its run and is left out."""
+    """Raises if the settings are invalid. An invalid `workerMemory` had no effect on its run, and is only dropped."""
     settings = dict(setup.settings or {})
     try:
         msgspec.convert(settings, AutoscalerSettings).sizing_policy()

@@ -116,6 +116,11 @@ MIRRORED = "autoscaler.dask.org/scale"
 
 
 async def sync_scale(context: Context, cluster: Cluster, group: WorkerGroup) -> Cluster:
+    """Forwards `kubectl scale daskcluster` to the default group.
+
+    Scaling to the count that is already stored changes nothing and causes no watch event, so the cluster's stored count
+    must follow the group's. It is kept in `spec.scale`, because `spec.worker.replicas` belongs to the user's manifest.
+    """
     asked, replicas = cluster.spec.scale, group.spec.worker.replicas
     spec: Json = {"scale": replicas}
     if asked is not None and str(asked) != cluster.metadata.annotations.get(MIRRORED):
@@ -136,7 +141,10 @@ _STARTING = condition("UpToDate", False, UPDATE_PENDING, "a trial pod is checkin
 
 
 class SchedulerTrials:
-    """A trial is a bare pod with the new spec. The Service does not select it, so no worker or client connects."""
+    """Checks that a changed scheduler spec can start, before the working scheduler is replaced with it.
+
+    A trial is a bare pod with the new spec. The Service does not select it, so no worker or client connects.
+    """
 
     def __init__(self, context: Context, monitors: SchedulerMonitors) -> None:
         self._context, self._pods, self._monitors = context, context.workloads.pods, monitors
@@ -164,12 +172,12 @@ class SchedulerTrials:
         now = self._context.clock()
         view = self._monitors.connect(cluster, pod, trial=True).view
         if problem := find_pod_problem(pod, now):
+            if optional and problem.reason in (GATED, UNSCHEDULABLE):
+                return None
             if problem.reason == GATED:
-                return (
-                    None if optional else condition("UpToDate", False, UPDATE_PENDING, f"the trial {problem.message}")
-                )
+                return condition("UpToDate", False, UPDATE_PENDING, f"the trial {problem.message}")
             if problem.reason == UNSCHEDULABLE:
-                return None if optional else _does_not_fit(problem.message)
+                return _does_not_fit(problem.message)
             return _does_not_start(f"{problem.reason}: {problem.message}")
         if pod.finished or any(status.restart_count for status in pod.status.container_statuses):
             return _does_not_start(f"pod {pod.name} has stopped: see its log")

@@ -89,7 +89,7 @@ class ClusterController(Controller[Cluster]):
         return result
 
     async def _obey_shutdown(self, cluster: Cluster) -> None:
-        """A job deletes its own cluster, and would make it again if that went first."""
+        """Applies `onShutdown`. A job's cluster always restarts, because the job would only create it again."""
         of_job = cluster.controller is not None and cluster.controller.kind == JOBS.kind
         action = "Restart" if of_job else cluster.spec.on_shutdown
         await self._end(cluster, action)
@@ -173,7 +173,8 @@ class ClusterController(Controller[Cluster]):
         if deployment is None or pod is None:
             return DONE
         wanted = scheduler_metadata(cluster)
-        is_protected = any(key in pod.metadata.annotations for key in DO_NOT_DISRUPT.keys() - wanted.annotations.keys())
+        not_set_by_user = DO_NOT_DISRUPT.keys() - wanted.annotations.keys()
+        is_protected = any(key in pod.metadata.annotations for key in not_set_by_user)
         protected_until = state.protected_until(is_protected, now)
         if now < protected_until and self.context.options.pin_pods:
             wanted = with_do_not_disrupt(wanted)
@@ -200,9 +201,8 @@ class ClusterController(Controller[Cluster]):
         if now < (ends_at := max(due, state.postponed_until)):
             return Result(ends_at)
         if lifecycle.idle_deadline(cluster, (await state.scheduler.fresh_view()).snapshot) != due:
-            return Result(
-                now + RECHECK_INTERVAL
-            )  # a task has arrived since the last snapshot, or the scheduler did not answer
+            # A task has arrived since the last snapshot, or the scheduler did not answer.
+            return Result(now + RECHECK_INTERVAL)
         await self._end(cluster, cluster.spec.idle_action)
         self.notify(cluster, events.idle_timeout(cluster.spec.idle_action, cluster.spec.idle_seconds))
         return DONE

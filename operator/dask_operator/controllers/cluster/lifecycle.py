@@ -114,7 +114,10 @@ REPORTED_FOR = 86400.0
 def next_process(
     process: SchedulerInstance, pod: Pod | None, spec_hash: str, answers: bool, last: Snapshot | None, now: float
 ) -> SchedulerInstance:
-    """Update `process` from the scheduler's pod. `last` is the last snapshot that was taken of that process."""
+    """Updates `process` from the scheduler's pod, and notes a loss if it crashed or someone else deleted the pod.
+
+    `last` is the last snapshot that was taken of that process.
+    """
     instance = _instance_of(pod)
     if now >= reported_until(process):
         process = replace(process, lost_time=None, loss="")
@@ -149,15 +152,19 @@ def _instance_of(pod: Pod | None) -> str:
 
 
 def _container_status(pod: Pod | None) -> ContainerStatus | None:
-    name = find_command(pod.spec, "scheduler").container.name if pod else None
-    return next(
-        (container for container in (pod.status.container_statuses if pod else ()) if container.name == name), None
-    )
+    if pod is None:
+        return None
+    name = find_command(pod.spec, "scheduler").container.name
+    return next((container for container in pod.status.container_statuses if container.name == name), None)
 
 
 def _end_of(process: SchedulerInstance, pod: Pod | None) -> StateDetail | None:
-    status = _container_status(pod) if pod and pod.name == process.instance.partition("/")[0] else None
-    return status.state.terminated or status.last_state.terminated if status else None
+    """How the process ended, if its pod is still there to say."""
+    pod_name = process.instance.partition("/")[0]
+    status = _container_status(pod) if pod and pod.name == pod_name else None
+    if status is None:
+        return None
+    return status.state.terminated or status.last_state.terminated
 
 
 def _describe_loss(process: SchedulerInstance, pod: Pod | None, last: Snapshot | None, now: float) -> str:

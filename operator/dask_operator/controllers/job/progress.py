@@ -57,11 +57,9 @@ def has_ended(job: Job, runner: Pod) -> bool:
 
 def has_running_sidecar(job: Job, runner: Pod) -> bool:
     """Whether any of the user's containers has not ended. Proxies and injected containers do not count."""
-    own = own_containers(job)
-    return any(
-        container.name in own and not _has_ended_for_good(runner, container)
-        for container in runner.status.container_statuses
-    )
+    names = own_containers(job)
+    own = (container for container in runner.status.container_statuses if container.name in names)
+    return not all(_has_ended_for_good(runner, container) for container in own)
 
 
 def _has_ended_for_good(runner: Pod, container: ContainerStatus) -> bool:
@@ -80,11 +78,8 @@ def _main_status(job: Job, runner: Pod) -> ContainerStatus | None:
         return (0 if _has_just_failed(container) else 1), not_running
 
     names = main_containers(job)
-    return min(
-        (container for container in runner.status.container_statuses if container.name in names),
-        key=precedence,
-        default=None,
-    )
+    mains = (container for container in runner.status.container_statuses if container.name in names)
+    return min(mains, key=precedence, default=None)
 
 
 def _has_just_failed(container: ContainerStatus) -> bool:
@@ -124,9 +119,7 @@ def _restarts(runner: Pod | None, main: ContainerStatus | None) -> int:
     """
     if runner is None or main is None or runner.spec.restart_policy == "Never":
         return 0
-    failing_inits = (
-        container for container in runner.status.init_container_statuses if runner.status.phase == "Pending"
-    )
+    failing_inits = runner.status.init_container_statuses if runner.status.phase == "Pending" else ()
     restarted = (*runner.status.container_statuses, *failing_inits)
     return sum(container.restart_count for container in restarted) + _has_just_failed(main)
 

@@ -25,7 +25,10 @@ _KOPF_FINALIZER = "kopf.zalando.org/KopfFinalizerMarker"
 
 
 class Workloads:
-    """Their caches. Pods are indexed by cluster, and so are Deployments that have no controller."""
+    """The caches of Dask clusters' Deployments, ReplicaSets and pods.
+
+    Pods are indexed by cluster, and so are Deployments that have no controller.
+    """
 
     def __init__(self, api: Api, namespaces: Sequence[str]) -> None:
         self.deployments = Cache(api, DEPLOYMENTS, namespaces, labels=CLUSTER_LABEL, index=_cluster_if_orphaned)

@@ -81,9 +81,8 @@ def find_cluster(clusters: Cache[Cluster], member: Member) -> Cluster:
 def belongs_to_earlier_cluster(member: Object, cluster: Cluster) -> bool:
     """Whether the member's owner is a deleted cluster that had the same name."""
     owners = member.metadata.owner_references
-    return any(
-        (owner.kind, owner.name) == (CLUSTERS.kind, cluster.name) and owner.uid != cluster.uid for owner in owners
-    )
+    same_name = (owner for owner in owners if (owner.kind, owner.name) == (CLUSTERS.kind, cluster.name))
+    return any(owner.uid != cluster.uid for owner in same_name)
 
 
 def policy_of(autoscaler: Autoscaler) -> SizingPolicy:
@@ -95,11 +94,8 @@ def policy_of(autoscaler: Autoscaler) -> SizingPolicy:
 
 def oldest_autoscalers(autoscalers: Iterable[Autoscaler]) -> dict[Key, Autoscaler]:
     """For each group, the only autoscaler that may size it. Younger ones are refused as duplicates."""
-    return {
-        autoscaler.group_key: autoscaler
-        for autoscaler in sorted(autoscalers, key=_precedence, reverse=True)
-        if not autoscaler.deleting
-    }
+    oldest_last = sorted(autoscalers, key=_precedence, reverse=True)
+    return {autoscaler.group_key: autoscaler for autoscaler in oldest_last if not autoscaler.deleting}
 
 
 def active_autoscalers(autoscalers: Cache[Autoscaler], cluster: Cluster) -> dict[Key, tuple[Autoscaler, SizingPolicy]]:

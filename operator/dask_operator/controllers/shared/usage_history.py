@@ -27,24 +27,25 @@ from dask_operator.resources.usage import (
 
 logger = logging.getLogger(__name__)
 
-# The latest runs keep their detail, up to so many records and bytes. A fold goes down to half, so that folds are rare.
+# The latest runs keep their records, up to this number and size. Above either, records are folded until half
+# is left, so that folds are rare.
 MOST_DETAILED, MOST_DETAILED_BYTES = 60, 1_000_000
 _MOST_PER_FOLD = 500
 _REVIEW_DELAY, _REVIEW_INTERVAL = 10.0, 3600.0
 
 
 class UsageHistory:
-    """A fold writes the sums and the folded records' UIDs at once, and deletes those after. So none counts twice."""
+    """Folds records in two steps, so that none counts twice after a crash.
+
+    One write stores their sums together with their UIDs, which readers then skip. The records are deleted after that.
+    """
 
     def __init__(self, context: Context, is_being_written: Callable[[str], bool]) -> None:
         """`is_being_written` takes the UID of a cluster or job."""
-        self._context, self._retention, self._is_being_written = (
-            context,
-            context.options.usage_retention,
-            is_being_written,
-        )
+        self._context, self._is_being_written = context, is_being_written
+        self._retention = context.options.usage_retention
         self._queue = WorkQueue("usage history", context.clock, at_once=1)
-        # By namespace, and then by likeness.
+        # By namespace, and then by workload key.
         self._experiences: dict[str, dict[str, Experience]] = defaultdict(dict)
 
     async def run(self) -> NoReturn:
@@ -89,10 +90,14 @@ class UsageHistory:
         return DONE
 
     async def _fold_namespace(self, namespace: str, found: Sequence[StoredRecord]) -> None:
-        now, stored = self._context.clock(), next((item for item in found if item.is_history), None)
-        history, horizon = stored.read_history(now) if stored else NamespaceHistory(), now - self._retention
-        left_over = [item for item in found if item.uid in history.folded]
-        ended = await self._ended([item for item in found if not item.is_history and item not in left_over], now)
+        now = self._context.clock()
+        horizon = now - self._retention
+        stored = next((record for record in found if record.is_history), None)
+        history = stored.read_history(now) if stored else NamespaceHistory()
+        already_folded = [record for record in found if record.uid in history.folded]
+        unfolded = [record for record in found if not record.is_history and record not in already_folded]
+        ended = await self._ended(unfolded, now)
+
         self._experiences[namespace] = {
             workload_key: experience
             for workload_key, experience in self._experiences[namespace].items()
@@ -102,18 +107,21 @@ class UsageHistory:
             self.learn(namespace, experience)
 
         folding = _due_for_folding(ended, horizon)[-_MOST_PER_FOLD:]
+        to_delete = [*already_folded, *(record for record, _ in folding)]
         if folding or any(row.until <= horizon for row in history.sums):
-            rows = (
-                row for item, record in folding for row in sums_of(record, item.spec.cluster, record.group, daily=True)
-            )
+            rows = list(history.sums)
+            for record, content in folding:
+                rows += sums_of(content, record.spec.cluster, content.group, daily=True)
             history = NamespaceHistory(
-                sums=compacted_sums([*history.sums, *rows], horizon),
+                sums=compacted_sums(rows, horizon),
                 experiences=tuple(self._experiences[namespace].values()),
-                folded=tuple(item.uid for item in (*left_over, *(item for item, _ in folding))),
+                folded=tuple(record.uid for record in to_delete),
             )
             stored = await self._write(namespace, stored, history) if stored or history.sums else None
-        for item in (*left_over, *(item for item, _ in folding), *([stored] if stored and not history.sums else ())):
-            await self._delete(item)
+        if stored and not history.sums:
+            to_delete.append(stored)
+        for record in to_delete:
+            await self._delete(record)
         if len(folding) == _MOST_PER_FOLD:
             self._queue.add(Key(namespace, ""))
 
@@ -136,7 +144,7 @@ class UsageHistory:
         return bool(job and job.uid == record.run and not job.status.finished) or self._is_being_written(record.run)
 
     async def _disown(self, stored: StoredRecord, record: Record) -> StoredRecord:
-        """A record that was written with no retention would go with its owner."""
+        """Removes the owner from a record that was written with no retention, so that it outlasts its cluster."""
         metadata = {"uid": stored.uid, "ownerReferences": None, "labels": {RUN_LABEL: stored.run}}
         change: Json = {"metadata": metadata, "spec": {"record": {"kind": record.kind}}}
         return await self._context.api.patch(STORED_RECORDS, stored.key, change)
@@ -154,7 +162,9 @@ class UsageHistory:
 
 
 def _due_for_folding(ended: Sequence[tuple[StoredRecord, Record]], horizon: float) -> list[tuple[StoredRecord, Record]]:
-    sizes = list(accumulate(len(stored.spec.record) for stored, _ in ended))
-    is_full = len(ended) > MOST_DETAILED or (sizes and sizes[-1] > MOST_DETAILED_BYTES)
-    kept = min(sum(size <= MOST_DETAILED_BYTES / 2 for size in sizes), MOST_DETAILED // 2) if is_full else len(ended)
+    """Of `ended`, which has the latest first: those that have expired, and those for which there is no room."""
+    total_sizes = list(accumulate(len(stored.spec.record) for stored, _ in ended))
+    kept = len(ended)
+    if kept > MOST_DETAILED or (total_sizes and total_sizes[-1] > MOST_DETAILED_BYTES):
+        kept = min(sum(size <= MOST_DETAILED_BYTES / 2 for size in total_sizes), MOST_DETAILED // 2)
     return [pair for index, pair in enumerate(ended) if index >= kept or pair[1].until <= horizon]

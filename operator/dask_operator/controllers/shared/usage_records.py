@@ -29,7 +29,7 @@ from dask_operator.resources.job import JOBS, Job
 from dask_operator.resources.usage import RUN_LABEL, STORED_RECORDS, StoredRecord, UnreadableRecord, UsageSpec
 from dask_operator.resources.workergroup import default_group_name
 
-# While a group has pods, and while its cluster has only a scheduler.
+# The first applies while a group has pods, and the second while its cluster has only a scheduler.
 WRITE_INTERVAL, IDLE_WRITE_INTERVAL = 60.0, 3600.0
 _MAX_UNWRITTEN_ENTRIES = 120
 _COMPANIONS = {"scheduler": "scheduler", "job-runner": "runner"}
@@ -60,7 +60,7 @@ class _TrackedGroup:
 
     @property
     def key(self) -> Key:
-        """It is also the record's name, if the group's own is taken by an earlier run or a damaged record."""
+        """Identifies the group in this run. It also names the record, if another record has the group's name."""
         return Key(self.group.namespace, f"{self.group.name}.{self.owner.uid[:8]}")
 
     @property
@@ -78,22 +78,20 @@ class UsageRecords:
     def __init__(self, context: Context, monitors: SchedulerMonitors) -> None:
         self._context, self._monitors, self._retention = context, monitors, context.options.usage_retention
         self._owners: dict[str, Cache[Any]] = {CLUSTERS.kind: context.clusters, JOBS.kind: context.jobs}
-        # By their own keys, and those of the present runs by their groups' keys too.
+        # By `_TrackedGroup.key`. A deleted group stays here until its last entries are written.
         self._ledgers: dict[Key, _TrackedGroup] = {}
+        # The groups that still exist, by their own keys.
         self._current: dict[Key, _TrackedGroup] = {}
         self._queue = WorkQueue("usage record", context.clock, at_once=2)
-        self.history = UsageHistory(
-            context, lambda run: any(group.owner.uid == run for group in self._ledgers.values())
-        )
+        self.history = UsageHistory(context, self._is_being_written)
 
     async def run(self) -> None:
         try:
             await self._queue.run(self._write_when_due)
         finally:
             with anyio.move_on_after(_SHUTDOWN_TIMEOUT, shield=True):
-                await for_each(
-                    [group for group in self._ledgers.values() if group.has_unwritten_pod_usage], self._write
-                )
+                unwritten = [tracked for tracked in self._ledgers.values() if tracked.has_unwritten_pod_usage]
+                await for_each(unwritten, self._write)
 
     def track(self, group: Key, cluster: Cluster, accountant: Accountant) -> None:
         """Queue a write if the ledger has something new. Call after each of the group's reconciles."""
@@ -142,6 +140,9 @@ class UsageRecords:
             records[group] = reduce(with_entry, entries, records.get(group, Record()))
         return total(record.totals for record in records.values())
 
+    def _is_being_written(self, owner_uid: str) -> bool:
+        return any(tracked.owner.uid == owner_uid for tracked in self._ledgers.values())
+
     def _note_companions(self, tracked: _TrackedGroup) -> None:
         """The default group's record also has the cluster's scheduler and runner."""
         if tracked.group.name == default_group_name(tracked.cluster.name):
@@ -150,12 +151,13 @@ class UsageRecords:
             tracked.accountant.note_companions([(role, pod) for role, pod in by_role if role], self._context.clock())
 
     async def _records_of(self, job: Job) -> dict[str, Record]:
-        """By group."""
+        """The job's readable records, by the name of their group."""
         found, _ = await list_objects(self._context.api, STORED_RECORDS, job.namespace, f"{CLUSTER_LABEL}={job.name}")
         records = []
         for stored in found:
             with suppress(UnreadableRecord):
-                records += [stored.read(self._context.clock())] if stored.run == job.uid else []
+                if stored.run == job.uid:
+                    records.append(stored.read(self._context.clock()))
         return {record.group: record for record in records}
 
     async def _write_when_due(self, key: Key) -> Result:
@@ -194,8 +196,10 @@ class UsageRecords:
     async def _store(self, tracked: _TrackedGroup) -> None:
         if not (entries := list(tracked.entries)):
             return
-        api, (stored, record) = self._context.api, await self._find_record(tracked)
-        record = reduce(lambda so_far, entry: with_entry(so_far, entry, self._retention), entries, record)
+        api = self._context.api
+        stored, record = await self._find_record(tracked)
+        for entry in entries:
+            record = with_entry(record, entry, self._retention)
         record = replace(record, group=tracked.group.name, kind=tracked.owner.kind, labels=tracked.labels)
         self.history.learn(tracked.group.namespace, experience_of(record))
         # The cluster's own labels stay out of the metadata, or Argo CD would take the record for one of its objects.
@@ -212,20 +216,31 @@ class UsageRecords:
                 tracked.entries.remove(entry)
 
     async def _find_record(self, tracked: _TrackedGroup) -> tuple[StoredRecord | None, Record]:
-        """Sets `tracked.name`. An orphaned record is continued. Another run's, or a damaged one, stays as it is."""
+        """Chooses the record to continue, and sets `tracked.name`.
+
+        That is the record with the group's name, even an orphaned one. If it is damaged or belongs to another run, it
+        stays as it is, and this run uses the spare name from then on.
+        """
         api, own_name, spare = self._context.api, tracked.group.name, tracked.key
-        if tracked.name != own_name and ((stored := await api.get(STORED_RECORDS, spare)) or tracked.name):
-            tracked.name = spare.name
-            return stored, stored.read(self._context.clock()) if stored else Record()
+        if tracked.name != own_name:
+            stored = await api.get(STORED_RECORDS, spare)
+            if stored or tracked.name:
+                tracked.name = spare.name
+                return stored, self._content_of(stored)
         stored = await api.get(STORED_RECORDS, tracked.group)
         if stored is None or stored.run in ("", tracked.owner.uid):
             try:
-                record, tracked.name = stored.read(self._context.clock()) if stored else Record(), own_name
-                return stored, record
+                record = self._content_of(stored)
             except UnreadableRecord as error:
                 self._warn(tracked, f"The usage of {own_name} goes to the record {spare.name} from now on: {error}")
+            else:
+                tracked.name = own_name
+                return stored, record
         tracked.name = spare.name
         return None, Record()
+
+    def _content_of(self, stored: StoredRecord | None) -> Record:
+        return stored.read(self._context.clock()) if stored else Record()
 
     def _owner_of(self, tracked: _TrackedGroup) -> Object | None:
         owner: Object | None = self._owners[tracked.owner.kind].get(tracked.cluster)
