@@ -14,9 +14,9 @@ from distributed import Client, Scheduler
 from distributed import Worker as DaskWorker
 
 from benchmarks.stage import Figures
+from dask_autoscaler.drain.drainer import DRAINING_INTERVAL
 from dask_autoscaler.model.calls import Interest
 from dask_autoscaler.model.snapshot import SchedulerView
-from dask_autoscaler.retirement.step import DRAINING_INTERVAL
 from dask_autoscaler.scheduler.client import SchedulerClient
 from dask_autoscaler.scheduler.endpoint import Endpoint
 

@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
+from dask_autoscaler.drain.progress import REFUSED, Departure, Outcome
 from dask_autoscaler.model.calls import Reply
-from dask_autoscaler.model.departure import REFUSED, Departure, Outcome
 from dask_autoscaler.model.memory import Death
 from dask_autoscaler.model.problems import Problem
 from dask_autoscaler.model.resize import Resize
@@ -162,7 +162,8 @@ def departed(departure: Departure) -> Event:
             return Event("LifoFallback", message, warning=True, tells_clients=True)
         case Outcome.TIMED_OUT:
             length = f" of {format_duration(pod.drain.grace_period)}" if pod.drain and pod.terminating else ""
-            message = f"Removed {how} when {cause.time_limit}{length} ran out; dropped {_dropped(departure)}"
+            time_limit = f"its termination grace period{length}" if cause.terminating else "drainTimeout"
+            message = f"Removed {how} when {time_limit} ran out; dropped {_dropped(departure)}"
             return Event("DrainTimedOut", message, warning=True, tells_clients=True)
 
 

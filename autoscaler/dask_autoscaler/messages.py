@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from dask_autoscaler.drain.state_machine import UNTRANSFERABLE
 from dask_autoscaler.events import Event
 from dask_autoscaler.model.bulletin import Bulletin, ClientMessages, Notice
 from dask_autoscaler.model.objects import Json
@@ -10,7 +11,6 @@ from dask_autoscaler.model.problems import GATED, QUOTA_EXCEEDED, UNSCHEDULABLE,
 from dask_autoscaler.model.resize import Resize
 from dask_autoscaler.model.text import count, format_duration, plain, some_of
 from dask_autoscaler.plan import Report
-from dask_autoscaler.retirement.blockers import UNTRANSFERABLE
 from dask_autoscaler.sizing.decision import TOO_MANY_REPLICAS, Decision
 
 # News is repeated for this long, so that a poll is sure to carry it. Similar news within that time is not told again.

@@ -1,19 +1,27 @@
 """All that a decision about one group may know. It is read once, at the start of a reconcile."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from msgspec import Struct
-from msgspec.structs import replace
 
+from dask_autoscaler.drain.causes import Request, ScaleDownTarget
 from dask_autoscaler.model.calls import Reply
 from dask_autoscaler.model.experience import Experience
 from dask_autoscaler.model.fleet import FleetView, with_workers
-from dask_autoscaler.model.goal import ScaleDownTarget
 from dask_autoscaler.model.policy import DrainPolicy, SizingPolicy
+from dask_autoscaler.model.shape import Shape
 from dask_autoscaler.model.snapshot import SchedulerView, Snapshot
 from dask_autoscaler.model.worker_pod import WorkerPod
-from dask_autoscaler.sizing.allocation import Pool
-from dask_autoscaler.sizing.quotas import QuotaView
+
+
+class Sibling(Struct, frozen=True):
+    """Another group of the cluster that an autoscaler sizes, as its spec describes it."""
+
+    name: str
+    policy: SizingPolicy
+    shape: Shape
+    is_default: bool
 
 
 class Autoscaling(Struct, frozen=True):
@@ -22,9 +30,7 @@ class Autoscaling(Struct, frozen=True):
     # When this changes, sizing starts afresh.
     uid: str
     policy: SizingPolicy
-    # The cluster's other groups that adapt.
-    others: Sequence[Pool] = ()
-    quotas: QuotaView | None = None
+    siblings: Sequence[Sibling] = ()
 
 
 class GroupConfig(Struct, frozen=True):
@@ -39,13 +45,15 @@ class GroupConfig(Struct, frozen=True):
     experience: Experience = Experience()
     # Whether any group of the cluster has an autoscaler.
     cluster_adapts: bool = False
+    # The request in the group's status. Only the first plan after a restart reads it.
+    stored_request: Request | None = None
 
     @property
     def is_autoscaled(self) -> bool:
         return self.autoscaling is not None and not self.autoscaling.policy.recommends_only
 
 
-class Observed(Struct, frozen=True):
+class Observed(Struct, frozen=True, dict=True):
     """One group at one moment."""
 
     now: float
@@ -72,8 +80,6 @@ class Observed(Struct, frozen=True):
         is_fresh: bool = False,
     ) -> "Observed":
         """Joins what Kubernetes and the scheduler say."""
-        if fleet.replicas == 0 and not (fleet.count_is_ours or config.is_autoscaled):
-            fleet = _without_larger_pods(fleet)
         pods, vacated = with_workers(fleet, scheduler.snapshot)
         return cls(now, config, fleet, scheduler, pods, vacated, replies, is_fresh)
 
@@ -81,9 +87,21 @@ class Observed(Struct, frozen=True):
     def snapshot(self) -> Snapshot | None:
         return self.scheduler.snapshot
 
+    @property
+    def max_memory(self) -> int:
+        """0 where no pod may be given more memory."""
+        return 0 if self._is_scaled_to_zero else self.fleet.max_memory or 0
 
-def _without_larger_pods(fleet: FleetView) -> FleetView:
-    """For a group that someone has scaled to zero or deleted. Its larger pods then drain as the others do."""
-    policy = fleet.memory and replace(fleet.memory, max_memory=0)
-    pods = [replace(pod, memory=0, was_larger=pod.is_larger) for pod in fleet.pods]
-    return replace(fleet, pods=pods, memory=policy)
+    @cached_property
+    def replica_pods(self) -> Sequence[WorkerPod]:
+        """The pods that `replicas` governs: the ordinary ones, or all of them once someone has asked for none."""
+        return [pod for pod in self.pods if self._is_scaled_to_zero or not pod.is_larger]
+
+    @cached_property
+    def larger_pods(self) -> Sequence[WorkerPod]:
+        """All the others. They are sized to the tasks that need them."""
+        return [] if self._is_scaled_to_zero else [pod for pod in self.pods if pod.is_larger]
+
+    @cached_property
+    def _is_scaled_to_zero(self) -> bool:
+        return self.fleet.replicas == 0 and not (self.fleet.count_is_ours or self.config.is_autoscaled)

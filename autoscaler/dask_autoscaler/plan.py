@@ -1,26 +1,24 @@
 """What a reconcile decides to do, how far it got, and what it then reports."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
 
+from dask_autoscaler.drain.causes import Request, ScaleDownTarget
+from dask_autoscaler.drain.drainer import DrainPlan
+from dask_autoscaler.drain.progress import Departure
+from dask_autoscaler.drain.state_machine import Wait
 from dask_autoscaler.events import Event, departed, scaled
 from dask_autoscaler.memory.deaths import Diagnosis
 from dask_autoscaler.model.calls import Interest
-from dask_autoscaler.model.departure import Departure
-from dask_autoscaler.model.goal import Request, ScaleDownTarget
 from dask_autoscaler.model.problems import Problem
 from dask_autoscaler.model.resize import Resize
 from dask_autoscaler.model.snapshot import SchedulerView
 from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.observed import Observed
 from dask_autoscaler.pods import Overdue
-from dask_autoscaler.retirement.blockers import is_refusal
-from dask_autoscaler.retirement.step import DrainPlan
-from dask_autoscaler.retirement.steps import Wait
 from dask_autoscaler.sizing.allocation import Pool
 from dask_autoscaler.sizing.decision import Decision
 from dask_autoscaler.sizing.stats import GroupStats
@@ -37,7 +35,7 @@ class Plan(Struct, frozen=True):
     # For the process that drains the group, if that is another.
     delegated_target: ScaleDownTarget | None
     drains: DrainPlan
-    # The memory of each larger pod to add.
+    # The size of each larger pod to add.
     larger_pods: Sequence[int]
     replacements: Sequence[Overdue]
     # What there is to report even if nothing can be done.
@@ -93,7 +91,7 @@ class Report(Struct, frozen=True):
     request: Request | None
     # When to reconcile again even if nothing changes.
     requeue_at: float
-    # The group as it was before sizing. Other groups are shown `published_pool`.
+    # The group as it was before sizing.
     pool: Pool
     # When the reconcile ended.
     time: float = 0.0
@@ -110,10 +108,12 @@ class Report(Struct, frozen=True):
     startup: float = 0.0
     holds_shuffle: bool = False
     cluster_adapts: bool = False
+    # The groups of the namespace that should be reconciled now, because their share of work or of a quota has changed.
+    affected_groups: Set[str] = frozenset()
 
     @property
     def joined(self) -> int:
-        return sum(pod.joined and pod.staying and not (pod.silent or pod.memory) for pod in self.pods)
+        return sum(pod.joined and pod.staying and not (pod.silent or pod.is_larger) for pod in self.pods)
 
     @property
     def problem(self) -> Problem | None:
@@ -121,21 +121,6 @@ class Report(Struct, frozen=True):
         troubled = [(pod, pod.problem) for pod in self.pods if pod.problem and pod.staying]
         worst = min(troubled, key=lambda each: (not each[1].blocks_growth, each[0].created, each[0].uid), default=None)
         return worst[1] if worst else None
-
-    @property
-    def published_pool(self) -> Pool:
-        pool, quota = replace(self.pool, parked_bytes=self._parked_bytes), self.decision and self.decision.quota_limit
-        if quota and quota.pods < pool.obtainable:  # a group's share of a quota holds it back before any pod is refused
-            return replace(pool, shortage=pool.shortage or quota.why, obtainable=quota.pods)
-        return pool
-
-    @property
-    def _parked_bytes(self) -> int | None:
-        """The size of the group's results, if they are all that keeps its pods."""
-        refused = any(is_refusal(wait.blocker) for wait in self.waits)
-        if self.decision is None or self.decision.target.size_with_results or refused:
-            return None
-        return sum(pod.held_bytes for pod in self.pods) if any(pod.holds_results for pod in self.pods) else None
 
     @property
     def explanation(self) -> str:

@@ -1,29 +1,33 @@
-"""Decides what to do about one group, step by step, from what was observed. Nothing here does I/O or reads a clock."""
+"""Decides what to do about a cluster's groups, from what was observed. Nothing here does I/O or reads a clock."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from dask_autoscaler import events
-from dask_autoscaler.memory.inputs import MemoryInputs
-from dask_autoscaler.memory.step import MemoryPlan, MemoryState, manage_memory
+from dask_autoscaler.drain.drainer import DrainPlan, DrainState, plan_drains, scale_down_by
+from dask_autoscaler.drain.selection import count_replicas
+from dask_autoscaler.drain.state_machine import is_refusal
+from dask_autoscaler.memory.recovery import Recovery
 from dask_autoscaler.model.calls import Interest, Site
 from dask_autoscaler.model.declared_shape import has_memory_limit
-from dask_autoscaler.model.goal import Goal, Request
-from dask_autoscaler.model.load import ShuffleVerdict
+from dask_autoscaler.model.load import Load, ShuffleVerdict
 from dask_autoscaler.model.memory import Orders
 from dask_autoscaler.model.resize import REQUESTED, Resize
-from dask_autoscaler.model.worker_pod import WorkerPod
-from dask_autoscaler.observed import Observed
+from dask_autoscaler.model.snapshot import Snapshot
+from dask_autoscaler.model.worker_pod import ORDINARY, WorkerPod
+from dask_autoscaler.observed import GroupConfig, Observed, Sibling
 from dask_autoscaler.plan import Applied, News, Plan, Report
 from dask_autoscaler.pods import PodTracker, Tracked
-from dask_autoscaler.retirement.step import DrainPlan, RetirementState, after_removal, retire, scale_down_by
-from dask_autoscaler.sizing.allocation import Pool
+from dask_autoscaler.quota.division import QuotaDivision
+from dask_autoscaler.sizing.allocation import Allocation, Pool
+from dask_autoscaler.sizing.autoscaler import Autoscaler
 from dask_autoscaler.sizing.decision import Decision
-from dask_autoscaler.sizing.inputs import SizingInputs
+from dask_autoscaler.sizing.larger_pods import LargerPods
+from dask_autoscaler.sizing.pod_set import PodSet
 from dask_autoscaler.sizing.stats import GroupStats, arrivals_expected_until, learn, learn_of_starts
-from dask_autoscaler.sizing.step import SizingState, size
 from dask_autoscaler.sizing.supply import Supply, assess_supply
 
 # A target that is handed to another process lapses, so it is handed over again this often while pods are to go.
@@ -32,218 +36,283 @@ RENEWAL_INTERVAL = 2.0
 _RETRY_AFTER_REFUSAL = 1.0
 
 
-class Planner:
-    """Remembers one group between reconciles. Losing that memory costs only some waiting.
+@dataclass
+class _Group:
+    """What is remembered of one group between its reconciles. Losing it costs only some waiting."""
 
-    Call `plan`, apply the plan, and then call `conclude` with how far that got.
-    """
-
-    def __init__(self, request: Request | None = None) -> None:
-        self._pods = PodTracker()
-        self._stats, self._supply = GroupStats(), Supply()
-        self._memory = MemoryState()
-        self._autoscaler, self._sizing = "", SizingState()
-        self._decision: Decision | None = None
-        self._drains = RetirementState(request)
-        self._replicas: int | None = None
+    drains: DrainState
+    larger_pods: LargerPods
+    pods: PodTracker = field(default_factory=PodTracker)
+    recovery: Recovery = field(default_factory=Recovery)
+    autoscaler: Autoscaler | None = None
+    stats: GroupStats = field(default_factory=GroupStats)
+    supply: Supply = field(default_factory=Supply)
+    replicas: int | None = None
+    # Its part in the cluster's allocation, as its siblings last planned with it.
+    pool: Pool | None = None
 
     @property
-    def snapshot_due(self) -> float:
-        """From when on the drains need a fresh snapshot."""
-        return self._drains.snapshot_due
+    def decision(self) -> Decision | None:
+        return self.autoscaler.decision if self.autoscaler else None
+
+
+class Planner:
+    """One for each cluster. It shares the cluster's work among its groups, and plans for whichever group is due.
+
+    Call `plan`, apply the plan, and then call `conclude` with how far that got. Another group's plan may be made
+    meanwhile, so that a large or failing group holds up no other.
+    """
+
+    def __init__(self, quotas: QuotaDivision | None = None) -> None:
+        """`quotas` is the division of the cluster's namespace."""
+        self._quotas = quotas or QuotaDivision()
+        self._groups: dict[str, _Group] = {}
+        self._allocation = Allocation((), ())
 
     def plan(self, observed: Observed) -> Plan:
-        news, config = News(), observed.config
+        config, news = observed.config, News()
+        group = self._group_for(config)
 
-        # 1. Follow the pods and the count.
-        tracked = self._pods.track(observed.pods, observed.fleet, observed.snapshot, observed.now)
+        # 1. Follow the pods and the count, and learn from them.
+        tracked = group.pods.track(observed.pods, observed.fleet, observed.snapshot, observed.now)
         observed = replace(observed, pods=tracked.pods)
         news.events += tracked.events
-        self._follow_replicas(observed, news)
-        pool = self._learn(observed, tracked, news)
-        sizing = self._sizing_inputs(observed, pool)
-        startup = sizing.startup if sizing else self._stats.startup_times.estimate(None, False, observed.now)
+        _follow_replicas(group, observed, news)
+        _learn(group, observed, tracked, news)
+        offer = group.larger_pods.sizes_on_offer(observed)
+        pool = _pool_of(group, observed, offer.sizes)
+        startup = _startup_time(group, observed, pool)
 
-        # 2. Recover from deaths. Larger pods come first, and ordinary ones get what is left of the maximum.
-        memory = self._recover(observed, pool, sizing, startup, news)
+        # 2. Say why workers died, and how much memory their tasks get next.
+        recovery = group.recovery.plan(observed, offer, group.stats, startup)
+        news.events += recovery.events
+        news.deaths += recovery.deaths
 
-        # 3. Size the group.
-        decision = self._size(memory.provision.for_ordinary_pods(sizing), observed.now, news) if sizing else None
-        goal = _goal(observed, decision if config.is_autoscaled else None, memory)
-        resize = None
-        if decision and goal.replicas != observed.fleet.replicas:
-            resize = decision.resize_from(observed.fleet.replicas, observed.now)
+        # 3. Size the group's sets of pods. The larger ones come first, and the ordinary one gets what they leave.
+        ordinary = self._ordinary_set(group, observed, pool, startup)
+        sized_here = ordinary if config.is_autoscaled else None
+        ordinary_load = (group.decision.load or 0) if group.decision and sized_here else 0
+        larger = group.larger_pods.plan(observed, pool, sized_here, ordinary_load, startup)
+        decision = _size(group, larger.beside(ordinary), news) if ordinary else None
+        self._quotas.withdraw(config.name, observed.now, except_sizes=(ORDINARY, *larger.wanted) if sized_here else ())
 
         # 4. Drain down to that size, or leave that to the process that drains the group.
-        drains = retire(self._drains, observed, goal) if config.drain else DrainPlan(self._drains, goal.replicas)
+        goal, target, resize = observed.fleet.replicas, config.target, None
+        if decision and sized_here:
+            resize = decision.resize_from(goal, observed.now) if decision.replicas != goal else None
+            goal, target = decision.replicas, decision.target
+        if config.drain:
+            drains = plan_drains(group.drains, observed, count_replicas(observed, goal, target, larger.spare))
+        else:
+            drains = DrainPlan(group.drains, goal)
 
-        replicas = max(goal.replicas, drains.replicas)
+        replicas = max(goal, drains.replicas)
+        verdict = group.autoscaler.shuffle_verdict if group.autoscaler else None
+        timers = (tracked.review_at, recovery.review_at, larger.review_at, decision.review_at if decision else math.inf)
         report = Report(
             replicas=observed.fleet.replicas,
             pods=observed.pods,
             scheduler=observed.scheduler,
-            stats=self._stats,
+            stats=group.stats,
             decision=decision,
-            waits=self._drains.waits,
-            request=self._drains.request,
-            requeue_at=min(decision.review_at if decision else math.inf, memory.review_at, tracked.review_at),
+            waits=group.drains.waits,
+            request=group.drains.request,
+            requeue_at=min(timers),
             pool=pool,
-            desired=goal.target.size if goal.target else goal.replicas,
-            deaths={pod: problem for pod, (_, problem) in self._memory.deaths.items()},
-            memory_problem=memory.problem,
-            join_problem=self._pods.join_problem,
+            desired=target.size if target else goal,
+            deaths=group.recovery.latest_deaths,
+            memory_problem=offer.problem,
+            join_problem=group.pods.join_problem,
             startup=startup,
-            holds_shuffle=_holds_shuffle(observed, self._sizing.verdict),
+            holds_shuffle=_holds_shuffle(observed, verdict),
             cluster_adapts=config.cluster_adapts,
             news=news,
         )
         return Plan(
             observed=observed,
-            probe=probe_config(observed, self._sizing.verdict, memory.orders),
+            probe=probe_config(observed, verdict, recovery.orders),
             new_replicas=replicas if replicas != observed.fleet.replicas else None,
             resize=resize,
             drains=drains,
-            larger_pods=memory.provision.to_add if config.drain else (),
+            larger_pods=larger.to_add if config.drain else (),
             replacements=tracked.overdue,
-            delegated_target=None if config.drain else goal.target,
+            delegated_target=None if config.drain else target,
             report=report,
         )
 
     def conclude(self, plan: Plan, applied: Applied, now: float) -> Report:
         """Remembers and reports only what was really done."""
-        report, news, drains = plan.report, plan.report.news, plan.drains
-        if not applied.went_ahead:
-            return replace(report, time=now, requeue_at=now + _RETRY_AFTER_REFUSAL)
-        if plan.resize:
-            self._replicas = plan.resize.after
-            news.note_scaling(plan.resize)
+        config = plan.observed.config
+        group = self._groups[config.name]
+        if applied.went_ahead:
+            report = _after_applying(group, plan, applied, now)
+        else:
+            report = replace(plan.report, time=now, requeue_at=now + _RETRY_AFTER_REFUSAL)
+        affected = self._quotas.take_affected()
+        before, group.pool = group.pool, _after_deciding(report.pool, group, report.pods)
+        if group.pool != before and config.is_autoscaled:
+            affected.update(name for name, other in self._groups.items() if other.autoscaler and other is not group)
+        return replace(report, affected_groups=affected)
 
-        self._drains = drains.state
-        gone = []
-        for pod, departure in drains.removals:
-            if pod.uid in applied.removed:
-                self._drains = after_removal(self._drains, pod, departure.cause)
-                gone.append(departure)
-        for departure in (*drains.departures, *gone):
-            news.note_departure(departure)
-        news.events += drains.events
-        why = report.decision.claim.why if report.decision else ""
-        if scale_down := scale_down_by(gone, drains, report.pods, why, now):
-            news.note_scaling(scale_down)
-        # Even a pod that seems empty gets this warning, since its results show only with its next heartbeat.
-        if any(pod.object and not has_memory_limit(pod.object.spec) for pod in applied.began_to_drain):
-            news.events.append(events.no_memory_limit())
+    def snapshot_due(self, group: str) -> float:
+        """From when on the group's drains need a fresh snapshot."""
+        return self._groups[group].drains.snapshot_due if group in self._groups else math.inf
 
-        for overdue in applied.replaced:
-            self._pods.note_replaced(overdue)
-            news.events.append(events.warning_of(overdue.problem))
+    def withdraw(self, group: str, now: float) -> set[str]:
+        """For a group that cannot be reconciled for now. Returns the groups whose shares that changes."""
+        self._quotas.withdraw(group, now)
+        return self._quotas.take_affected()
 
-        target = plan.delegated_target
-        renew_at = now + RENEWAL_INTERVAL if target and target.size < len(report.pods) else math.inf
-        return replace(
-            report,
-            time=now,
-            replicas=plan.resize.after if plan.resize else report.replicas,
-            waits=self._drains.waits,
-            request=self._drains.request,
-            join_problem=self._pods.join_problem,
-            requeue_at=min(report.requeue_at, self._drains.snapshot_due, renew_at),
-        )
+    def forget(self, group: str, now: float) -> set[str]:
+        """As `withdraw`, for a group that has gone."""
+        self._groups.pop(group, None)
+        return self.withdraw(group, now)
 
-    def _follow_replicas(self, observed: Observed, news: News) -> None:
-        fleet = observed.fleet
-        before, self._replicas = self._replicas, fleet.replicas
-        if before is None or before == fleet.replicas:
-            return
-        if not fleet.count_is_ours:
-            news.resizes.append(Resize(observed.now, before, fleet.replicas, REQUESTED, "someone set replicas"))
-        elif observed.config.autoscaling is None and fleet.replicas > before:
-            news.resizes.append(Resize(observed.now, before, fleet.replicas, REQUESTED, "adapt set replicas"))
+    def _group_for(self, config: GroupConfig) -> _Group:
+        if (group := self._groups.get(config.name)) is None:
+            group = self._groups[config.name] = _Group(DrainState(config.stored_request), LargerPods(self._quotas))
+        if config.autoscaling is None:
+            group.autoscaler = None
+        elif group.autoscaler is None or group.autoscaler.uid != config.autoscaling.uid:
+            group.autoscaler = Autoscaler(config.autoscaling.uid, self._quotas)
+        return group
 
-    def _learn(self, observed: Observed, tracked: Tracked, news: News) -> Pool:
-        """Larger pods say nothing of an ordinary one's shape or start-up time, nor of whether one can be had."""
-        config, fleet, pods, now = observed.config, observed.fleet, observed.pods, observed.now
-        ordinary = [pod for pod in pods if not pod.memory]
-        self._stats = learn(self._stats, ordinary, fleet, now, config.experience)
-        self._stats = learn_of_starts(self._stats, tracked.arrivals, tracked.abandoned, now)
-        news.startups = [arrival.seconds for arrival in tracked.arrivals]
-        if observed.snapshot:  # without one, no pod seems to have joined
-            timeout = config.autoscaling.policy.provision_timeout if config.autoscaling else 0
-            still_wanted = self._decision is not None and self._decision.appetite.wanted > self._supply.obtainable
-            self._supply = assess_supply(self._supply, ordinary, fleet.refusal, timeout, now, still_wanted)
-        # An evicted larger pod needs a recipient for its results as much as an ordinary one does.
-        evicted = [pod for pod in pods if pod.memory and pod.terminating]
-        pool = Pool(config.name, self._stats.shape, fleet.is_default).with_pods(ordinary + evicted, self._supply)
-        addresses = frozenset(address for pod in pods for address in pod.addresses)
-        return replace(pool, addresses=addresses, pod_memory=self._stats.pod_memory)
-
-    def _sizing_inputs(self, observed: Observed, pool: Pool) -> SizingInputs | None:
-        autoscaling, scheduler, times = observed.config.autoscaling, observed.scheduler, self._stats.startup_times
-        if (uid := autoscaling.uid if autoscaling else "") != self._autoscaler:
-            self._autoscaler, self._sizing, self._decision = uid, SizingState(), None
-        if autoscaling is None:
+    def _ordinary_set(self, group: _Group, observed: Observed, pool: Pool, startup: float) -> PodSet | None:
+        """None for a group that has no autoscaler."""
+        if (autoscaling := observed.config.autoscaling) is None:
             return None
-        policy = autoscaling.policy
-        return SizingInputs(
-            policy=policy,
+        policy, load = autoscaling.policy, observed.scheduler.load
+        pool = _after_deciding(pool, group, observed.pods).under(policy)
+        return PodSet(
+            observed=observed,
+            size=ORDINARY,
+            pods=observed.replica_pods,
             replicas=observed.fleet.replicas,
-            count_is_ours=observed.fleet.count_is_ours,
-            pods=[pod for pod in observed.pods if not pod.memory],
-            pool=pool.under(policy),
-            others=autoscaling.others,
-            scheduler=replace(scheduler, load=scheduler.load and observed.config.experience.informing(scheduler.load)),
-            startup=times.estimate(policy.startup, pool.waits_for_node, observed.now),
-            refusal=observed.fleet.refusal,
-            replacement_time=times.to_replace(policy.startup, observed.now),
-            supply=self._supply,
-            quotas=autoscaling.quotas,
-        )
-
-    def _recover(
-        self, observed: Observed, pool: Pool, sizing: SizingInputs | None, startup: float, news: News
-    ) -> MemoryPlan:
-        config = observed.config
-        inputs = MemoryInputs(
-            group=config.name,
-            fleet=observed.fleet,
-            pods=observed.pods,
-            scheduler=observed.scheduler,
-            shape=self._stats.shape,
-            ordinary_size=pool.pod_memory,
+            policy=policy,
+            pool=pool,
+            allocation=self._allocate([pool, *map(self._sibling_pool, autoscaling.siblings)], observed.snapshot),
+            load=observed.config.experience.informing(load) if load else Load(),
             startup=startup,
-            sizing=sizing if config.is_autoscaled else None,
-            ordinary_load=(self._decision.load or 0) if self._decision and config.is_autoscaled else 0,
-            remembered=dict(config.experience.needs),
-            drain_is_blocked=any(not wait.ends_by_itself for wait in self._drains.waits),
+            replacement_time=group.stats.startup_times.to_replace(policy.startup, observed.now),
+            supply=group.supply,
         )
-        self._memory, plan = manage_memory(self._memory, inputs, observed.now)
-        news.events += plan.events
-        news.deaths += plan.deaths
-        return plan
 
-    def _size(self, inputs: SizingInputs, now: float, news: News) -> Decision:
-        self._sizing, decision, warnings = size(self._sizing, inputs, now)
-        news.events += warnings
-        if decision.desired != (self._decision.desired if self._decision else inputs.replicas):
-            news.decision_reason = decision.reason
-            if inputs.policy.recommends_only and decision.desired != inputs.replicas:
-                news.events.append(events.recommendation(inputs.replicas, decision.desired, decision.claim.why))
-        self._decision = decision
-        return decision
+    def _sibling_pool(self, sibling: Sibling) -> Pool:
+        """Until its first reconcile a sibling counts by its spec, or the first group would grow for all the work."""
+        group = self._groups.get(sibling.name)
+        return ((group and group.pool) or Pool(sibling.name, sibling.shape, sibling.is_default)).under(sibling.policy)
+
+    def _allocate(self, pools: list[Pool], snapshot: Snapshot | None) -> Allocation:
+        """The groups plan from one and the same allocation, until a pool or the snapshot changes."""
+        pools, workers = sorted(pools, key=lambda pool: pool.name), snapshot.workers if snapshot else ()
+        if workers is not self._allocation.workers or pools != self._allocation.pools:
+            self._allocation = Allocation(pools, workers)
+        return self._allocation
 
 
-def _goal(observed: Observed, decision: Decision | None, memory: MemoryPlan) -> Goal:
-    """`decision` is None unless this process sizes the group."""
+def _follow_replicas(group: _Group, observed: Observed, news: News) -> None:
     fleet = observed.fleet
-    replicas = decision.replicas if decision else fleet.replicas
-    return Goal(
-        replicas=replicas,
-        target=decision.target if decision else observed.config.target,
-        count_is_ours=fleet.count_is_ours or replicas != fleet.replicas,
-        max_surge=fleet.max_surge,
-        max_unavailable=fleet.max_unavailable,
-        frozen=fleet.frozen,
-        oversized=frozenset(pod.uid for pod in memory.provision.spare),
+    before, group.replicas = group.replicas, fleet.replicas
+    if before is None or before == fleet.replicas:
+        return
+    if not fleet.count_is_ours:
+        news.resizes.append(Resize(observed.now, before, fleet.replicas, REQUESTED, "someone set replicas"))
+    elif observed.config.autoscaling is None and fleet.replicas > before:
+        news.resizes.append(Resize(observed.now, before, fleet.replicas, REQUESTED, "adapt set replicas"))
+
+
+def _learn(group: _Group, observed: Observed, tracked: Tracked, news: News) -> None:
+    """Larger pods say nothing of an ordinary one's shape or start-up time, nor of whether one can be had."""
+    config, fleet, now = observed.config, observed.fleet, observed.now
+    ordinary = [pod for pod in observed.pods if not pod.is_larger]
+    group.stats = learn(group.stats, ordinary, fleet, now, config.experience)
+    group.stats = learn_of_starts(group.stats, tracked.arrivals, tracked.abandoned, now)
+    news.startups = [arrival.seconds for arrival in tracked.arrivals]
+    if observed.snapshot:  # without one, no pod seems to have joined
+        timeout = config.autoscaling.policy.provision_timeout if config.autoscaling else 0
+        still_wanted = group.decision is not None and group.decision.wanted > group.supply.obtainable
+        group.supply = assess_supply(group.supply, ordinary, fleet.refusal, timeout, now, still_wanted)
+
+
+def _pool_of(group: _Group, observed: Observed, sizes: Sequence[int]) -> Pool:
+    pool = Pool(
+        observed.config.name,
+        group.stats.shape,
+        observed.fleet.is_default,
+        pod_memory=group.stats.pod_memory,
+        larger_sizes=sizes[1:],
+        drain_is_blocked=any(not wait.ends_by_itself for wait in group.drains.waits),
+    )
+    return pool.with_pods(observed, group.supply)
+
+
+def _after_deciding(pool: Pool, group: _Group, pods: Sequence[WorkerPod]) -> Pool:
+    """Adds what only the group's latest decision tells its siblings."""
+    if (decision := group.decision) is None:
+        return pool
+    is_refused = any(is_refusal(wait.blocker) for wait in group.drains.waits)
+    if not (decision.target.size_with_results or is_refused) and any(pod.holds_results for pod in pods):
+        pool = replace(pool, parked_bytes=sum(pod.held_bytes for pod in pods))
+    # A group's share of a quota holds it back before any pod is refused.
+    if (quota := decision.quota_limit) and quota.pods < pool.obtainable:
+        pool = replace(pool, shortage=pool.shortage or quota.why, obtainable=quota.pods)
+    return pool
+
+
+def _startup_time(group: _Group, observed: Observed, pool: Pool) -> float:
+    autoscaling, times = observed.config.autoscaling, group.stats.startup_times
+    if autoscaling is None:
+        return times.estimate(None, False, observed.now)
+    return times.estimate(autoscaling.policy.startup, pool.waits_for_node, observed.now)
+
+
+def _size(group: _Group, pod_set: PodSet, news: News) -> Decision:
+    assert group.autoscaler
+    desired_before = group.decision.desired if group.decision else pod_set.replicas
+    decision = group.autoscaler.size(pod_set, news.events)
+    if decision.desired != desired_before:
+        news.decision_reason = decision.reason
+        if pod_set.policy.recommends_only and decision.desired != pod_set.replicas:
+            news.events.append(events.recommendation(pod_set.replicas, decision.desired, decision.claim.why))
+    return decision
+
+
+def _after_applying(group: _Group, plan: Plan, applied: Applied, now: float) -> Report:
+    report, news, drains = plan.report, plan.report.news, plan.drains
+    if plan.resize:
+        group.replicas = plan.resize.after
+        news.note_scaling(plan.resize)
+
+    group.drains = drains.state
+    gone = []
+    for pod, departure in drains.removals:
+        if pod.uid in applied.removed:
+            group.drains = group.drains.after_removing(pod, departure.cause)
+            gone.append(departure)
+    for departure in (*drains.departures, *gone):
+        news.note_departure(departure)
+    news.events += drains.events
+    why = report.decision.claim.why if report.decision else ""
+    if scale_down := scale_down_by(gone, drains, plan.observed.replica_pods, why, now):
+        news.note_scaling(scale_down)
+    # Even a pod that seems empty gets this warning, since its results show only with its next heartbeat.
+    if any(pod.object and not has_memory_limit(pod.object.spec) for pod in applied.began_to_drain):
+        news.events.append(events.no_memory_limit())
+
+    for overdue in applied.replaced:
+        group.pods.note_replaced(overdue)
+        news.events.append(events.warning_of(overdue.problem))
+
+    target = plan.delegated_target
+    renew_at = now + RENEWAL_INTERVAL if target and target.size < len(report.pods) else math.inf
+    return replace(
+        report,
+        time=now,
+        replicas=plan.resize.after if plan.resize else report.replicas,
+        waits=group.drains.waits,
+        request=group.drains.request,
+        join_problem=group.pods.join_problem,
+        requeue_at=min(report.requeue_at, group.drains.snapshot_due, renew_at),
     )
 
 

@@ -95,7 +95,7 @@ class PodTracker:
         details = snapshot if all(pod.described for pod in pods) else None
         for pod in pods:
             is_new = pod.uid not in before
-            record = self._records[pod.uid] = _Record(bool(pod.memory)) if is_new else before.pop(pod.uid)
+            record = self._records[pod.uid] = _Record(pod.is_larger) if is_new else before.pop(pod.uid)
             if snapshot:
                 _follow_start(record, pod, is_new, now, tracked)
                 _follow_workers(record, pod, now)

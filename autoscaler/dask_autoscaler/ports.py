@@ -4,12 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from dask_autoscaler.drain.causes import Drain, ScaleDownTarget
 from dask_autoscaler.model.calls import Call, Interest, Reply
-from dask_autoscaler.model.drain import Drain
 from dask_autoscaler.model.fleet import FleetView
-from dask_autoscaler.model.goal import ScaleDownTarget
 from dask_autoscaler.model.snapshot import SchedulerView
-from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_autoscaler.model.worker_pod import ORDINARY, WorkerPod
 
 
 class Fleet(ABC):
@@ -41,8 +40,8 @@ class DrainedFleet(Fleet):
     """A fleet whose pods the engine drains itself."""
 
     @abstractmethod
-    async def add(self, pods: int, memory: int = 0) -> None:
-        """Creates up to so many pods, if raising `replicas` does not do that by itself. `memory` makes them larger."""
+    async def add(self, pods: int, size: int = ORDINARY) -> None:
+        """Creates up to so many pods, if raising `replicas` does not do that by itself."""
 
     @abstractmethod
     async def record(self, pod: WorkerPod, drain: Drain | None) -> None:

@@ -6,7 +6,6 @@ from functools import partial
 from dask_autoscaler.model.calls import Reply
 from dask_autoscaler.model.clock import Clock
 from dask_autoscaler.model.fleet import FleetView, with_workers
-from dask_autoscaler.model.goal import Request
 from dask_autoscaler.model.snapshot import Snapshot
 from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.observed import GroupConfig, Observed
@@ -16,11 +15,13 @@ from dask_autoscaler.ports import DelegatingFleet, DrainedFleet, Fleet, Schedule
 
 
 class Reconciler:
-    """Run one reconcile at a time: whenever the fleet or the scheduler's view changes, and at `Report.requeue_at`."""
+    """For one group. Run one reconcile at a time: whenever the fleet or the scheduler's view changes, at
+    `Report.requeue_at`, and when another group's report names this one.
+    """
 
-    def __init__(self, scheduler: Scheduler, clock: Clock, request: Request | None = None) -> None:
-        """`request` is the last one reported, if it was stored before a restart."""
-        self._scheduler, self._clock, self._planner = scheduler, clock, Planner(request)
+    def __init__(self, planner: Planner, scheduler: Scheduler, clock: Clock) -> None:
+        """`planner` is the one for the group's cluster."""
+        self._planner, self._scheduler, self._clock = planner, scheduler, clock
         # The scheduler's replies that no plan has acted on yet.
         self._replies: list[Reply] = []
 
@@ -39,7 +40,7 @@ class Reconciler:
     async def _observe(self, fleet: Fleet, config: GroupConfig) -> Observed:
         # Replies that arrive while the snapshot is taken wait for the next one, which will show their effect.
         replies = tuple(self._replies)
-        is_fresh = bool(replies) or self._clock() >= self._planner.snapshot_due
+        is_fresh = bool(replies) or self._clock() >= self._planner.snapshot_due(config.name)
         scheduler = await self._scheduler.fresh_view() if is_fresh else self._scheduler.view
         now = self._clock()
         return Observed.of(now, config, fleet.observe(now), scheduler, replies, is_fresh)
@@ -78,8 +79,8 @@ class Reconciler:
         # A vacated Deployment that was not deleted may get a worker after all, and must then not have been replaced.
         if (to_add := drains.to_add - sum(pod.uid not in applied.removed for pod in drains.vacated)) > 0:
             await fleet.add(to_add)
-        for memory in plan.larger_pods:
-            await fleet.add(1, memory)
+        for size in plan.larger_pods:
+            await fleet.add(1, size)
 
         stuck = [overdue.pod for overdue in plan.replacements]
         if stuck and await CheckedRemoval(stuck, observed.snapshot, observe, self._scheduler, set()).confirm(stuck):

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Callable
 
+from dask_autoscaler.drain.progress import Departure, Dropped, Outcome
 from dask_autoscaler.events import Event
 from dask_autoscaler.memory.deaths import Diagnosis
 from dask_autoscaler.messages import ClientNotifier
 from dask_autoscaler.model.bulletin import Bulletin, ClientMessages
-from dask_autoscaler.model.departure import Departure, Dropped, Outcome
 from dask_autoscaler.model.memory import Killer
 from dask_autoscaler.model.worker_pod import PodPhase
 from dask_autoscaler.plan import Report

@@ -9,11 +9,10 @@ from random import Random
 
 from msgspec.structs import replace
 
-from dask_autoscaler.model.drain import time_for_tasks
+from dask_autoscaler.drain.causes import time_for_tasks
 from dask_autoscaler.model.fleet import FleetView
 from dask_autoscaler.model.objects import PodSpec
-from dask_autoscaler.model.problems import find_problem
-from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_autoscaler.model.worker_pod import ORDINARY, WorkerPod
 from dask_autoscaler.simulation.kubernetes import (
     PENDING_SHARE,
     WRITE_LATENCY,
@@ -46,8 +45,8 @@ _FIRST_BACKOFF, _LONGEST_BACKOFF = 10.0, 300.0
 class GpuPodSpec(SimPodSpec, frozen=True):
     """Its worker offers one unit of the Dask resource GPU."""
 
-    def manifest(self, deployment: str = "") -> PodSpec:
-        spec = super().manifest(deployment)
+    def manifest(self, deployment: str = "", size: int = ORDINARY) -> PodSpec:
+        spec = super().manifest(deployment, size)
         [worker] = spec.containers
         return replace(spec, containers=(replace(worker, args=(*worker.args, "--resources", "GPU=1")),))
 
@@ -84,6 +83,7 @@ class FaultyKubernetes(SimKubernetes):
     ) -> None:
         super().__init__(namespace.timeline, dask)
         self.namespace = namespace
+        namespace.clusters.append(self)
         self.conditions, self.chance, self._claims = conditions, chance, claims
         self.logs: dict[SimPod, PodLog] = defaultdict(PodLog)
 
@@ -164,7 +164,7 @@ class FaultyKubernetes(SimKubernetes):
     def _forget(self, pod: SimPod) -> None:
         super()._forget(pod)
         _fleet_of(pod).nodes.remove(pod)
-        self.namespace.release(pod.deployment.fleet.spec)
+        self.namespace.release(pod.deployment)
 
     def _join(self, pod: SimPod) -> None:
         """The scheduler refuses a name that is in use, as an evicted pod's is by the worker that it replaces."""
@@ -225,8 +225,8 @@ class FaultyFleet(SimFleet):
 
     _kubernetes: FaultyKubernetes
 
-    def __init__(self, kubernetes: FaultyKubernetes, spec: SimPodSpec, is_default: bool) -> None:
-        super().__init__(kubernetes, spec, is_default)
+    def __init__(self, kubernetes: FaultyKubernetes, name: str, spec: SimPodSpec) -> None:
+        super().__init__(kubernetes, name, spec)
         self._conditions, self._chance = kubernetes.conditions, kubernetes.chance
         # The revision of each Deployment whose creation is in flight.
         self.being_created: list[int] = []
@@ -239,6 +239,7 @@ class FaultyFleet(SimFleet):
         # Whether new pods get a scheduling gate.
         self.gates_pods = False
         self.preemptible = False
+        self.pending_timeout = _DEFAULT_TIMEOUT
         # What the operator keeps in the group's status, for its next process.
         self.stored_startup: float | None = None
 
@@ -256,26 +257,18 @@ class FaultyFleet(SimFleet):
             self._kubernetes.admit(pod)
 
     def observe(self, now: float) -> FleetView:
-        view, refused = super().observe(now), {each.name for each in self.refused}
-
-        def with_problem(pod: WorkerPod) -> WorkerPod:
-            deployment = statuses.REFUSED_DEPLOYMENT if pod.uid in refused else statuses.HEALTHY_DEPLOYMENT
-            problem = None if pod.terminating else find_problem(deployment, pod.object, now)
-            return replace(pod, problem=problem) if problem else pod
-
-        pods = list(map(with_problem, view.pods))
-        view = replace(view, pending_timeout=_DEFAULT_TIMEOUT, join_timeout=_DEFAULT_TIMEOUT)
-        return replace(view, pods=pods, stored_startup=self.stored_startup, preemptible=self.preemptible)
+        view = replace(super().observe(now), pending_timeout=self.pending_timeout, join_timeout=_DEFAULT_TIMEOUT)
+        return replace(view, stored_startup=self.stored_startup, preemptible=self.preemptible)
 
     async def replace(self, pod: WorkerPod) -> None:
         for own in self.pods:
             if own.shown == pod.object and own.worker is None:
                 self._kubernetes.replace_pod(own)
 
-    async def add(self, pods: int, memory: int = 0) -> None:
+    async def add(self, pods: int, size: int = ORDINARY) -> None:
         self.being_created = [self.revision] * pods
         try:
-            await super().add(pods, memory)
+            await super().add(pods, size)
         finally:
             self.being_created = []
 
@@ -291,9 +284,9 @@ class FaultyFleet(SimFleet):
         else:
             self._apply_or_fail(apply, self._chance.random())
 
-    def _create(self, pods: int, revision: int, memory: int) -> None:
+    def _create(self, pods: int, revision: int, size: int) -> None:
         self.deployments_created += pods
-        super()._create(pods, revision, memory)
+        super()._create(pods, revision, size)
         self.on_create()
 
     def _delete(self, pods: Sequence[WorkerPod]) -> None:

@@ -10,7 +10,6 @@ from dask_autoscaler.model.objects import (
     ContainerStatus,
     Deployment,
     DeploymentStatus,
-    Metadata,
     Pod,
     PodStatus,
     StateDetail,
@@ -19,8 +18,6 @@ from dask_autoscaler.model.objects import (
 
 NO_NODES = "0/3 nodes are available: 3 Insufficient cpu."
 _OVER_QUOTA = Condition("ReplicaFailure", "True", "FailedCreate", "pods is forbidden: exceeded quota: team")
-HEALTHY_DEPLOYMENT = Deployment(metadata=Metadata())
-REFUSED_DEPLOYMENT = Deployment(metadata=Metadata(), status=DeploymentStatus(conditions=(_OVER_QUOTA,)))
 
 
 class StartFailure(StrEnum):
@@ -28,6 +25,10 @@ class StartFailure(StrEnum):
 
     PULL = "ImagePullBackOff"
     CRASH = "CrashLoopBackOff"
+
+
+def refused(deployment: Deployment, is_refused: bool) -> Deployment:
+    return replace(deployment, status=DeploymentStatus(conditions=(_OVER_QUOTA,) if is_refused else ()))
 
 
 def gated(pod: Pod) -> Pod:

@@ -3,22 +3,18 @@
 from collections.abc import Sequence
 from random import Random
 
-from msgspec.structs import replace
-
+from dask_autoscaler.drain.progress import Departure
 from dask_autoscaler.events import Event
 from dask_autoscaler.model.clock import ServerClock
-from dask_autoscaler.model.departure import Departure
-from dask_autoscaler.model.policy import SizingPolicy
-from dask_autoscaler.observed import Autoscaling
 from dask_autoscaler.plan import Report
+from dask_autoscaler.planner import Planner
 from dask_autoscaler.simulation.kubernetes import SimPodSpec
 from dask_autoscaler.simulation.loop import Timeline
 from dask_autoscaler.simulation.world import DEBOUNCE, SimWorkerGroup, World
-from dask_autoscaler.sizing.quotas import Appetite, QuotaUser, QuotaView
 from harness.simulation.conditions import Conditions
 from harness.simulation.copying import CopyingDask
 from harness.simulation.kubernetes import FaultyFleet, FaultyKubernetes
-from harness.simulation.namespace import QUOTA, Namespace, quota_cost
+from harness.simulation.namespace import Namespace
 from harness.simulation.records import Periods
 from harness.simulation.scheduler import FaultyScheduler
 
@@ -49,7 +45,7 @@ class FaultyWorld(World):
         self.namespace: Namespace = beside.namespace if beside else Namespace(seed)
         self.clusters: list[FaultyWorld] = beside.clusters if beside else []
         self.clusters.append(self)
-        self.namespace.on_change.append(self.wake_groups)
+        self.namespace.on_new_shares.append(self._wake_named)
         timeline = self.namespace.timeline
         self.conditions, self.chance = conditions, Random(seed)
         self.journal = Journal(timeline)
@@ -59,11 +55,11 @@ class FaultyWorld(World):
         clock.note_reply(timeline.now, clock.own())
         dask = CopyingDask(timeline, conditions.heartbeat_interval)
         scheduler = FaultyScheduler(timeline, dask, clock, conditions.rpc)
-        super().__init__(FaultyKubernetes(self.namespace, dask, conditions, self.chance, scheduler.claims), scheduler)
+        kubernetes = FaultyKubernetes(self.namespace, dask, conditions, self.chance, scheduler.claims)
+        super().__init__(kubernetes, scheduler, Planner(self.namespace.division))
 
     def add_group(self, name: str, spec: SimPodSpec) -> "FaultyWorkerGroup":
-        fleet = FaultyFleet(self.kubernetes, spec, is_default=not self.groups)
-        group = FaultyWorkerGroup(self, name, fleet, self.journal.publish)
+        group = FaultyWorkerGroup(self, FaultyFleet(self.kubernetes, name, spec), self.journal.publish)
         self.groups = [*self.groups, group]
         return group
 
@@ -72,7 +68,10 @@ class FaultyWorld(World):
         return [group for cluster in self.clusters for group in cluster.groups]
 
     def kill_operator(self, down_for: float) -> None:
-        for cluster in () if self.downtimes.ongoing else self.clusters:
+        if self.downtimes.ongoing:
+            return
+        self.timeline.after(down_for, self.namespace.restart_operator)
+        for cluster in self.clusters:
             cluster.downtimes.begin(self.timeline.now)
             cluster.scheduler.disconnect()
             for group in cluster.groups:
@@ -82,8 +81,14 @@ class FaultyWorld(World):
     def _start_operator(self) -> None:
         self.downtimes.end(self.timeline.now)
         self.scheduler.connect()
+        self.planner = Planner(self.namespace.division)
         for group in self.groups:
             group.restart()
+
+    def _wake_named(self, names: set[str]) -> None:
+        for group in self.groups:
+            if group.name in names:
+                group.wake()
 
 
 class FaultyWorkerGroup(SimWorkerGroup):
@@ -93,18 +98,16 @@ class FaultyWorkerGroup(SimWorkerGroup):
     fleet: FaultyFleet
     # The generation of the spec that the last report was for.
     _reported_generation = 0
-    # From the last decision of this operator process.
-    _appetite: Appetite | None = None
 
     def kill(self) -> None:
         if self._reconciling:
             self._reconciling.close()
-        self._reconciling = self._appetite = None
+        self._reconciling = None
 
     def restart(self) -> None:
         """The new process knows only what is in the group's status: the request, if the spec has not changed since."""
         current = self._reported_generation == self.fleet.generation
-        self._start_engine(self.report.request if self.report and current else None)
+        self._start_reconciler(self.report.request if self.report and current else None)
 
     def wake(self, after: float = DEBOUNCE) -> None:
         queue_delay = self.world.conditions.queue_delay
@@ -121,23 +124,4 @@ class FaultyWorkerGroup(SimWorkerGroup):
         self._reported_generation = generation
         times = report.stats.startup_times
         self.fleet.stored_startup = times.inferred if times.measured is None else times.measured
-        before, self._appetite = self._appetite, report.decision.appetite if report.decision else None
-        if self._appetite != before and self.world.namespace.hard:
-            for group in self._rivals():
-                group.wake()
         return report
-
-    def _autoscaling(self, policy: SizingPolicy) -> Autoscaling:
-        autoscaling, free = super()._autoscaling(policy), self.world.namespace.free
-        if not free:
-            return autoscaling
-        rivals = [group._as_quota_user() for group in self._rivals() if group._appetite]
-        return replace(autoscaling, quotas=QuotaView(free, self._as_quota_user(), rivals))
-
-    def _rivals(self) -> list["FaultyWorkerGroup"]:
-        return [group for group in self.world.groups_in_namespace if group is not self and group.policy]
-
-    def _as_quota_user(self) -> QuotaUser:
-        cost = {(QUOTA, name): amount for name, amount in quota_cost(self.fleet.spec).items()}
-        charged = sum(not pod.deployment.memory for pod in self.fleet.pods)
-        return QuotaUser(self.name, cost, charged, self._appetite or Appetite())

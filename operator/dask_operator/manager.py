@@ -4,7 +4,7 @@ import gc
 import logging
 import socket
 import uuid
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from typing import Any
 
 import anyio
@@ -13,9 +13,10 @@ from anyio.abc import TaskGroup
 from dask_autoscaler.kube.api import Api
 from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.lease import Election
-from dask_autoscaler.kube.quotas import Quota
 from dask_autoscaler.kube.resources import Hpa, Node
+from dask_autoscaler.kube.workloads import GROUP_LABEL
 from dask_autoscaler.model.objects import Deployment, Key, Object
+from dask_autoscaler.quota.costs import Quota
 from dask_autoscaler.runtime.metrics import LEADING
 from dask_autoscaler.runtime.service import Health
 from dask_operator.controllers.autoscaler import AutoscalerController
@@ -24,15 +25,14 @@ from dask_operator.controllers.job.controller import JobController
 from dask_operator.controllers.shared.base import DEBOUNCE, Context, Controller
 from dask_operator.controllers.shared.conditions import find_false
 from dask_operator.controllers.shared.monitors import SchedulerMonitors
-from dask_operator.controllers.shared.quota_retries import QuotaRetries
+from dask_operator.controllers.shared.quotas import NamespaceQuotas
 from dask_operator.controllers.shared.stuck_pods import StuckPods
 from dask_operator.controllers.shared.summaries import GroupSummary
 from dask_operator.controllers.shared.unreadable import UnreadableReporter
 from dask_operator.controllers.shared.usage_records import UsageRecords
 from dask_operator.controllers.workergroup.controller import WorkerGroupController
 from dask_operator.controllers.workergroup.grace_periods import GracePeriods
-from dask_operator.controllers.workergroup.quota_sharing import QuotaSharing
-from dask_operator.manifests.metadata import COMPONENT_LABEL, GROUP_LABEL, cluster_of
+from dask_operator.manifests.metadata import COMPONENT_LABEL, cluster_of
 from dask_operator.options import Options
 from dask_operator.preflight import check_cluster, may_read_nodes
 from dask_operator.resources.autoscaler import Autoscaler
@@ -76,19 +76,18 @@ class Manager:
 
         monitors = SchedulerMonitors(context, tasks, self._wake_cluster, self._wake_adaptive_groups)
         stuck_pods, records = StuckPods(context, reads_nodes), UsageRecords(context, monitors)
-        self._groups = WorkerGroupController(context, monitors, stuck_pods, records, self._on_summary)
+        quotas = NamespaceQuotas(context, self._wake_groups)
+        self._groups = WorkerGroupController(context, monitors, stuck_pods, records, quotas, self._on_summary)
         self._clusters = ClusterController(context, monitors, stuck_pods)
         self._autoscalers = AutoscalerController(context, context.autoscalers)
         self._jobs = JobController(context, records)
-        self._quota_sharing = QuotaSharing(context, self._groups.wake)
         self._loops: list[Callable[[], Coroutine[Any, Any, None]]] = [
             context.recorder.run,
             *(each.run for each in (self._clusters, self._groups, self._autoscalers, self._jobs)),
             records.run,
             records.history.run,
             GracePeriods(context, monitors).run,
-            self._quota_sharing.run,
-            QuotaRetries(context).run,
+            quotas.run,
             *(UnreadableReporter(context, cache).run for cache in self._caches),
         ]
 
@@ -128,6 +127,9 @@ class Manager:
             self._groups.wake(group.key)
         self._wake_autoscalers(cluster)
 
+    def _wake_groups(self, namespace: str, names: Iterable[str]) -> None:
+        self._groups.wake_named(namespace, names)
+
     def _wake_autoscalers(self, cluster: Key) -> None:
         for autoscaler in self._autoscalers.cache.under(cluster):
             self._autoscalers.queue.add(autoscaler.key)
@@ -141,15 +143,10 @@ class Manager:
             self._jobs.queue.add(job)
 
     def _on_summary(self, group: WorkerGroup, before: GroupSummary | None, summary: GroupSummary) -> None:
-        self._quota_sharing.on_summary(group, before, summary)
         if before is None or before.status != summary.status:
             self._clusters.queue.debounce(group.cluster_key, DEBOUNCE)
         if before is None or before.sizing != summary.sizing:
             self._wake_autoscalers(group.cluster_key)
-        if before is None or before.pool != summary.pool:
-            for autoscaler in self._autoscalers.cache.under(group.cluster_key):
-                if autoscaler.group_key != group.key:
-                    self._groups.wake(autoscaler.group_key)
 
     def _on_group(self, group: WorkerGroup) -> None:
         self._groups.queue.add(group.key)

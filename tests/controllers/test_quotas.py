@@ -3,8 +3,8 @@
 import msgspec
 import pytest
 
-from dask_autoscaler.kube.quotas import Quota, taken_by
 from dask_autoscaler.model.objects import PodSpec
+from dask_autoscaler.quota.costs import Quota, taken_by
 from harness.specs import NOWHERE, unplaced_workers, workers
 from harness.waiting import stays, until
 from tests.support.work import Gate, finish, lost, scatter

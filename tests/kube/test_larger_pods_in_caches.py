@@ -11,10 +11,12 @@ import pytest
 from dask_autoscaler.kube.api import Api
 from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.kubeconfig import Source
-from dask_autoscaler.kube.quotas import QUOTAS
+from dask_autoscaler.kube.workloads import count_charged
 from dask_autoscaler.model.objects import ResourceRequirements
-from dask_operator.controllers.shared.children import Workloads
-from dask_operator.controllers.shared.quota_views import QuotaViews
+from dask_autoscaler.model.worker_pod import ORDINARY
+from dask_autoscaler.quota.costs import QUOTAS, PodsToCharge
+from dask_autoscaler.quota.division import QuotaDemand, QuotaDivision, SetName
+from dask_operator.controllers.shared.children import WorkloadCaches
 from dask_operator.controllers.workergroup.observe import observe_group
 from dask_operator.manifests.scheduler import scheduler_address
 from dask_operator.manifests.workers import WorkerTemplate
@@ -26,7 +28,6 @@ from tests.support.in_process import eventually
 
 pytestmark = pytest.mark.anyio
 GB = 10**9
-MEMORY = ("q", "requests.memory")
 
 
 @pytest.fixture
@@ -51,7 +52,7 @@ async def caches(space, tmp_path):
         tasks = await stack.enter_async_context(anyio.create_task_group())
         stack.callback(tasks.cancel_scope.cancel)
         workloads, quotas = (
-            Workloads(api, [space.name]),
+            WorkloadCaches(api, [space.name]),
             Cache(api, QUOTAS, [space.name], index=lambda quota: quota.namespace),
         )
         for cache in (*workloads.caches, quotas):
@@ -71,29 +72,31 @@ async def add_pod(workloads, manifest):
 
 
 async def test_under_a_quota_a_larger_pod_takes_its_own_size_and_prices_no_other(space, template, caches):
-    def view():
-        views = QuotaViews(quotas, workloads, time.time)
-        views.learn_cost(group, group.policy().pod, template.spec_hash)
-        return views.view(group)
+    def may_have(size):
+        """How many pods of this size the group could have, beside those of other sizes."""
+        division, fleet = QuotaDivision(), observe_group(group, group.policy(), template.spec_hash, workloads, 0)
+        division.observe(list(quotas), count_charged(workloads.pods, workloads, time.time()), 0)
+        pods = PodsToCharge(fleet.pod_spec, size / GB or 1, [pod for pod in fleet.pods if pod.size == size])
+        share = division.share_for(SetName(group.name, size), pods, QuotaDemand(wanted=100), 0)
+        return share and share.pods
 
     (workloads, quotas), group = caches, template.group
     space.post("resourcequotas", {"metadata": {"name": "q"}, "spec": {"hard": {"requests.memory": "8G"}}})
     until("the quota", lambda: space.status("resourcequotas", "q").get("used"), every=0.05)
     refused = await workloads.deployments.create(template.deployment("refused", 16 * GB))
-    await soon(lambda: "exceeded quota" in str(workloads.deployments.get(refused.key).status) and view())
-    assert view().own.cost == {MEMORY: GB}
+    await soon(lambda: "exceeded quota" in str(workloads.deployments.get(refused.key).status) and may_have(ORDINARY))
+    assert [may_have(size) for size in (ORDINARY, 4 * GB, 16 * GB)] == [8, 2, 0]
 
     await add_pod(workloads, template.deployment("larger", 4 * GB))
-    assert (view().own.cost, view().own.charged) == ({MEMORY: GB}, 0)
     await add_pod(workloads, template.deployment("ordinary"))
-    await soon(lambda: view().free == {MEMORY: 3 * GB})
-    assert (view().own.cost, view().own.charged) == ({MEMORY: GB}, 1)
+    await soon(lambda: [quota.free for quota in quotas] == [{"requests.memory": 3 * GB}])
+    assert [may_have(size) for size in (ORDINARY, 2 * GB, 4 * GB)] == [4, 1, 1]
 
 
 async def test_an_evicted_larger_pod_keeps_its_size_even_after_its_deployment_has_gone(space, template, caches):
     def evicted():
         view = observe_group(template.group, template.group.policy(), None, workloads, time.time())
-        return [each.memory for each in view.pods if each.terminating and each.name == pod.name]
+        return [each.size for each in view.pods if each.terminating and each.name == pod.name]
 
     workloads, _ = caches
     deployment, pod = await add_pod(workloads, template.deployment("larger", 4 * GB))

@@ -5,9 +5,10 @@ import shlex
 import msgspec
 import pytest
 
+from dask_autoscaler.kube.workloads import SPEC_HASH
 from dask_autoscaler.model.objects import Pod
 from dask_autoscaler.model.problems import find_pod_problem
-from dask_operator.manifests.metadata import SPEC_HASH, digest
+from dask_operator.manifests.metadata import digest
 from dask_operator.manifests.pods import prepare_pod
 from dask_operator.manifests.scheduler import scheduler_address, scheduler_deployment, trial_pod
 from dask_operator.manifests.workers import WorkerTemplate, default_group

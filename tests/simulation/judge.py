@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from dask_autoscaler.model.departure import Departure, Dropped, Outcome
+from dask_autoscaler.drain.progress import Departure, Dropped, Outcome
 from dask_autoscaler.simulation.kubernetes import SimFleet, SimPod
 from dask_autoscaler.simulation.scheduler import IDLE_PROCESS_BYTES, SPILL_SHARE
 from dask_autoscaler.simulation.tasks import SimWorker
@@ -67,8 +67,8 @@ class Judge:
     def _bad_hand_overs(self) -> Iterator[Breach]:
         for hand_over in self._world.scheduler.hand_overs:
             pods = [self._world.kubernetes.pod_of(source) for source in hand_over.sources]
-            meant = [pod.deployment for pod in hand_over.call.pods]
-            own = [pod for pod in pods if pod and pod.deployment.name in meant]
+            meant = [pod.name for pod in hand_over.call.pods]
+            own = [pod for pod in pods if pod and pod.shown.name in meant]
             addresses = [source.address for source in hand_over.sources]
             if len(own) < len(pods):
                 yield Breach("wrong worker", hand_over.at, f"{addresses} are not all in {meant}")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from random import Random
 
-from dask_autoscaler.model.memory import Killer, MemoryPolicy
+from dask_autoscaler.model.memory import Killer
 from dask_autoscaler.model.policy import SizingPolicy
 from dask_autoscaler.simulation.kubernetes import SimPodSpec
 from dask_autoscaler.simulation.scheduler import IDLE_PROCESS_BYTES, POLL_INTERVAL
@@ -29,11 +29,11 @@ class MemoryHistory:
         spec = SimPodSpec(startup=chance.choice([3, 20]), threads=chance.choice([1, 4]), memory=GB)
         self._group = self.world.add_group("default", spec)
         self._fleet, self._size = self._group.fleet, chance.choice([1, 2, 5])
-        self._fleet.memory = MemoryPolicy(chance.choice([GB, 3 * GB, 8 * GB]))
+        self._fleet.max_memory = chance.choice([GB, 3 * GB, 8 * GB])
         self._fleet.on_create = self._check_bounds
         self._fleet.set_replicas(self._size)
         self._group.autoscale(SizingPolicy(chance.choice([0, 1]), self._size) if seed % 3 else None)
-        self.setup = [repr(each) for each in (conditions, spec, self._size, self._group.policy, self._fleet.memory)]
+        self.setup = [repr(each) for each in (conditions, spec, self._size, self._group.policy, self._fleet.max_memory)]
         self.judge = Judge(self.world)
         self.steps: list[tuple[float, str]] = []
         self._tasks: list[HungryTask] = []
@@ -91,7 +91,7 @@ class MemoryHistory:
     def _check_bounds(self) -> None:
         """One pod may go beyond the size to break a deadlock, one for a rollout, and one in a group of fixed size."""
         now, deployments = self.world.timeline.now, self._fleet.deployments.values()
-        if (largest := max(each.memory for each in deployments)) > self._fleet.memory.max_memory:
+        if (largest := max(each.size for each in deployments)) > self._fleet.max_memory:
             self._breaches.append(Breach("maxMemory exceeded", now, f"a pod has {largest} bytes"))
         has_work = any(worker.results or worker.running for worker in self.world.dask.workers.values())
         has_work |= now < self._results_released_at + POLL_INTERVAL  # the operator's snapshot still shows them
@@ -102,7 +102,7 @@ class MemoryHistory:
     def _needless_failures(self) -> Iterator[Breach]:
         if self._was_left_to_dask or self._segfaults > ALLOWED_FAILURES:
             return
-        most = KILL_SHARE * self._fleet.memory.max_memory - IDLE_PROCESS_BYTES
+        most = KILL_SHARE * self._fleet.max_memory - IDLE_PROCESS_BYTES
         for task in self._tasks:
             if task.state == "erred" and task.appetite < most:
                 yield Breach("task failed", self.world.timeline.now, f"{task.name} needs only {task.appetite} bytes")

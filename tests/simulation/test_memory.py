@@ -2,7 +2,6 @@
 
 import pytest
 
-from dask_autoscaler.model.memory import MemoryPolicy
 from dask_autoscaler.model.policy import SizingPolicy
 from dask_autoscaler.simulation.kubernetes import SimPodSpec
 from harness.simulation.isolation import HungryTask
@@ -24,7 +23,7 @@ def test_tasks_that_must_run_alone_fall_back_to_another_group(fallback_max_memor
     world = cluster()
     fallback = autoscaled(world, "fallback", 0, 0, PODS)
     spot = autoscaled(world, "spot", 0, 2, PODS, priority=10, provision_timeout=TIMEOUT)
-    fallback.fleet.memory, spot.fleet.memory = MemoryPolicy(fallback_max_memory), MemoryPolicy(4 * GB)
+    fallback.fleet.max_memory, spot.fleet.max_memory = fallback_max_memory, 4 * GB
     tasks = submit_hungry(world, 20, 0.4)
     assert seconds_until(world, lambda: world.dask.needs.of_kind) < 30
     world.timeline.run(5)
@@ -38,6 +37,22 @@ def test_tasks_that_must_run_alone_fall_back_to_another_group(fallback_max_memor
     assert "erred" not in {task.state for task in tasks}
 
 
+def test_a_larger_pod_takes_its_own_size_of_a_quota_from_the_group_that_has_most():
+    world = cluster()
+    rival = cluster(beside=world)
+    world.namespace.set_quota({"requests.memory": 6 * GB})
+    group, other = autoscaled(world, "default", 0, 4, PODS), autoscaled(rival, "rival", 0, 10, PODS)
+    group.fleet.max_memory, group.fleet.pending_timeout = 2 * GB, 45
+    keep_submitting(rival, 40, 100)
+    assert seconds_until(world, lambda: workers(other) == [6]) < 300
+
+    (task,) = submit_hungry(world, 1, 1.5)
+    assert seconds_until(world, lambda: task not in world.dask.unfinished) < 400
+    assert task.state != "erred"
+    assert not rival.dask.losses
+    assert seconds_until(world, lambda: workers(group, other) == [0, 6]) < 200
+
+
 @pytest.mark.parametrize("has_rival", [False, True])
 @pytest.mark.parametrize("seconds", [5, 100])
 def test_a_busy_pod_makes_way_for_a_larger_one_under_a_quota(has_rival, seconds):
@@ -45,7 +60,7 @@ def test_a_busy_pod_makes_way_for_a_larger_one_under_a_quota(has_rival, seconds)
     world = cluster()
     world.namespace.set_quota({"pods": 6 if has_rival else 3})
     group = autoscaled(world, "default", 3, 10, PODS)
-    group.fleet.memory = MemoryPolicy(4 * GB, pending_timeout=45)
+    group.fleet.max_memory, group.fleet.pending_timeout = 4 * GB, 45
     keep_submitting(world, 30, seconds)
     if has_rival:
         rival = cluster(beside=world)

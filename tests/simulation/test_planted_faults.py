@@ -5,21 +5,20 @@ from typing import NamedTuple
 import pytest
 from msgspec.structs import replace
 
-from dask_autoscaler.model.cause import DrainsWanted
-from dask_autoscaler.model.departure import Dropped
+from dask_autoscaler.drain.causes import CAUSES, ROLLOUT
+from dask_autoscaler.drain.progress import Dropped
+from dask_autoscaler.drain.state_machine import Retire
 from dask_autoscaler.model.memory import Verdict
 from dask_autoscaler.model.problems import Problem
 from dask_autoscaler.planner import probe_config
-from dask_autoscaler.retirement.steps import Retire
 from dask_autoscaler.sizing.decision import decide
 from dask_autoscaler.sizing.limits import Limit
-from dask_autoscaler.sizing.quotas import Appetite
 from dask_autoscaler.sizing.supply import Supply
 from tests.simulation.capacity_histories import CapacityHistory
 from tests.simulation.histories import SeededHistory, seeds_with_theme
 from tests.simulation.memory_histories import MemoryHistory
 
-RETIREMENT, SIZING = "dask_autoscaler.retirement", "dask_autoscaler.sizing"
+DRAIN, SIZING = "dask_autoscaler.drain", "dask_autoscaler.sizing"
 
 
 class Fault(NamedTuple):
@@ -37,25 +36,23 @@ def always(value):
 
 FAULTS = {
     "the last save is removed": Fault(
-        f"{RETIREMENT}.hand_over.HandOverPlan.can_save", always(False), "results lost", "full workers"
+        f"{DRAIN}.headroom.Headroom.can_save", always(False), "results lost", "full workers"
     ),
     "headroom is ignored": Fault(
-        f"{RETIREMENT}.hand_over.HandOverPlan._fits_in", always(True), "recipients overfilled", "full workers"
+        f"{DRAIN}.headroom.Headroom._fits_in", always(True), "recipients overfilled", "full workers"
     ),
-    "busy workers are retired without a cordon": Fault(f"{RETIREMENT}.phases.Cordon", Retire, "tasks lost"),
-    "a cordoned worker's tasks are not waited for": Fault(f"{RETIREMENT}.progress.Progress.quiet", True, "tasks lost"),
-    "an evicted pod's tasks get no time": Fault(
-        f"{RETIREMENT}.causes.eviction.time_for_tasks", always(0), "tasks lost", "anything"
-    ),
-    "shuffles are not protected": Fault(f"{RETIREMENT}.blockers.PROTECTED", None, "shuffle lost", "shuffles"),
+    "busy workers are retired without a cordon": Fault(f"{DRAIN}.state_machine.Cordon", Retire, "tasks lost"),
+    "a cordoned worker's tasks are not waited for": Fault(f"{DRAIN}.progress.Progress.quiet", True, "tasks lost"),
+    "an evicted pod's tasks get no time": Fault(f"{DRAIN}.causes.time_for_tasks", always(0), "tasks lost", "anything"),
+    "shuffles are not protected": Fault(f"{DRAIN}.state_machine.PROTECTED", None, "shuffle lost", "shuffles"),
     "a paused worker is given no results": Fault(
-        f"{RETIREMENT}.hand_over._can_receive", lambda worker: worker.accepting, "results lost", "paused workers"
+        f"{DRAIN}.headroom._can_receive", lambda worker: worker.accepting, "results lost", "paused workers"
     ),
     "LIFO is used as soon as the scheduler is unreachable": Fault(
-        f"{RETIREMENT}.inputs.LIFO_AFTER", 0, "results lost", "outages"
+        f"{DRAIN}.state_machine.LIFO_AFTER", 0, "results lost", "outages"
     ),
     "what was dropped is not reported": Fault(
-        f"{RETIREMENT}.departures._recorded_loss", always(Dropped(0, 0)), "false report", "full workers"
+        f"{DRAIN}.progress._recorded_loss", always(Dropped(0, 0)), "false report", "full workers"
     ),
     "no backups are ordered": Fault(
         "dask_autoscaler.planner.probe_config",
@@ -64,7 +61,7 @@ FAULTS = {
         "preemptions",
     ),
     "a rollout never begins": Fault(
-        f"{RETIREMENT}.causes.rollout.Rollout.drains_wanted", always(DrainsWanted()), "goal not reached"
+        f"{DRAIN}.selection.CAUSES", [cause for cause in CAUSES if cause is not ROLLOUT], "goal not reached"
     ),
 }
 
@@ -84,10 +81,10 @@ def test_the_judge_catches_a_planted_fault(name, monkeypatch):
 
 
 MEMORY_FAULTS = {
-    "maxMemory is ignored": ("step.pod_sizes", always(((10**9, 10**11), None)), "maxMemory exceeded"),
-    "larger pods are not counted": ("inputs.MemoryInputs.ordinary_pods", -5, "maximum exceeded"),
-    "no task gets more memory": ("step.judge", always(Verdict()), "task failed"),
-    "larger pods stay": ("provision.spare_pods", always([]), "goal not reached"),
+    "maxMemory is ignored": ("sizing.larger_pods.pod_sizes", always(((10**9, 10**11), None)), "maxMemory exceeded"),
+    "larger pods are not counted": ("sizing.larger_pods._places_of_ordinary_pods", always(-5), "maximum exceeded"),
+    "no task gets more memory": ("memory.recovery.judge", always(Verdict()), "task failed"),
+    "larger pods stay": ("sizing.larger_pods._spare_pods", always([]), "goal not reached"),
 }
 
 
@@ -95,7 +92,7 @@ MEMORY_FAULTS = {
 def test_the_judge_of_memory_catches_a_planted_fault(name, monkeypatch):
     target, replacement, promise = MEMORY_FAULTS[name]
     with monkeypatch.context() as patch:
-        patch.setattr(f"dask_autoscaler.memory.{target}", replacement)
+        patch.setattr(f"dask_autoscaler.{target}", replacement)
         seed = next((seed for seed in range(100) if promise in broken_promises(seed, MemoryHistory)), None)
     assert seed is not None
     assert promise not in broken_promises(seed, MemoryHistory)
@@ -105,10 +102,10 @@ def decide_with_a_higher_maximum(now, policy, *arguments, **keywords):
     return decide(now, replace(policy, maximum=policy.maximum + 1), *arguments, **keywords)
 
 
-def always_make_way(inputs, forecast, claims):
+def always_make_way(pod_set, forecast, claims):
     """A group gives up one of its busy pods whenever another group is ahead of it, and then needs the pod again."""
-    if forecast.ahead and inputs.pool.joined > 1:
-        yield Limit(inputs.pool.joined - 1, Problem("Preferred", "planted"), drains_after=5)
+    if forecast.ahead and pod_set.pool.joined > 1:
+        yield Limit(pod_set.pool.joined - 1, Problem("Preferred", "planted"), drains_after=5)
 
 
 def every_able_pool(pools, needs, has_fixed_workers):
@@ -119,11 +116,11 @@ def every_able_pool(pools, needs, has_fixed_workers):
 CAPACITY_FAULTS = {
     "a shortage is ignored": ("dask_autoscaler.planner.assess_supply", always(Supply()), "work waited", 4),
     "a quota is not shared": (f"{SIZING}.limits._for_quota_share", always(()), "quota not shared", 1),
-    "a quota limits nothing": (f"{SIZING}.step.find_limits", always(([], Appetite())), "many refused", 1),
-    "the maximum is ignored": (f"{SIZING}.step.decide", decide_with_a_higher_maximum, "maximum exceeded", 6),
+    "a quota limits nothing": (f"{SIZING}.autoscaler.find_limits", always(([], 0)), "many refused", 1),
+    "the maximum is ignored": (f"{SIZING}.autoscaler.decide", decide_with_a_higher_maximum, "maximum exceeded", 6),
     "a fallback always makes way": (f"{SIZING}.limits._for_preferred_groups", always_make_way, "to and fro", 4),
     "GPU groups suit plain tasks": (f"{SIZING}.allocation._suited_pools", every_able_pool, "GPU for plain tasks", 2),
-    "a group makes way without a cordon": (f"{RETIREMENT}.phases.Cordon", Retire, "tasks lost", 1),
+    "a group makes way without a cordon": (f"{DRAIN}.state_machine.Cordon", Retire, "tasks lost", 1),
 }
 
 

@@ -1,15 +1,15 @@
-"""The engine's values, made briefly."""
+"""Pods and snapshots made briefly, and a way to put them to the real planner."""
 
 import msgspec
 
 from dask_autoscaler.model.fleet import FleetView
-from dask_autoscaler.model.goal import Goal
 from dask_autoscaler.model.objects import Pod, PodSpec
-from dask_autoscaler.model.snapshot import Snapshot, Worker
+from dask_autoscaler.model.policy import DrainPolicy
+from dask_autoscaler.model.shape import ShapeOverride
+from dask_autoscaler.model.snapshot import SchedulerView, Snapshot, Worker
 from dask_autoscaler.model.worker_pod import WorkerPod
-from dask_autoscaler.retirement.counts import count_replicas
-from dask_autoscaler.retirement.inputs import DrainInputs
-from dask_autoscaler.retirement.plan import make_plan
+from dask_autoscaler.observed import Autoscaling, GroupConfig, Observed
+from dask_autoscaler.plan import Applied
 
 GB = 10**9
 NOW = 10_000.0
@@ -54,7 +54,27 @@ def track(tracker, pods, now, answers=True, pending_timeout=600, join_timeout=60
     return tracker.track(pods, fleet, snapshot(pods) if answers else None, now)
 
 
-def plan(pods, goal, **fields):
-    goal = Goal(goal) if isinstance(goal, int) else goal
-    inputs = DrainInputs(**{"now": NOW, "pods": pods, "goal": goal, "snapshot": snapshot(pods)} | fields)
-    return make_plan(inputs, count_replicas(pods, goal))
+def observed(pods, replicas=None, *, now=NOW, view=None, config=None, replies=(), is_fresh=True, **fleet):
+    """By default the group has as many replicas as pods, and the scheduler knows only their workers."""
+    fleet = {"count_is_ours": False, "pod_spec": PodSpec()} | fleet
+    fleet = FleetView(len(pods) if replicas is None else replicas, pods=pods, **fleet)
+    config, view = config or GroupConfig("g", DrainPolicy()), view or SchedulerView(snapshot(pods))
+    return Observed(now, config, fleet, view, pods, replies=replies, is_fresh=is_fresh)
+
+
+def reconcile(planner, seen):
+    """Returns the plan, and the report once all of it has been carried out."""
+    plan = planner.plan(seen)
+    applied = Applied(went_ahead=True, removed={pod.uid for pod, _ in plan.drains.removals})
+    return plan, planner.conclude(plan, applied, seen.now)
+
+
+def autoscaled(group, pods, load, policy, *, now=NOW, siblings=(), others=(), replicas=None, startup=20):
+    """`group` has a name, a shape and `is_default`. `others` are the workers that are not its own."""
+    shape = group.shape
+    stated = ShapeOverride(shape.processes, shape.threads, shape.memory, shape.resources or None)
+    policy = msgspec.structs.replace(policy, shape=stated, startup=startup)
+    config = GroupConfig(group.name, None, Autoscaling("autoscaler", policy, siblings))
+    view = SchedulerView(snapshot(pods, others=others), load=load)
+    fleet = {"count_is_ours": True, "is_default": group.is_default, "stored_shape": shape}
+    return observed(pods, replicas, now=now, view=view, config=config, **fleet)

@@ -7,7 +7,7 @@ from dask_autoscaler.model.command import find_command
 from dask_autoscaler.model.declared_shape import shape_from_spec
 from dask_autoscaler.model.objects import PodSpec
 from dask_autoscaler.model.units import parse_bytes, parse_duration, parse_quantity
-from dask_operator.controllers.workergroup.likeness import likeness_of
+from dask_operator.controllers.workergroup.observe import workload_key_of
 from dask_operator.manifests.pods import prepare_pod
 from dask_operator.manifests.workers import raise_memory
 from dask_operator.resources.cluster import Cluster
@@ -68,7 +68,7 @@ def test_only_an_images_tag_and_digest_are_left_out_of_its_workload():
         worker, metadata = workers(1, image=image), {"name": "c"}
         cluster = msgspec.convert({"metadata": metadata, "spec": {"worker": worker, "scheduler": scheduler()}}, Cluster)
         group = msgspec.convert({"metadata": metadata, "spec": {"cluster": "c", "worker": worker}}, WorkerGroup)
-        return likeness_of(cluster, group, msgspec.convert(worker["spec"], PodSpec))
+        return workload_key_of(cluster, group, msgspec.convert(worker["spec"], PodSpec))
 
     assert len({likeness(f"host:5000/dask{end}") for end in ("", ":1", "@sha256:0", ":1@sha256:0")}) == 1
     assert len({likeness(image) for image in ("host:5000/dask", "host:5001/dask", ":" * LONG + "/dask")}) == 3

@@ -4,28 +4,19 @@ import json
 
 import msgspec
 
-from dask_autoscaler.model.drain import Drain
-from dask_autoscaler.model.goal import ScaleDownTarget
+from dask_autoscaler.drain.causes import ROLLOUT, SCALE_DOWN, Drain, ScaleDownTarget, recorded_drain
+from dask_autoscaler.kube.workloads import size_of, stored_defaults
 from dask_autoscaler.model.load import Load, Stage
 from dask_autoscaler.model.objects import Metadata, Object, ResourceRequirements
 from dask_autoscaler.model.resize import Resize
 from dask_autoscaler.model.work import Batch
-from dask_autoscaler.retirement.causes import recorded_drain
-from dask_autoscaler.retirement.causes.rollout import ROLLOUT
-from dask_autoscaler.retirement.causes.scale_down import SCALE_DOWN
 from dask_autoscaler.scheduler.probe.tally import short_hash
 from dask_autoscaler.usage.history import experience_of
 from dask_autoscaler.usage.record import Period, Record, Setup, Use
 from dask_operator.controllers.workergroup.published_target import PublishedTarget
 from dask_operator.manifests.metadata import metadata_change
 from dask_operator.manifests.scheduler import scheduler_address, scheduler_hash, service_hash
-from dask_operator.manifests.workers import (
-    WorkerTemplate,
-    default_group,
-    default_group_change,
-    raised_memory,
-    stored_defaults,
-)
+from dask_operator.manifests.workers import WorkerTemplate, default_group, default_group_change
 from dask_operator.resources.cluster import Cluster
 from dask_operator.resources.common import ChildMetadata
 from dask_operator.resources.usage import StoredRecord
@@ -60,7 +51,7 @@ def test_a_drain():
 
 
 def test_a_larger_pods_size():
-    assert [raised_memory(annotated("memory", each)) for each in ("1258291200", "-1", "1Gi")] == [1200 * 2**20, 0, 0]
+    assert [size_of(annotated("memory", each)) for each in ("1258291200", "-1", "1Gi")] == [1200 * 2**20, 0, 0]
 
 
 def test_the_defaults_from_which_a_larger_pod_was_raised():

@@ -35,7 +35,7 @@ def idle(name, of, created=0, **fields):
     return replace(joined(name), objects=(made,), **fields)
 
 
-LARGER = idle("larger", spec(gib=4), created=9, memory=4 * GIB)
+LARGER = idle("larger", spec(gib=4), created=9, size=4 * GIB)
 
 
 def one_second_of(*pods):

@@ -16,7 +16,7 @@ from dask_autoscaler.kube.api import Api, ApiError, Params, UnreadableError
 from dask_autoscaler.kube.decoding import Unreadable, decode_envelope, decode_object
 from dask_autoscaler.kube.resources import Resource, T
 from dask_autoscaler.kube.store import Store, WatchEnd, WatchPhase, WatchState, log_unreadable
-from dask_autoscaler.model.objects import Deployment, Json, Key, Model, Object, Pod, ReplicaSet
+from dask_autoscaler.model.objects import Json, Key, Model, Object
 
 logger = logging.getLogger(__name__)
 
@@ -350,17 +350,3 @@ class Cache(Generic[T]):
 
 def _preconditions(target: Object, if_unchanged: bool) -> Json:
     return {"uid": target.uid} | ({"resourceVersion": target.metadata.resource_version} if if_unchanged else {})
-
-
-def controller_of(child: Object | None, owners: Cache[T]) -> T | None:
-    """By controller reference and UID. A matching name or label is never enough."""
-    if child is None or (reference := child.controller) is None:
-        return None
-    owner = owners.get(Key(child.namespace, reference.name))
-    return owner if owner and owner.uid == reference.uid else None
-
-
-def pods_of(deployment: Deployment, replica_sets: Cache[ReplicaSet], pods: Cache[Pod]) -> list[Pod]:
-    """Deployment -> ReplicaSet -> Pod, oldest first, without pods that have finished."""
-    found = [pod for replica_set in replica_sets.under(deployment.uid) for pod in pods.under(replica_set.uid)]
-    return sorted((pod for pod in found if not pod.finished), key=lambda pod: (pod.created, pod.name))

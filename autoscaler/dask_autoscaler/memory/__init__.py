@@ -1,1 +1,1 @@
-"""Explains deaths, and finds room for tasks that run out of memory. `step.py` is the way in. Nothing here does I/O."""
+"""Why workers died, and how much memory their tasks get next. `recovery.py` is the way in. Nothing here does I/O."""

@@ -1,5 +1,6 @@
-"""Works out why a worker died, from what its nanny and its pod's status say, and puts that into words."""
+"""Works out why a worker died, from what its nanny and its pod's status say, and reports each death once."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from dask_autoscaler.model.placement import place_workers
 from dask_autoscaler.model.snapshot import Worker
 from dask_autoscaler.model.text import plain
 from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_autoscaler.observed import Observed
 
 # How long a pod's status may take to show why its container or the pod itself has ended.
 STATUS_WAIT = 10.0
@@ -59,7 +61,48 @@ class _ContainerEnd(NamedTuple):
     restarts: bool
 
 
-def find_pod(death: Death, known: Mapping[str, WorkerPod], fleet: FleetView) -> WorkerPod | None:
+class WorkerExits:
+    """Follows each death that the scheduler tells of, until it is put down to one of a group's pods and a cause."""
+
+    def __init__(self) -> None:
+        # Both are by worker address, and cover only the workers and the deaths in the latest snapshot.
+        self.diagnoses: dict[str, Diagnosis] = {}
+        self._pods: dict[str, WorkerPod] = {}
+        # Deaths before the first snapshot may have been reported by an earlier process.
+        self._since = math.inf
+        # When a death that is still unexplained must be given its diagnosis.
+        self.review_at = math.inf
+
+    def follow(self, observed: Observed) -> list[Diagnosis]:
+        """Returns the diagnoses that are new."""
+        self.review_at = math.inf
+        if (snapshot := observed.snapshot) is None:
+            return []
+        self._since = min(self._since, snapshot.taken_at)
+        pods = {address: self._pod_of(address, pod) for pod in observed.pods for address in pod.addresses}
+        before, self.diagnoses, new = self.diagnoses, {}, []
+        # With a fixed port, one worker after another has the same address. Only the latest death there counts.
+        for address, death in {death.address: death for death in snapshot.deaths}.items():
+            if (pod := _find_pod(death, self._pods, observed.fleet)) is None:
+                continue
+            pods[address] = pod
+            if address in before and before[address].death.time == death.time:
+                self.diagnoses[address] = before[address]
+            elif diagnosis := diagnose(death, pod, observed.fleet, observed.now):
+                self.diagnoses[address] = diagnosis
+                new.append(diagnosis)
+            else:
+                self.review_at = min(self.review_at, death.time + STATUS_WAIT)
+        self._pods = pods
+        return [diagnosis for diagnosis in new if diagnosis.death.time >= self._since]
+
+    def _pod_of(self, address: str, now_in: WorkerPod) -> WorkerPod:
+        """Until a snapshot shows that it has died, the worker of a pod that vanished seems to be in its replacement."""
+        before = self._pods.get(address, now_in)
+        return now_in if before.name == now_in.name else before
+
+
+def _find_pod(death: Death, known: Mapping[str, WorkerPod], fleet: FleetView) -> WorkerPod | None:
     """`known` has the pods of the workers that snapshots have shown. A worker can also live and die between two."""
     if death.address in known:
         return known[death.address]

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dask_autoscaler.model.memory import MemoryPolicy
 from dask_autoscaler.model.objects import Pod, PodSpec, ResourceRequirements
 from dask_autoscaler.model.placement import place_workers
 from dask_autoscaler.model.problems import Problem
@@ -47,8 +46,8 @@ class FleetView(Struct, frozen=True):
     # Whether the pods may vanish with no notice, and the nodes that are marked as about to go.
     preemptible: bool = False
     going_nodes: Set[str] = frozenset()
-    # None for a fleet that cannot have larger pods.
-    memory: MemoryPolicy | None = None
+    # 0 if it is not set, and None for a fleet that cannot have larger pods.
+    max_memory: int | None = None
     # What a LimitRange gives a container that states no memory, where the fleet has found that out.
     default_memory: ResourceRequirements = ResourceRequirements()
 

@@ -143,10 +143,3 @@ class Orders(Struct, frozen=True):
     resources: Mapping[str, float] | None = None
     # The needs, in bytes, for which the group has been unable to start any task. They pass to other pods.
     stalled: tuple[int, ...] = ()
-
-
-class MemoryPolicy(Struct, frozen=True):
-    """A group's `maxMemory`, which is 0 if unset, and how long a task waits for a larger pod."""
-
-    max_memory: int = 0
-    pending_timeout: float = 600.0

@@ -72,6 +72,8 @@ def memory_added(template: PodSpec, pod: PodSpec) -> ResourceRequirements:
 
 def with_default_memory(spec: PodSpec, defaults: ResourceRequirements) -> PodSpec:
     """The spec as a LimitRange with these defaults would admit it."""
+    if not (defaults.limits or defaults.requests):
+        return spec
 
     def completed(written: ResourceRequirements) -> ResourceRequirements:
         if "memory" in written.limits:  # then that is also the default request

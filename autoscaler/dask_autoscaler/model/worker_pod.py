@@ -4,12 +4,14 @@ from enum import Enum
 
 from msgspec import Struct
 
-from dask_autoscaler.model.cause import Cause, Replica
-from dask_autoscaler.model.drain import Drain
+from dask_autoscaler.drain.causes import Cause, Drain, Replica
 from dask_autoscaler.model.objects import Pod
 from dask_autoscaler.model.problems import GATED, Problem
 from dask_autoscaler.model.snapshot import Untransferable, Worker
 from dask_autoscaler.model.start import Start
+
+# The size of a pod as the spec describes it. A larger pod's size is the bytes of memory of its worker's container.
+ORDINARY = 0
 
 
 class Timeout(Enum):
@@ -72,10 +74,8 @@ class WorkerPod(Struct, frozen=True):
     tier: int = 0
     # For a terminating pod: the UID of its Deployment, whose next pod has the same worker name and so cannot join yet.
     vacates: str = ""
-    # For a larger pod, which `replicas` does not count: the memory of its worker's container. Otherwise 0.
-    memory: int = 0
-    # A larger pod that has lost its `memory`, so that it drains with the rest of a group that is scaled to zero.
-    was_larger: bool = False
+    # Which of its group's sets it is in.
+    size: int = ORDINARY
     # The rest is what only its past can tell, and is set by the `PodTracker`.
     start: Start | None = None
     # One of its workers has been paused for `pausedTimeout`, and not by its own results.
@@ -109,7 +109,7 @@ class WorkerPod(Struct, frozen=True):
 
     @property
     def is_larger(self) -> bool:
-        return bool(self.memory) or self.was_larger
+        return self.size != ORDINARY
 
     @property
     def running(self) -> bool:
@@ -145,8 +145,9 @@ class WorkerPod(Struct, frozen=True):
         return self.drain.cause.replica if self.drain else None
 
     @property
-    def counts_as_replica(self) -> bool:
-        return self.replica in (None, Replica.RELEASED) and not self.memory
+    def keeps_its_place(self) -> bool:
+        """Whether it stays, or is draining with no replacement and no lower count to stand for it yet."""
+        return self.replica in (None, Replica.RELEASED)
 
     @property
     def terminating(self) -> bool:
@@ -159,6 +160,10 @@ class WorkerPod(Struct, frozen=True):
     @property
     def busy(self) -> bool:
         return any(worker.busy for worker in self.workers)
+
+    @property
+    def takes_tasks(self) -> bool:
+        return any(worker.accepting for worker in self.workers)
 
     @property
     def running_tasks(self) -> int:

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from dask_autoscaler import events
+from dask_autoscaler.drain.causes import DRAIN_ANNOTATION, Drain, eviction_of, recorded_drain
 from dask_autoscaler.kube.api import READ, Permission
-from dask_autoscaler.kube.cache import Cache, pods_of
+from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.resources import (
     DEPLOYMENTS,
     HPAS,
@@ -15,14 +16,12 @@ from dask_autoscaler.kube.resources import (
     hpa_on,
     selector_text,
 )
-from dask_autoscaler.model.drain import DRAIN_ANNOTATION, Drain
+from dask_autoscaler.kube.workloads import pods_of
 from dask_autoscaler.model.fleet import FleetView
 from dask_autoscaler.model.objects import Deployment, Pod
 from dask_autoscaler.model.problems import find_problem
-from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_autoscaler.model.worker_pod import ORDINARY, WorkerPod
 from dask_autoscaler.ports import DrainedFleet, Removal
-from dask_autoscaler.retirement.causes import recorded_drain
-from dask_autoscaler.retirement.causes.eviction import EVICTION
 from dask_autoscaler.runtime.queue import for_each
 from dask_autoscaler.sidecar.deletion_order import (
     DELETION_COST,
@@ -95,7 +94,7 @@ class DeploymentTarget(Target, DrainedFleet):
         await self._set_count(self._deployment, replicas)
         return True
 
-    async def add(self, pods: int, memory: int = 0) -> None:
+    async def add(self, pods: int, size: int = ORDINARY) -> None:
         """Nothing to do: the ReplicaSet creates pods when `replicas` rises."""
 
     async def record(self, pod: WorkerPod, drain: Drain | None) -> None:
@@ -130,7 +129,7 @@ class DeploymentTarget(Target, DrainedFleet):
         await self._context.api.request("PATCH", path, change, {"fieldManager": SIZING_MANAGER}, retry=False)
 
     def _worker_pod(self, pod: Pod, now: float) -> WorkerPod:
-        drain = EVICTION.drain_of(pod) if pod.deleting else recorded_drain(pod)
+        drain = eviction_of(pod) if pod.deleting else recorded_drain(pod)
         problem = find_problem(self._deployment, pod, now)
         return WorkerPod(
             pod.uid, self._deployment.name, pod.created, (pod,), drain=drain, problem=problem, tier=tier_of(pod)

@@ -15,6 +15,7 @@ from dask_autoscaler.model.problems import Problem
 from dask_autoscaler.model.settings import AutoscalerSettings, InvalidSetting
 from dask_autoscaler.observed import Autoscaling, GroupConfig
 from dask_autoscaler.plan import Report
+from dask_autoscaler.planner import Planner
 from dask_autoscaler.ports import DrainedFleet
 from dask_autoscaler.reconcile import Reconciler
 from dask_autoscaler.report import GroupReporter
@@ -51,7 +52,7 @@ class Loop:
         self._group_metrics = Series(found.namespace, found.name, found.name)
         self._monitor = Monitor(self._cluster_metrics, clock, self._wake, self._wake)
         self._port = SchedulerPort(self._monitor, self._wake)
-        self._reconciler = Reconciler(self._port, clock)
+        self._reconciler = Reconciler(Planner(), self._port, clock)
         tell_clients = (lambda _: None) if self._policy.recommends_only else self._port.publish
         self._reporter = GroupReporter(self._group_metrics, f"{found.name}/adapt", tell_clients)
         self._publish_report = partial(self._reporter.publish, post=self._notify, client_messages=messages)
@@ -109,7 +110,7 @@ class Loop:
     def _stand_aside(self, reason: str, message: str) -> Result:
         """The monitor acts on our last wishes until they are withdrawn: it would go on moving tasks and results."""
         self._port.close()
-        self._reconciler = Reconciler(self._port, self._clock)
+        self._reconciler = Reconciler(Planner(), self._port, self._clock)
         self._notify(events.warning_of(Problem(reason, message)))
         return DONE
 

@@ -1,30 +1,39 @@
 """A model of Kubernetes: pods that take time to start, and for each worker group a fleet of Deployments."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Generic, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dask_autoscaler.model.drain import Drain
+from dask_autoscaler.drain.causes import DRAIN_ANNOTATION, Drain, recorded_drain
+from dask_autoscaler.kube.resources import T
+from dask_autoscaler.kube.workloads import GROUP_LABEL, RAISED_MEMORY, SPEC_HASH, read_pods
 from dask_autoscaler.model.fleet import FleetView
-from dask_autoscaler.model.memory import MemoryPolicy
 from dask_autoscaler.model.objects import (
     Container,
     ContainerState,
     ContainerStatus,
+    Deployment,
+    DeploymentSpec,
+    Key,
     Metadata,
+    Object,
+    OwnerReference,
     Pod,
     PodIP,
     PodSpec,
+    PodTemplate,
+    ReplicaSet,
+    ResourceRequirements,
     StateDetail,
     instant,
 )
-from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_autoscaler.model.worker_pod import ORDINARY, WorkerPod
 from dask_autoscaler.ports import DrainedFleet, Removal
-from dask_autoscaler.retirement.causes.eviction import EVICTION
 from dask_autoscaler.simulation.dask import SimDask
 from dask_autoscaler.simulation.loop import Timeline, sleep
 from dask_autoscaler.simulation.tasks import SimWorker
@@ -32,6 +41,7 @@ from dask_autoscaler.simulation.tasks import SimWorker
 WRITE_LATENCY = 0.005
 # A pod is Running after this share of its start-up time. The rest goes by before its worker joins.
 PENDING_SHARE = 0.85
+_CLUSTER = Key("", "cluster")
 
 
 class SimPodSpec(Struct, frozen=True):
@@ -45,23 +55,32 @@ class SimPodSpec(Struct, frozen=True):
     # Whether the worker is given its Deployment's name with `--name`.
     named: bool = False
 
-    def manifest(self, deployment: str = "") -> PodSpec:
-        args = ("dask", "worker", f"--nthreads={self.threads}", f"--memory-limit={self.memory}")
+    def manifest(self, deployment: str = "", size: int = ORDINARY) -> PodSpec:
+        memory = size or self.memory
+        args = ("dask", "worker", f"--nthreads={self.threads}", f"--memory-limit={memory}")
         name = ("--name", deployment) if self.named and deployment else ()
-        return PodSpec((Container(name="worker", args=(*args, *name)),), node_name="node" if deployment else "")
+        resources = ResourceRequirements(requests={"cpu": self.threads, "memory": memory})
+        worker = Container(name="worker", args=(*args, *name), resources=resources)
+        return PodSpec((worker,), node_name="node" if deployment else "")
 
 
 @dataclass(eq=False)
 class SimDeployment:
-    """The Deployment of one worker."""
+    """The Deployment of one worker. `shown` is the Deployment as the operator's watch has it."""
 
-    name: str
     fleet: "SimFleet"
-    created: float
     revision: int
-    # Set for a larger pod.
-    memory: int = 0
-    drain: Drain | None = None
+    size: int
+    shown: Deployment
+    replica_set: ReplicaSet
+
+    @property
+    def name(self) -> str:
+        return self.shown.name
+
+    @property
+    def drain(self) -> Drain | None:
+        return recorded_drain(self.shown)
 
 
 @dataclass(eq=False)
@@ -77,17 +96,63 @@ class SimPod:
     addresses: list[str] = field(default_factory=list)
 
 
+class SimCache(Generic[T]):
+    """The objects of one kind at one moment, indexed as the operator's caches index them."""
+
+    def __init__(self, objects: Iterable[T]) -> None:
+        self._by_key = {found.key: found for found in objects}
+        self._index: dict[Hashable, list[T]] = {_CLUSTER: list(self._by_key.values())}
+        for found in self._by_key.values():
+            self._index.setdefault(found.metadata.owner_references[0].uid, []).append(found)
+
+    def __iter__(self) -> Iterator[T]:
+        return iter(self._by_key.values())
+
+    def get(self, key: Key) -> T | None:
+        return self._by_key.get(key)
+
+    def under(self, value: Hashable) -> Sequence[T]:
+        return self._index.get(value, ())
+
+
+class SimWorkloads(NamedTuple):
+    """What the operator's caches would hold of one cluster."""
+
+    deployments: SimCache[Deployment]
+    replica_sets: SimCache[ReplicaSet]
+    pods: SimCache[Pod]
+
+
 class SimKubernetes:
     """Runs the pods of all groups, as the Deployment controller and the kubelets do."""
 
     def __init__(self, timeline: Timeline, dask: SimDask) -> None:
         self.timeline, self.dask = timeline, dask
         self.pods: list[SimPod] = []
+        self.fleets: list[SimFleet] = []
         self._numbers = itertools.count()
         dask.on_exit = self._on_worker_exit
 
-    def create_deployment(self, fleet: "SimFleet", revision: int, memory: int) -> SimDeployment:
-        deployment = SimDeployment(f"worker-{next(self._numbers)}", fleet, self.timeline.now // 1, revision, memory)
+    @property
+    def workloads(self) -> SimWorkloads:
+        deployments = [deployment for fleet in self.fleets for deployment in fleet.deployments.values()]
+        return SimWorkloads(
+            SimCache(deployment.shown for deployment in deployments),
+            SimCache(deployment.replica_set for deployment in deployments),
+            SimCache(pod.shown for pod in self.pods),
+        )
+
+    def create_deployment(self, fleet: "SimFleet", revision: int, size: int) -> SimDeployment:
+        name = f"worker-{next(self._numbers)}"
+        stamps = {SPEC_HASH: str(revision)} | ({RAISED_MEMORY: str(size)} if size else {})
+        metadata = self._child_of(
+            fleet.group, name, Metadata(labels={GROUP_LABEL: fleet.group.name}, annotations=stamps)
+        )
+        shown = Deployment(
+            metadata=metadata, spec=DeploymentSpec(template=PodTemplate(spec=fleet.spec.manifest(name, size)))
+        )
+        replica_set = ReplicaSet(metadata=self._child_of(shown, f"{name}-replicas", metadata))
+        deployment = SimDeployment(fleet, revision, size, shown, replica_set)
         self._create_pod(deployment)
         return deployment
 
@@ -104,11 +169,16 @@ class SimKubernetes:
 
     def _create_pod(self, deployment: SimDeployment) -> None:
         number, now = next(self._numbers), self.timeline.now
-        metadata = Metadata(f"pod-{number}", uid=f"pod-{number}", creation_timestamp=instant(now))
-        shown = Pod(metadata=metadata, spec=deployment.fleet.spec.manifest(deployment.name))
+        metadata = self._child_of(deployment.replica_set, f"pod-{number}", deployment.replica_set.metadata)
+        shown = Pod(metadata=metadata, spec=deployment.shown.spec.template.spec)
         pod = SimPod(deployment, f"10.0.{number // 250}.{number % 250 + 1}", now // 1, shown)
         self.pods.append(pod)
         self._start(pod)
+
+    def _child_of(self, owner: Object, name: str, template: Metadata) -> Metadata:
+        reference = OwnerReference("", "", owner.name, owner.uid, controller=True)
+        created = instant(self.timeline.now)
+        return replace(template, name=name, uid=name, creation_timestamp=created, owner_references=(reference,))
 
     def _start(self, pod: SimPod) -> None:
         startup = pod.deployment.fleet.spec.startup
@@ -126,9 +196,7 @@ class SimKubernetes:
         if pod in self.pods:
             address, spec = f"tcp://{pod.ip}:{40000 + len(pod.addresses)}", pod.deployment.fleet.spec
             pod.addresses.append(address)
-            pod.worker = self.dask.join(
-                address, pod.deployment.name, spec.threads, pod.deployment.memory or spec.memory
-            )
+            pod.worker = self.dask.join(address, pod.deployment.name, spec.threads, pod.deployment.size or spec.memory)
 
     def _stop_worker(self, pod: SimPod, worker: SimWorker, grace_period: float) -> None:
         self.dask.remove(worker)
@@ -154,11 +222,14 @@ class SimKubernetes:
 class SimFleet(DrainedFleet):
     """A DaskWorkerGroup and its Deployments. The `set_` methods are a user's edits."""
 
-    def __init__(self, kubernetes: SimKubernetes, spec: SimPodSpec, is_default: bool) -> None:
-        self.spec, self.is_default = spec, is_default
+    def __init__(self, kubernetes: SimKubernetes, name: str, spec: SimPodSpec) -> None:
+        """The first is the cluster's default group."""
+        self.group = Object(metadata=Metadata(name, uid=f"group-{name}"))
+        self.spec, self.is_default = spec, not kubernetes.fleets
+        kubernetes.fleets.append(self)
         self.replicas, self.count_is_ours, self.revision = 0, False, 0
         self.max_surge, self.max_unavailable = 1, 0
-        self.paused_timeout, self.memory = 300.0, MemoryPolicy()
+        self.paused_timeout, self.max_memory = 300.0, 0
         # Of the group's spec: as it is now, and as the engine last read it.
         self.generation = self.observed_generation = 0
         self.deployments: dict[str, SimDeployment] = {}
@@ -185,35 +256,18 @@ class SimFleet(DrainedFleet):
         self.on_change()
 
     def observe(self, now: float) -> FleetView:
-        self.observed_generation, own = self.generation, self.pods
-        live = {pod.deployment: (pod.shown,) for pod in own if not pod.shown.deleting}
-        pods = [
-            WorkerPod(
-                name,
-                name,
-                each.created,
-                live.get(each, ()),
-                outdated=each.revision != self.revision,
-                drain=each.drain,
-                memory=each.memory,
-            )
-            for name, each in self.deployments.items()
-        ]
-        for pod in own:
-            if pod.shown.deleting:
-                name, drain = pod.deployment.name, EVICTION.drain_of(pod.shown)
-                leaving = WorkerPod(pod.shown.uid, name, pod.created, (pod.shown,), drain=drain, vacates=name)
-                pods.append(replace(leaving, memory=pod.deployment.memory))
-        others = (pod.shown for pod in self._kubernetes.pods if pod.deployment.fleet is not self)
+        self.observed_generation = self.generation
+        pods, foreign, finished = read_pods(self.group, _CLUSTER, self._kubernetes.workloads, str(self.revision), now)
         return FleetView(
             replicas=self.replicas,
             count_is_ours=self.count_is_ours,
             pod_spec=self._manifest,
             pods=pods,
-            foreign={ip: pod for pod in others for ip in pod.own_ips},
+            foreign=foreign,
+            finished=finished,
             is_default=self.is_default,
             paused_timeout=self.paused_timeout,
-            memory=self.memory,
+            max_memory=self.max_memory,
             max_surge=self.max_surge,
             max_unavailable=self.max_unavailable,
         )
@@ -222,8 +276,8 @@ class SimFleet(DrainedFleet):
         await self._write(partial(self._scale, replicas, self.observed_generation))
         return True
 
-    async def add(self, pods: int, memory: int = 0) -> None:
-        await self._write(partial(self._create, pods, self.revision, memory))
+    async def add(self, pods: int, size: int = ORDINARY) -> None:
+        await self._write(partial(self._create, pods, self.revision, size))
 
     async def record(self, pod: WorkerPod, drain: Drain | None) -> None:
         await self._write(partial(self._annotate, pod, drain))
@@ -257,12 +311,19 @@ class SimFleet(DrainedFleet):
     def _annotate(self, pod: WorkerPod, drain: Drain | None) -> None:
         if pod.uid not in self.deployments:
             raise WriteFailed("the Deployment has been deleted")
-        self.deployments[pod.uid].drain = drain
+        deployment = self.deployments[pod.uid]
+        annotations = {
+            key: value for key, value in deployment.shown.metadata.annotations.items() if key != DRAIN_ANNOTATION
+        }
+        annotations |= {DRAIN_ANNOTATION: drain.annotation()} if drain else {}
+        deployment.shown = replace(
+            deployment.shown, metadata=replace(deployment.shown.metadata, annotations=annotations)
+        )
 
-    def _create(self, pods: int, revision: int, memory: int) -> None:
+    def _create(self, pods: int, revision: int, size: int) -> None:
         self._bill()
         for _ in range(pods):
-            deployment = self._kubernetes.create_deployment(self, revision, memory)
+            deployment = self._kubernetes.create_deployment(self, revision, size)
             self.deployments[deployment.name] = deployment
 
     def _delete(self, pods: Sequence[WorkerPod]) -> None:

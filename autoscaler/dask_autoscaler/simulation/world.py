@@ -1,20 +1,20 @@
-"""A simulated Dask cluster with any number of worker groups, each reconciled by a real engine."""
+"""A simulated Dask cluster with any number of worker groups, which the real planner sizes and drains."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 
+from dask_autoscaler.drain.causes import Request
 from dask_autoscaler.model.declared_shape import shape_from_spec
 from dask_autoscaler.model.experience import Experience
-from dask_autoscaler.model.goal import Request
 from dask_autoscaler.model.policy import DrainPolicy, SizingPolicy
-from dask_autoscaler.observed import Autoscaling, GroupConfig
+from dask_autoscaler.observed import Autoscaling, GroupConfig, Sibling
 from dask_autoscaler.plan import Report
+from dask_autoscaler.planner import Planner
 from dask_autoscaler.reconcile import Reconciler
 from dask_autoscaler.simulation.dask import SimDask
 from dask_autoscaler.simulation.kubernetes import SimFleet, SimKubernetes, SimPodSpec, WriteFailed
 from dask_autoscaler.simulation.loop import Job, Timeline
 from dask_autoscaler.simulation.scheduler import SimScheduler, SimSchedulerPort
-from dask_autoscaler.sizing.allocation import Pool
 
 START = 1_700_000_000.0
 DEBOUNCE = 0.02
@@ -24,24 +24,28 @@ _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 30.0
 class World:
     """Add groups, act on them and on `dask` as a user would, and let time pass with `timeline.run`."""
 
-    def __init__(self, kubernetes: SimKubernetes, scheduler: SimScheduler) -> None:
+    def __init__(self, kubernetes: SimKubernetes, scheduler: SimScheduler, planner: Planner) -> None:
         self.timeline, self.dask = kubernetes.timeline, kubernetes.dask
         self.kubernetes, self.scheduler = kubernetes, scheduler
         self.groups: Sequence[SimWorkerGroup] = []
+        self.planner = planner
         scheduler.on_change = self.wake_groups
 
     @staticmethod
     def healthy() -> "World":
         timeline = Timeline(START)
         dask = SimDask(timeline)
-        return World(SimKubernetes(timeline, dask), SimScheduler(timeline, dask, timeline.clock))
+        return World(SimKubernetes(timeline, dask), SimScheduler(timeline, dask, timeline.clock), Planner())
 
     def add_group(self, name: str, spec: SimPodSpec) -> "SimWorkerGroup":
         """The first is the cluster's default group."""
-        fleet = SimFleet(self.kubernetes, spec, is_default=not self.groups)
-        group = SimWorkerGroup(self, name, fleet, lambda report: None)
+        group = SimWorkerGroup(self, SimFleet(self.kubernetes, name, spec), lambda report: None)
         self.groups = [*self.groups, group]
         return group
+
+    @property
+    def groups_in_namespace(self) -> Sequence["SimWorkerGroup"]:
+        return self.groups
 
     def wake_groups(self) -> None:
         for group in self.groups:
@@ -51,8 +55,8 @@ class World:
 class SimWorkerGroup:
     """Stands for the group's controller and its queue: it runs one reconcile at a time, and retries failed ones."""
 
-    def __init__(self, world: World, name: str, fleet: SimFleet, publish: Callable[[Report], None]) -> None:
-        self.world, self.name, self.fleet = world, name, fleet
+    def __init__(self, world: World, fleet: SimFleet, publish: Callable[[Report], None]) -> None:
+        self.world, self.name, self.fleet = world, fleet.group.name, fleet
         self.drain = DrainPolicy()
         self.policy: SizingPolicy | None = None
         self.experience = Experience()
@@ -61,7 +65,8 @@ class SimWorkerGroup:
         self._reconciling: Job | None = None
         self._due, self._failures = math.inf, 0
         fleet.on_change = self.wake
-        self._start_engine()
+        self._declared_shape = shape_from_spec(fleet.spec.manifest())
+        self._start_reconciler()
 
     def autoscale(self, policy: SizingPolicy | None) -> None:
         """Create, edit or delete the group's DaskAutoscaler."""
@@ -73,10 +78,11 @@ class SimWorkerGroup:
             self._due = self._timeline.now + after
             self._timeline.after(after, self._start_reconcile)
 
-    def _start_engine(self, request: Request | None = None) -> None:
-        self._reconciler = Reconciler(SimSchedulerPort(self.world.scheduler, self.wake), self._clock, request)
-        # What the other groups know of this one. Until its first reconcile, that is only what its spec declares.
-        self._pool = Pool(self.name, shape_from_spec(self.fleet.spec.manifest()), self.fleet.is_default)
+    def _start_reconciler(self, stored_request: Request | None = None) -> None:
+        self._stored_request = stored_request
+        self._reconciler = Reconciler(
+            self.world.planner, SimSchedulerPort(self.world.scheduler, self.wake), self._clock
+        )
         self._due, self._failures = math.inf, 0
         self.wake()
 
@@ -97,22 +103,20 @@ class SimWorkerGroup:
         self.wake(max(delay, 0.01))
 
     async def _reconcile(self) -> Report:
-        autoscaling = self._autoscaling(self.policy) if self.policy else None
-        config = GroupConfig(self.name, self.drain, autoscaling, experience=self.experience)
-        report = self.report = await self._reconciler.reconcile(self.fleet, config, self._publish)
-        before, self._pool = self._pool, report.published_pool
-        if self._pool != before:
-            for group in self._other_groups():
+        autoscaling = Autoscaling("autoscaler", self.policy, list(self._siblings())) if self.policy else None
+        config = GroupConfig(
+            self.name, self.drain, autoscaling, experience=self.experience, stored_request=self._stored_request
+        )
+        self.report = await self._reconciler.reconcile(self.fleet, config, self._on_report)
+        return self.report
+
+    def _on_report(self, report: Report) -> None:
+        self._publish(report)
+        for group in self.world.groups_in_namespace if report.affected_groups else ():
+            if group.name in report.affected_groups:
                 group.wake()
-        return report
 
-    def _autoscaling(self, policy: SizingPolicy) -> Autoscaling:
-        return Autoscaling("autoscaler", policy, list(self._other_pools()))
-
-    def _other_groups(self) -> Iterator["SimWorkerGroup"]:
-        return (group for group in self.world.groups if group is not self)
-
-    def _other_pools(self) -> Iterator[Pool]:
-        for group in self._other_groups():
-            if group.policy and not group.policy.recommends_only:
-                yield group._pool.under(group.policy)
+    def _siblings(self) -> Iterator[Sibling]:
+        for group in self.world.groups:
+            if group is not self and group.policy and not group.policy.recommends_only:
+                yield Sibling(group.name, group.policy, group._declared_shape, group.fleet.is_default)

@@ -1,1 +1,1 @@
-"""Decides how many pods a group should have, and why. Start reading at `step.py`. Nothing here does I/O."""
+"""How many pods a group should have. `autoscaler.py` has the theory, and is the way in. Nothing here does I/O."""

@@ -1,27 +1,26 @@
-"""Shares each kind of task out among a cluster's autoscaled groups.
-
-Every group runs this same function on the same published facts, and takes its own share. None guesses at the others.
-"""
+"""Shares each kind of task out among a cluster's autoscaled groups, and among the sizes of each group's pods."""
 
 import math
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Hashable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from dask_autoscaler.model.memory import ANY_SIZE, Need
 from dask_autoscaler.model.policy import SizingPolicy
 from dask_autoscaler.model.problems import UNSCHEDULABLE, Problem
 from dask_autoscaler.model.shape import Shape, slots_in
 from dask_autoscaler.model.snapshot import Worker
-from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_autoscaler.model.worker_pod import ORDINARY
+from dask_autoscaler.observed import Observed
 from dask_autoscaler.sizing.supply import Supply
 
-Needs = Mapping[str, float]
+Resources = Mapping[str, float]
 
 
 class Pool(Struct, frozen=True):
-    """An autoscaled group, as the cluster's other groups see it."""
+    """A group, as the allocation sees it."""
 
     name: str
     shape: Shape
@@ -44,22 +43,27 @@ class Pool(Struct, frozen=True):
     # Whether one of its pods is being made to leave, and has tasks or results to hand over.
     needs_recipient: bool = False
     waits_for_node: bool = False
-    # The bytes that the workers' container of an ordinary pod may use.
+    # Whether a pod of it should leave, and waits for more than the end of its tasks and of its copies.
+    drain_is_blocked: bool = False
+    # The bytes that the workers' container of an ordinary pod may use, and the larger sizes on offer, smallest first.
     pod_memory: int = 0
+    larger_sizes: Sequence[int] = ()
 
-    def with_pods(self, pods: Sequence[WorkerPod], supply: Supply) -> "Pool":
-        staying = [pod for pod in pods if pod.staying]
+    def with_pods(self, observed: Observed, supply: Supply) -> "Pool":
+        staying = [pod for pod in observed.replica_pods if pod.staying]
+        evicted = (pod for pod in observed.larger_pods if pod.terminating)
+        being_replaced = (pod for pod in (*observed.replica_pods, *evicted) if not pod.keeps_its_place)
         stalled = sum(pod.joined and all(worker.stalled for worker in pod.workers) for pod in staying)
         return replace(
             self,
-            addresses=frozenset(address for pod in pods for address in pod.addresses),
+            addresses=frozenset(address for pod in observed.pods for address in pod.addresses),
             size=len(staying),
             joined=sum(pod.joined for pod in staying),
             unusable=supply.substitutes + stalled,
             shortage=supply.shortage,
             obtainable=supply.obtainable - stalled,
             waits_for_node=any(pod.problem and pod.problem.reason == UNSCHEDULABLE for pod in staying),
-            needs_recipient=any(not pod.counts_as_replica and (pod.holds_results or pod.busy) for pod in pods),
+            needs_recipient=any(pod.holds_results or pod.busy for pod in being_replaced),
         )
 
     def under(self, policy: SizingPolicy) -> "Pool":
@@ -75,7 +79,13 @@ class Pool(Struct, frozen=True):
     def can_start_a_pod_now(self) -> bool:
         return self.maximum > 0 and not (self.shortage or self.waits_for_node)
 
-    def rank(self, needs: Needs) -> tuple[int, int, bool, str]:
+    def size_with(self, memory: int) -> int | None:
+        """The smallest of its sizes that has this much memory."""
+        if memory <= self.pod_memory:
+            return ORDINARY
+        return next((size for size in self.larger_sizes if size >= memory), None)
+
+    def rank(self, needs: Resources) -> tuple[int, int, bool, str]:
         """Pools grow in this order. The first figure counts the resources that such tasks would leave idle."""
         waste = 0 if self.is_default and not needs else len(self.shape.resources.keys() - needs.keys())
         return waste, -self.priority, not self.is_default, self.name
@@ -99,7 +109,46 @@ class Share(NamedTuple):
     stand_in_slots: int = 0
 
 
-def allocate(pools: Sequence[Pool], workers: Sequence[Worker], needs: Needs, alone: bool = False) -> dict[str, Share]:
+class Allocation:
+    """Every pool's share of every kind of task, from one snapshot. Each kind is worked out once, when first needed."""
+
+    def __init__(self, pools: Sequence[Pool], workers: Sequence[Worker]) -> None:
+        self.pools, self.workers = pools, workers
+        self._shares: dict[Hashable, dict[str, Share]] = {}
+
+    def size_for(self, pool: Pool, need: Need | None) -> int | None:
+        """Which of the pool's sets runs the tasks that have this need. None if no set does."""
+        if need is None:
+            return ORDINARY
+        if need.group == pool.name:
+            return pool.size_with(need.memory)
+        # Tasks that only have to run alone are shared among groups, and fall back, as ordinary tasks do.
+        own_memory = next((other.pod_memory for other in self.pools if other.name == need.group), ANY_SIZE)
+        return ORDINARY if need.memory <= min(own_memory, pool.pod_memory) else None
+
+    def share(self, pool: Pool, size: int, resources: Resources, need: Need | None = None) -> Share:
+        """The share of the pool's pods of this size."""
+        of_plain_tasks = self._shares_of(resources, None)[pool.name]
+        if self.size_for(pool, need) != size:
+            return Share(0, expected_slots=1, joined_slots=0, servable=of_plain_tasks.servable)
+        if need is None:
+            return of_plain_tasks
+        return self._shares_of(resources, need)[pool.name]._replace(servable=of_plain_tasks.servable)
+
+    def _shares_of(self, resources: Resources, need: Need | None) -> dict[str, Share]:
+        kind = tuple(resources.items()), need
+        if kind not in self._shares:
+            pools, workers = self.pools, self.workers
+            if need:
+                pools = [pool for pool in pools if self.size_for(pool, need) is not None]
+                workers = [worker for worker in workers if any(worker.address in pool.addresses for pool in pools)]
+            self._shares[kind] = allocate(pools, workers, resources, alone=need is not None)
+        return self._shares[kind]
+
+
+def allocate(
+    pools: Sequence[Pool], workers: Sequence[Worker], needs: Resources, alone: bool = False
+) -> dict[str, Share]:
     """Each pool's share, by its name, of the tasks that need these Dask resources, and perhaps a worker each."""
 
     def slots(pool: Pool) -> int:
@@ -134,7 +183,7 @@ def allocate(pools: Sequence[Pool], workers: Sequence[Worker], needs: Needs, alo
     return {pool.name: share_of(pool) for pool in pools}
 
 
-def _suited_pools(pools: Sequence[Pool], needs: Needs, has_fixed_workers: bool) -> list[Pool]:
+def _suited_pools(pools: Sequence[Pool], needs: Resources, has_fixed_workers: bool) -> list[Pool]:
     """In order: the pools that waste least on these tasks, and more wasteful ones while all of those are short."""
     able = sorted((pool for pool in pools if pool.maximum and pool.shape.slots(needs)), key=lambda p: p.rank(needs))
     suited: list[Pool] = []

@@ -13,7 +13,7 @@ from dask_autoscaler.model.text import count, format_bytes, format_duration
 from dask_autoscaler.sizing.demand import ROUNDING, Demand
 from dask_autoscaler.sizing.estimate import EstimateSource
 from dask_autoscaler.sizing.forecast import Forecast
-from dask_autoscaler.sizing.inputs import SizingInputs
+from dask_autoscaler.sizing.pod_set import PodSet
 from dask_autoscaler.sizing.rounds import Rounds
 
 # A new pod may join this early for its work: a number of seconds, plus a fraction of the start-up time.
@@ -50,35 +50,35 @@ class Claims(NamedTuple):
         return _largest(*self)
 
 
-def make_claims(inputs: SizingInputs, forecast: Forecast, rounds: Rounds, now: float) -> Claims:
-    policy, load = inputs.policy, inputs.load
+def make_claims(pod_set: PodSet, forecast: Forecast, rounds: Rounds) -> Claims:
+    policy, load = pod_set.policy, pod_set.load
     for_tasks = _largest(
-        _for_work_on_arrival(inputs, forecast),
-        _for_tasks_that_nobody_can_time(inputs, forecast),
-        _for_recurring_work(inputs, forecast, rounds),
+        _for_work_on_arrival(pod_set, forecast),
+        _for_tasks_that_nobody_can_time(pod_set, forecast),
+        _for_recurring_work(pod_set, forecast, rounds),
         _to_take_over(forecast, rounds),
     )
     to_keep = _largest(
-        _keep_for_upcoming_work(inputs, forecast), _keep_for_running_tasks(inputs), _keep_asking(inputs, forecast)
+        _keep_for_upcoming_work(pod_set, forecast), _keep_for_running_tasks(pod_set), _keep_asking(pod_set, forecast)
     )
     other = _largest(
-        _for_memory(inputs),
-        _for_requests(inputs, now),
-        _for_scatter(inputs),
-        _for_leaving_holders(inputs),
-        _for_costly_holders(inputs),
-        _to_learn_resources(inputs, forecast),
+        _for_memory(pod_set),
+        _for_requests(pod_set),
+        _for_scatter(pod_set),
+        _for_leaving_holders(pod_set),
+        _for_costly_holders(pod_set),
+        _to_learn_resources(pod_set, forecast),
         Claim(0 if load.clients == 0 else policy.minimum_while_connected, "ClientConnected", "a client is connected"),
         Claim(policy.minimum, "Minimum", f"the minimum is {policy.minimum}"),
     )
-    for_tasks = _with_substitutes(_one_first_if_threads_unknown(for_tasks, inputs, forecast), inputs)
+    for_tasks = _with_substitutes(_one_first_if_threads_unknown(for_tasks, pod_set, forecast), pod_set)
     # A rollout's surge pod is among those that could be kept, but is no replica: claiming it would add one more.
-    return Claims(for_tasks, replace(to_keep, pods=min(to_keep.pods, inputs.replicas)), other)
+    return Claims(for_tasks, replace(to_keep, pods=min(to_keep.pods, pod_set.replicas)), other)
 
 
-def next_review(inputs: SizingInputs, forecast: Forecast, now: float) -> float:
+def next_review(pod_set: PodSet, forecast: Forecast) -> float:
     """While pods start, later stages draw nearer with no change in the load, so only a timer gets them their pods."""
-    return now + _earliest(inputs.startup) if forecast.arriving and forecast.on_arrival.segments else math.inf
+    return pod_set.now + _earliest(pod_set.startup) if forecast.arriving and forecast.on_arrival.segments else math.inf
 
 
 def _earliest(startup: float) -> float:
@@ -89,17 +89,17 @@ def _largest(*claims: Claim) -> Claim:
     return max((_NONE, *claims), key=lambda claim: claim.pods)
 
 
-def _describe_work(inputs: SizingInputs, forecast: Forecast) -> str:
-    if inputs.load.without_probe:
+def _describe_work(pod_set: PodSet, forecast: Forecast) -> str:
+    if pod_set.load.without_probe:
         return f"the scheduler asks for {count(forecast.tasks, 'thread')}"
     work = format_duration(forecast.demand.work) if forecast.demand.work >= 1 else "under 1s"
     return f"{count(forecast.tasks, 'task')} would take one pod {work} ({forecast.source.value})"
 
 
-def _for_work_on_arrival(inputs: SizingInputs, forecast: Forecast) -> Claim:
+def _for_work_on_arrival(pod_set: PodSet, forecast: Forecast) -> Claim:
     """As many pods as would each be busy for long enough, counting from when a new pod would join."""
-    objective, startup = forecast.objective, inputs.startup
-    early, delay = _earliest(startup), inputs.policy.delay(startup)
+    objective, startup = forecast.objective, pod_set.startup
+    early, delay = _earliest(startup), pod_set.policy.delay(startup)
     trusted = _REMEMBERED_SHARE if forecast.source is EstimateSource.REMEMBERED else 1
 
     def is_too_many(pods: int) -> bool:
@@ -112,14 +112,14 @@ def _for_work_on_arrival(inputs: SizingInputs, forecast: Forecast) -> Claim:
     pods = max(math.ceil(min(useful, justified) - ROUNDING), int(forecast.indispensable))
     if pods == 0:
         return _NONE
-    why = f"{_describe_work(inputs, forecast)}, which calls for {count(pods, 'pod')} {objective.description}"
+    why = f"{_describe_work(pod_set, forecast)}, which calls for {count(pods, 'pod')} {objective.description}"
     if forecast.occupied:
         why += f"; {count(forecast.occupied, 'other pod')} cannot help (paused, unresponsive or full of pinned tasks)"
-    paused = any(worker.status == "paused" for pod in inputs.pods for worker in pod.workers)
+    paused = any(worker.status == "paused" for pod in pod_set.pods for worker in pod.workers)
     return Claim(pods + forecast.occupied, "MemoryPressure" if paused else "Load", why)
 
 
-def _for_tasks_that_nobody_can_time(inputs: SizingInputs, forecast: Forecast) -> Claim:
+def _for_tasks_that_nobody_can_time(pod_set: PodSet, forecast: Forecast) -> Claim:
     """The estimates cannot improve before a new pod joins, so `optimizeFor` picks a point in their range of pods.
 
     The tasks need one pod at the low end, and N at the high end. Halfway is the square root of N, which is wrong
@@ -127,16 +127,16 @@ def _for_tasks_that_nobody_can_time(inputs: SizingInputs, forecast: Forecast) ->
     """
     if forecast.can_time_tasks or not forecast.uncertain_width:
         return _NONE
-    guess = forecast.uncertain_width**inputs.policy.profile.guess.value
+    guess = forecast.uncertain_width**pod_set.policy.profile.guess.value
     still_to_join = forecast.outside - forecast.joined_outside
     pods = math.ceil(min(guess - still_to_join, forecast.ready_width - forecast.outside) - ROUNDING)
     tasks = count(forecast.tasks, "task")
     return Claim(pods, "Load", f"no worker is free to time the {tasks}, so the first guess is {count(pods, 'pod')}")
 
 
-def _for_recurring_work(inputs: SizingInputs, forecast: Forecast, rounds: Rounds) -> Claim:
+def _for_recurring_work(pod_set: PodSet, forecast: Forecast, rounds: Rounds) -> Claim:
     """When new work arrives while tasks keep queuing, expect as much work again as was done while they queued."""
-    queued_long_enough = rounds.queuing.seconds >= inputs.policy.profile.least_queuing * inputs.startup
+    queued_long_enough = rounds.queuing.seconds >= pod_set.policy.profile.least_queuing * pod_set.startup
     if not (rounds.has_new_work and rounds.queuing.holds and queued_long_enough):
         return _NONE
     justified = forecast.objective.most_for_recurring(forecast.demand.work, rounds.queuing.seconds * forecast.supply)
@@ -153,110 +153,110 @@ def _to_take_over(forecast: Forecast, rounds: Rounds) -> Claim:
     return Claim(math.ceil(width), "Preferred", why)
 
 
-def _with_substitutes(claim: Claim, inputs: SizingInputs) -> Claim:
-    if not claim.pods or not (substitutes := inputs.supply.substitutes):
+def _with_substitutes(claim: Claim, pod_set: PodSet) -> Claim:
+    if not claim.pods or not (substitutes := pod_set.supply.substitutes):
         return claim
     why = f"{claim.why}; {count(substitutes, 'other pod')} failed to start"
     return replace(claim, pods=claim.pods + substitutes, why=why)
 
 
-def _one_first_if_threads_unknown(claim: Claim, inputs: SizingInputs, forecast: Forecast) -> Claim:
-    if claim.pods > 1 and inputs.pool.shape.threads is None:
+def _one_first_if_threads_unknown(claim: Claim, pod_set: PodSet, forecast: Forecast) -> Claim:
+    if claim.pods > 1 and pod_set.pool.shape.threads is None:
         why = "one pod starts first, because the pod spec does not say how many threads a worker has"
         return Claim(1, "Learning", f"the scheduler has {count(forecast.tasks, 'task')}; {why}")
     return claim
 
 
-def pods_to_keep(inputs: SizingInputs, forecast: Forecast) -> int:
+def pods_to_keep(pod_set: PodSet, forecast: Forecast) -> int:
     """How many pods could be used by work that begins before a replacement could join.
 
     A pod that is removed by mistake costs a whole start-up, so the high end of each estimate counts here too.
     """
 
     def useful_for(demand: Demand) -> int:
-        widest = demand.widest_within(inputs.startup * (1 + _EARLY_FRACTION), forecast.supply + len(forecast.arriving))
+        widest = demand.widest_within(pod_set.startup * (1 + _EARLY_FRACTION), forecast.supply + len(forecast.arriving))
         return math.ceil(min(widest, forecast.objective.most_to_keep(demand.work)) - forecast.joined_outside)
 
     return max(useful_for(forecast.demand), useful_for(forecast.high_demand))
 
 
-def _keep_for_upcoming_work(inputs: SizingInputs, forecast: Forecast) -> Claim:
-    pods = min(pods_to_keep(inputs, forecast), sum(pod.staying for pod in inputs.pods), inputs.replicas)
-    keep = f"keeping {count(pods, 'pod')}, but not for a new one, with its {format_duration(inputs.startup)} start-up"
-    return Claim(pods, "Load", f"{_describe_work(inputs, forecast)}, which calls for {keep}")
+def _keep_for_upcoming_work(pod_set: PodSet, forecast: Forecast) -> Claim:
+    pods = min(pods_to_keep(pod_set, forecast), sum(pod.staying for pod in pod_set.pods), pod_set.replicas)
+    keep = f"keeping {count(pods, 'pod')}, but not for a new one, with its {format_duration(pod_set.startup)} start-up"
+    return Claim(pods, "Load", f"{_describe_work(pod_set, forecast)}, which calls for {keep}")
 
 
-def _keep_for_running_tasks(inputs: SizingInputs) -> Claim:
+def _keep_for_running_tasks(pod_set: PodSet) -> Claim:
     """The forecast shrinks as work runs out, but a pod's scale-down delay should start only once the pod is idle."""
-    busy_workers, staying = inputs.load.busy_workers, (pod for pod in inputs.pods if pod.staying)
+    busy_workers, staying = pod_set.load.busy_workers, (pod for pod in pod_set.pods if pod.staying)
     busy = sum(pod.busy if busy_workers is None else not busy_workers.isdisjoint(pod.addresses) for pod in staying)
     return Claim(busy, "Load", f"tasks are running on {count(busy, 'pod')}")
 
 
-def _keep_asking(inputs: SizingInputs, forecast: Forecast) -> Claim:
+def _keep_asking(pod_set: PodSet, forecast: Forecast) -> Claim:
     """While other groups do this one's work, its waiting pods stay, or nothing would show that nodes are back."""
-    if not (inputs.supply.shortage and forecast.fallback):
+    if not (pod_set.supply.shortage and forecast.fallback):
         return _NONE
     pods = math.ceil(forecast.ready_width - forecast.outside - ROUNDING)
     return Claim(pods, "Load", f"the ready and running tasks would fill {count(pods, 'pod')}")
 
 
-def _for_memory(inputs: SizingInputs) -> Claim:
-    held = sum(pod.held_bytes for pod in inputs.pods)
-    pods = math.ceil(held / inputs.pool.shape.memory_for_results)
+def _for_memory(pod_set: PodSet) -> Claim:
+    held = sum(pod.held_bytes for pod in pod_set.pods)
+    pods = math.ceil(held / pod_set.pool.shape.memory_for_results)
     why = f"the workers hold {format_bytes(held)} of results, which need the memory of {count(pods, 'pod')}"
     # One pod's worth of results may fit in another group. If not, the drain keeps the last holder anyway.
     return Claim(pods, "MemoryPressure", why) if pods > 1 else _NONE
 
 
-def _for_requests(inputs: SizingInputs, now: float) -> Claim:
-    pool, claims = inputs.pool, []
-    for request in inputs.load.requests:
+def _for_requests(pod_set: PodSet) -> Claim:
+    pool, claims = pod_set.pool, []
+    for request in pod_set.load.requests:
         is_for_this_group = request.group == pool.name if request.group else pool.is_default
-        if is_for_this_group and now < request.until:
+        if is_for_this_group and pod_set.now < request.until:
             why = f"a client asked for {count(request.pods, 'pod')} until {instant(request.until)}"
             claims.append(Claim(request.pods, "Requested", why, request.until))
     return _largest(*claims)
 
 
-def _for_scatter(inputs: SizingInputs) -> Claim:
+def _for_scatter(pod_set: PodSet) -> Claim:
     """The data goes to the group that plain tasks would grow first."""
-    pools = [pool for pool in (inputs.pool, *inputs.others) if pool.can_start_a_pod_now or pool is inputs.pool]
-    if inputs.load.waiting_scatters and min(pools, key=lambda pool: pool.rank({})) is inputs.pool:
+    pools = [pool for pool in (pod_set.pool, *pod_set.siblings) if pool.can_start_a_pod_now or pool is pod_set.pool]
+    if pod_set.load.waiting_scatters and min(pools, key=lambda pool: pool.rank({})) is pod_set.pool:
         return Claim(1, "Scatter", "a client is waiting for a worker to scatter data to")
     return _NONE
 
 
-def _for_leaving_holders(inputs: SizingInputs) -> Claim:
+def _for_leaving_holders(pod_set: PodSet) -> Claim:
     """A pod that has to leave needs a worker to hand its results to: in its own group, if that can get one now.
 
     An eviction may not leave the time to wait for `provisionTimeout`.
     """
-    pool, pools = inputs.pool, [inputs.pool, *inputs.others]
+    pool, pools = pod_set.pool, [pod_set.pool, *pod_set.siblings]
     next_in_line = min((p for p in pools if p.can_start_a_pod_now), key=lambda p: p.rank({}), default=None)
     for giver in (each for each in pools if each.needs_recipient):
         is_our_turn = giver is pool or (next_in_line is pool and not (giver.can_start_a_pod_now or giver.joined))
-        elsewhere = (each for each in inputs.workers if each.address not in giver.addresses | pool.addresses)
+        elsewhere = (each for each in pod_set.workers if each.address not in giver.addresses | pool.addresses)
         if is_our_turn and not any(worker.accepting for worker in elsewhere):
             return Claim(1, "HandOver", f"a pod is needed to take over the results of one that is leaving {giver.name}")
     return _NONE
 
 
-def _for_costly_holders(inputs: SizingInputs) -> Claim:
+def _for_costly_holders(pod_set: PodSet) -> Claim:
     """One pod of the default group, to relieve a costlier group's pod that is kept only for its results."""
-    pool = inputs.pool
-    for other in inputs.others if pool.is_default else ():
+    pool = pod_set.pool
+    for other in pod_set.siblings if pool.is_default else ():
         if other.parked_bytes is None or other.parked_bytes > pool.shape.memory_for_results:
             continue
-        elsewhere = (each for each in inputs.workers if each.address not in other.addresses | pool.addresses)
+        elsewhere = (each for each in pod_set.workers if each.address not in other.addresses | pool.addresses)
         if other.shape.costs_more_than(pool.shape) and not any(worker.accepting for worker in elsewhere):
             results = f"{format_bytes(other.parked_bytes)} of results from {other.name}, whose pods cost more"
             return Claim(1, "HandOver", f"a pod is needed to take over {results}")
     return _NONE
 
 
-def _to_learn_resources(inputs: SizingInputs, forecast: Forecast) -> Claim:
-    if forecast.unservable and inputs.pool.shape.may_have_more_resources:
+def _to_learn_resources(pod_set: PodSet, forecast: Forecast) -> Claim:
+    if forecast.unservable and pod_set.pool.shape.may_have_more_resources:
         why = "tasks need resources that the pod spec does not show; one pod starts, in case its Dask config has them"
         return Claim(1, "Learning", why)
     return _NONE

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dask_autoscaler.model.goal import ScaleDownTarget
+from dask_autoscaler.drain.causes import ScaleDownTarget
 from dask_autoscaler.model.policy import LONGEST_AUTO_DELAY, SizingPolicy
 from dask_autoscaler.model.problems import Problem
 from dask_autoscaler.model.resize import Resize
@@ -15,7 +15,6 @@ from dask_autoscaler.model.text import count, format_duration
 from dask_autoscaler.sizing.claims import Claim
 from dask_autoscaler.sizing.history import STEP_SECONDS, History
 from dask_autoscaler.sizing.limits import Limit
-from dask_autoscaler.sizing.quotas import Appetite
 
 TOO_MANY_REPLICAS = "TooManyReplicas"
 
@@ -45,9 +44,9 @@ class Decision(Struct, frozen=True):
     load: float | None = None
     # Set while more pods are wanted than the maximum, a quota or the nodes allow.
     limit: Problem | None = None
-    # What the group asks of the quotas that it shares with others, and the tightest limit that they set.
+    # How many pods the group would ask for if there were no quotas, and the tightest limit that those set.
+    wanted: int = 0
     quota_limit: Limit | None = None
-    appetite: Appetite = Appetite()
 
     @property
     def desired(self) -> int:

@@ -5,16 +5,17 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dask_autoscaler.model.load import Stage
-from dask_autoscaler.model.memory import Need
 from dask_autoscaler.model.policy import Guess
-from dask_autoscaler.sizing.allocation import Needs, Pool, Share, allocate
+from dask_autoscaler.sizing.allocation import Pool, Share
 from dask_autoscaler.sizing.demand import ROUNDING, Demand, Span
 from dask_autoscaler.sizing.estimate import EstimateSource, estimate_stages
 from dask_autoscaler.sizing.graph import lay_out
-from dask_autoscaler.sizing.inputs import SizingInputs
 from dask_autoscaler.sizing.objective import Objective, objective_for
+from dask_autoscaler.sizing.pod_set import PodSet
+from dask_autoscaler.sizing.unmovable import with_unmovable_pinned
 
 
 class Forecast(Struct, frozen=True):
@@ -57,9 +58,10 @@ class Forecast(Struct, frozen=True):
         return self.available + self.outside
 
 
-def make_forecast(inputs: SizingInputs, now: float) -> Forecast:
-    stages, startup, objective = inputs.load.stages, inputs.startup, objective_for(inputs.policy, inputs.startup)
-    shares = _shares(inputs)
+def make_forecast(pod_set: PodSet) -> Forecast:
+    pod_set = replace(pod_set, load=with_unmovable_pinned(pod_set.load))
+    stages, startup, objective = pod_set.load.stages, pod_set.startup, objective_for(pod_set.policy, pod_set.startup)
+    shares = [pod_set.share_of(stage.resources, stage.need) for stage in stages]
     # The fraction of a pod that one task fills, for each stage that is this group's to run.
     weights = {
         index: 1 / share.slots_per_pod
@@ -74,33 +76,33 @@ def make_forecast(inputs: SizingInputs, now: float) -> Forecast:
 
     outside, joined_outside = in_own_pods(lambda s: s.expected_slots), in_own_pods(lambda s: s.joined_slots)
     # Between two rounds of work, the group's place among the others is that for the tasks that it is made for.
-    usual_needs = {} if inputs.pool.is_default else inputs.pool.shape.resources
-    ahead, behind = _neighbours([shares[index] for index in weights] or [_share(inputs, usual_needs)])
+    usual_needs = {} if pod_set.pool.is_default else pod_set.pool.shape.resources
+    ahead, behind = _neighbours([shares[index] for index in weights] or [pod_set.share_of(usual_needs)])
 
-    joined = [pod for pod in inputs.pods if pod.joined and pod.staying]
+    joined = [pod for pod in pod_set.pods if pod.joined and pod.staying]
     estimates = estimate_stages(stages, objective.assumed, startup, has_workers=bool(joined or joined_outside))
-    durations = [estimate.at(inputs.policy.profile.guess) for estimate in estimates]
+    durations = [estimate.at(pod_set.policy.profile.guess) for estimate in estimates]
     high_durations = [estimate.at(Guess.HIGH) for estimate in estimates]
     tasks_by_source: Counter[EstimateSource] = Counter()
     for index in weights:
         tasks_by_source[estimates[index].source] += stages[index].tasks
 
-    full = _full_of_pinned_tasks(inputs, durations)
+    full = _full_of_pinned_tasks(pod_set, durations)
     occupied = [pod for pod in joined if any(each.stalled or each.address in full for each in pod.workers)]
     # A paused or unresponsive pod still supplies the threads for the tasks that it is already running.
     stalled = (pod for pod in occupied if full.isdisjoint(pod.addresses))
-    stalled_width = sum(pod.running_tasks / inputs.pool.shape.slots({}) for pod in stalled)
+    stalled_width = sum(pod.running_tasks / pod_set.pool.shape.slots({}) for pod in stalled)
     # So does a pod that is full of pinned tasks, for the other tasks that run ahead of those.
     running_width = sum(stages[index].running * weight for index, weight in weights.items())
-    running_pinned = sum(stage.running for stage in stages if stage.pinned) / inputs.pool.shape.slots({})
+    running_pinned = sum(stage.running for stage in stages if stage.pinned) / pod_set.pool.shape.slots({})
     full_pods = sum(not full.isdisjoint(pod.addresses) for pod in occupied)
     stalled_width += min(running_width, max(full_pods - running_pinned, 0))
     outside, joined_outside = outside + stalled_width, joined_outside + stalled_width
-    available, arriving = len(joined) - len(occupied), _arrival_times(inputs, now)
+    available, arriving = len(joined) - len(occupied), _arrival_times(pod_set)
 
-    limits = [math.inf if i in weights else _slots_elsewhere(inputs, stages[i], each) for i, each in enumerate(shares)]
+    limits = [math.inf if i in weights else _slots_elsewhere(pod_set, stages[i], each) for i, each in enumerate(shares)]
 
-    running_here = _share_not_running_on(behind, inputs)
+    running_here = _share_not_running_on(behind, pod_set)
 
     def spans_for(seconds: Sequence[float]) -> list[Span]:
         own = (block for block in lay_out(stages, seconds, limits) if block.stage in weights)
@@ -141,29 +143,6 @@ def make_forecast(inputs: SizingInputs, now: float) -> Forecast:
     )
 
 
-def _shares(inputs: SizingInputs) -> list[Share]:
-    """One for each stage. Most stages need the same resources and memory, so each such kind is worked out once."""
-    kinds = [(tuple(stage.resources.items()), stage.need) for stage in inputs.load.stages]
-    shares = {(resources, need): _share_given(need, inputs, dict(resources)) for resources, need in set(kinds)}
-    return [shares[kind] for kind in kinds]
-
-
-def _share_given(need: Need | None, inputs: SizingInputs, resources: Needs) -> Share:
-    """An isolated task takes a whole worker, in one of the pools whose pods are large enough."""
-    share = _share(inputs, resources)
-    if need not in inputs.needs:
-        return Share(0, expected_slots=1, joined_slots=0, servable=share.servable)
-    if need is None:
-        return share
-    pools = [inputs.pool, *(pool for pool in inputs.others if pool.pod_memory >= need.memory)]
-    workers = [worker for worker in inputs.workers if any(worker.address in pool.addresses for pool in pools)]
-    return allocate(pools, workers, resources, alone=True)[inputs.pool.name]._replace(servable=share.servable)
-
-
-def _share(inputs: SizingInputs, needs: Needs) -> Share:
-    return allocate([inputs.pool, *inputs.others], inputs.workers, needs)[inputs.pool.name]
-
-
 def _neighbours(shares: Sequence[Share]) -> tuple[list[Pool], list[Pool]]:
     """The pools that are ahead of the group, and those that are behind it, in every one of these shares."""
     first, *rest = {id(share): share for share in shares}.values()
@@ -171,41 +150,41 @@ def _neighbours(shares: Sequence[Share]) -> tuple[list[Pool], list[Pool]]:
     return ahead, [pool for pool in first.behind if all(pool in share.behind for share in rest)]
 
 
-def _share_not_running_on(pools: Sequence[Pool], inputs: SizingInputs) -> float:
+def _share_not_running_on(pools: Sequence[Pool], pod_set: PodSet) -> float:
     """A running task cannot move, so one that runs on a pool behind this group is no reason for a pod here.
 
     Tasks on such a pool's minimum are left in, because its minimum counts as supply.
     """
     elsewhere = 0
     for pool in pools:
-        running = sum(worker.running for worker in inputs.workers if worker.address in pool.addresses)
+        running = sum(worker.running for worker in pod_set.workers if worker.address in pool.addresses)
         elsewhere += max(running - min(pool.minimum, pool.capacity) * pool.shape.slots({}), 0)
-    return 1 - elsewhere / sum(worker.running for worker in inputs.workers) if elsewhere else 1
+    return 1 - elsewhere / sum(worker.running for worker in pod_set.workers) if elsewhere else 1
 
 
-def _pinned_threads(inputs: SizingInputs) -> int:
-    return sum(worker.threads for worker in inputs.workers if worker.address in inputs.load.pinned_workers)
+def _pinned_threads(pod_set: PodSet) -> int:
+    return sum(worker.threads for worker in pod_set.workers if worker.address in pod_set.load.pinned_workers)
 
 
-def _full_of_pinned_tasks(inputs: SizingInputs, durations: Sequence[float]) -> frozenset[str]:
+def _full_of_pinned_tasks(pod_set: PodSet, durations: Sequence[float]) -> frozenset[str]:
     """The workers that have pinned tasks, if those will keep them busy until a new pod could join."""
-    stages = zip(inputs.load.stages, durations, strict=True)
+    stages = zip(pod_set.load.stages, durations, strict=True)
     work = sum(stage.ready * seconds for stage, seconds in stages if stage.pinned and seconds < math.inf)
-    return inputs.load.pinned_workers if work >= inputs.startup * _pinned_threads(inputs) else frozenset()
+    return pod_set.load.pinned_workers if work >= pod_set.startup * _pinned_threads(pod_set) else frozenset()
 
 
-def _slots_elsewhere(inputs: SizingInputs, stage: Stage, share: Share) -> int:
+def _slots_elsewhere(pod_set: PodSet, stage: Stage, share: Share) -> int:
     """How many tasks can run at once, for a stage that new pods of this group would not help."""
     if stage.pinned:
-        return _pinned_threads(inputs) or sum(worker.threads for worker in inputs.workers) or 1
+        return _pinned_threads(pod_set) or sum(worker.threads for worker in pod_set.workers) or 1
     return share.expected_slots
 
 
-def _arrival_times(inputs: SizingInputs, now: float) -> tuple[float, ...]:
+def _arrival_times(pod_set: PodSet) -> tuple[float, ...]:
     """A pod that is N seconds late is expected in N more, and is not counted once a new pod would be quicker."""
-    starting = (pod for pod in inputs.pods if pod.staying and not pod.joined and not pod.problem)
-    waits = (abs(pod.created + inputs.startup - now) for pod in starting)
-    return tuple(sorted(seconds for seconds in waits if seconds <= inputs.startup + 1))
+    starting = (pod for pod in pod_set.pods if pod.staying and not pod.joined and not pod.problem)
+    waits = (abs(pod.created + pod_set.startup - pod_set.now) for pod in starting)
+    return tuple(sorted(seconds for seconds in waits if seconds <= pod_set.startup + 1))
 
 
 def _left_at(moment: float, spans: Sequence[Span], supply: float, arriving: Sequence[float]) -> Demand:

@@ -10,7 +10,7 @@ from dask_autoscaler.model.problems import Problem
 from dask_autoscaler.model.shape import slots_in
 from dask_autoscaler.model.snapshot import Worker
 from dask_autoscaler.model.text import count, some_of
-from dask_autoscaler.sizing.inputs import SizingInputs
+from dask_autoscaler.sizing.pod_set import PodSet
 from dask_autoscaler.sizing.unmovable import count_unmovable, why_unmovable
 
 # Long enough for a move, which may wait 4 s for the next load, and for the heartbeat and the snapshot that show it.
@@ -25,13 +25,16 @@ class IdlePods(Struct, frozen=True):
     problem: Problem | None = None
     review_at: float = math.inf
 
-    def after(self, inputs: SizingInputs, now: float) -> "IdlePods":
+    def after(self, pod_set: PodSet) -> "IdlePods":
+        now = pod_set.now
         idle = [
             pod
-            for pod in inputs.pods
-            if pod.joined and pod.staying and all(each.accepting and not _is_busy(each, inputs) for each in pod.workers)
+            for pod in pod_set.pods
+            if pod.joined
+            and pod.staying
+            and all(each.accepting and not _is_busy(each, pod_set) for each in pod.workers)
         ]
-        if not idle or not (cause := _find_cause(inputs, [worker for pod in idle for worker in pod.workers])):
+        if not idle or not (cause := _find_cause(pod_set, [worker for pod in idle for worker in pod.workers])):
             return IdlePods()
         since = {pod.uid: self.since.get(pod.uid, now) for pod in idle}
         if not (pods := sum(now >= each + PATIENCE for each in since.values())):
@@ -39,21 +42,21 @@ class IdlePods(Struct, frozen=True):
         return IdlePods(since, Problem(cause.reason, f"waiting tasks leave {count(pods, 'pod')} idle: {cause.message}"))
 
 
-def _is_busy(worker: Worker, inputs: SizingInputs) -> bool:
-    busy = inputs.load.busy_workers
+def _is_busy(worker: Worker, pod_set: PodSet) -> bool:
+    busy = pod_set.load.busy_workers
     return worker.busy if busy is None else worker.address in busy
 
 
-def _find_cause(inputs: SizingInputs, idle: Sequence[Worker]) -> Problem | None:
+def _find_cause(pod_set: PodSet, idle: Sequence[Worker]) -> Problem | None:
     """None if no task is waiting that the group's pods are meant for."""
-    load = inputs.load
+    load = pod_set.load
     # A task counts as ready until a heartbeat shows it running, so `ready` alone does not prove that any task waits.
-    has_backlog = any(worker.backlog for worker in inputs.workers)
+    has_backlog = any(worker.backlog for worker in pod_set.workers)
     if load.without_probe:
         why = "without the probe, only Dask moves tasks: none if work stealing is off, and few that need resources"
         return Problem(load.without_probe.reason, why) if has_backlog else None
 
-    stages = [stage for stage in load.stages if stage.ready and inputs.pool.shape.slots(stage.resources)]
+    stages = [stage for stage in load.stages if stage.ready and pod_set.pool.shape.slots(stage.resources)]
     if lacking := [stage for stage in stages if not _slots_for(stage, idle)]:
         names = some_of(sorted({name for stage in lacking for name in stage.resources}))
         fix = "check the workers' --resources, and the autoscaler's workerResources"
@@ -64,7 +67,7 @@ def _find_cause(inputs: SizingInputs, idle: Sequence[Worker]) -> Problem | None:
         return why_unmovable(load)
     if any(stage.pinned for stage in stages):
         return Problem("TasksPinned", "the tasks are restricted to other workers, by workers= or by a running shuffle")
-    working = [worker for worker in inputs.workers if worker.accepting and _is_busy(worker, inputs)]
+    working = [worker for worker in pod_set.workers if worker.accepting and _is_busy(worker, pod_set)]
     if not any(stage.ready + stage.running > _slots_for(stage, working) for stage in stages):
         return None
     if load.steal_failure:

@@ -4,15 +4,14 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
+from dask_autoscaler.drain.causes import REBALANCE
 from dask_autoscaler.model.problems import QUOTA_EXCEEDED, Problem
 from dask_autoscaler.model.text import count, some_of
+from dask_autoscaler.quota.division import QuotaDemand, QuotaDivision, QuotaShare
 from dask_autoscaler.sizing.claims import Claims, pods_to_keep
 from dask_autoscaler.sizing.demand import ROUNDING
 from dask_autoscaler.sizing.forecast import Forecast
-from dask_autoscaler.sizing.inputs import SizingInputs
-from dask_autoscaler.sizing.quotas import Appetite, share_quotas
+from dask_autoscaler.sizing.pod_set import PodSet
 
 CAPACITY_UNAVAILABLE = "CapacityUnavailable"
 # How many pods a group goes on asking for beyond those that it can get. They keep a node autoscaler trying, and show
@@ -35,21 +34,20 @@ class Limit(NamedTuple):
     is_problem: bool = True
 
 
-def find_limits(inputs: SizingInputs, forecast: Forecast, claims: Claims) -> tuple[list[Limit], Appetite]:
-    """Also returns what the group asks of the quotas that it shares."""
+def find_limits(pod_set: PodSet, forecast: Forecast, claims: Claims, quotas: QuotaDivision) -> tuple[list[Limit], int]:
+    """Also returns how many pods the set would ask for if there were no quotas."""
     limits = [
-        *_for_shortage(inputs, forecast),
-        *_for_larger_pods(inputs),
-        *_for_preferred_groups(inputs, forecast, claims),
+        *_for_shortage(pod_set, forecast),
+        *_for_larger_pods(pod_set),
+        *_for_preferred_groups(pod_set, forecast, claims),
     ]
-    wanted = min(claims.largest.pods, inputs.policy.maximum, *(each.pods + each.spare for each in limits))
-    appetite = _appetite(inputs, forecast, int(wanted))
-    by_quota = [*_for_quota_share(inputs, appetite), *_for_refused_larger_pod(inputs)]
-    return [*by_quota, *limits, *_for_quota_refusals(inputs)], appetite
+    wanted = int(min(claims.largest.pods, pod_set.policy.maximum, *(limit.pods + limit.spare for limit in limits)))
+    share = pod_set.quota_share(quotas, _quota_demand(pod_set, forecast, wanted))
+    return [*_for_quota_share(pod_set, share), *limits, *_for_quota_refusals(pod_set)], wanted
 
 
-def _for_shortage(inputs: SizingInputs, forecast: Forecast) -> Iterator[Limit]:
-    supply, fallback = inputs.supply, forecast.fallback
+def _for_shortage(pod_set: PodSet, forecast: Forecast) -> Iterator[Limit]:
+    supply, fallback = pod_set.supply, forecast.fallback
     if supply.shortage is None or supply.shortage.reason == QUOTA_EXCEEDED:
         return
     cause = f"{supply.shortage.reason}: {supply.shortage.message}"
@@ -61,33 +59,18 @@ def _for_shortage(inputs: SizingInputs, forecast: Forecast) -> Iterator[Limit]:
     yield Limit(int(supply.obtainable), why, max(SPARE_REQUESTS, supply.gated) if asks_for_few else math.inf)
 
 
-def _for_larger_pods(inputs: SizingInputs) -> Iterator[Limit]:
-    if taken := inputs.larger_pods:
-        maximum = inputs.policy.maximum
+def _for_larger_pods(pod_set: PodSet) -> Iterator[Limit]:
+    if taken := pod_set.places_taken:
+        maximum = pod_set.policy.maximum
         why = Problem("TooManyReplicas", f"the maximum is {maximum}, which includes {count(taken, 'larger pod')}")
         yield Limit(max(maximum - taken, 0), why, drains_after=0)
 
 
-def _for_refused_larger_pod(inputs: SizingInputs) -> Iterator[Limit]:
-    """Ordinary pods leave it enough of each quota, unless it would not fit even if all of them went."""
-    if not (inputs.refused_larger_pod and (quotas := inputs.quotas)):
-        return
-
-    def pods_beside_it(key: tuple[str, str]) -> int:
-        its_share = inputs.refused_larger_pod if key[1].endswith("memory") else 1
-        return math.floor(quotas.free[key] / quotas.own.cost[key] + quotas.own.charged - its_share + ROUNDING)
-
-    tightest = min(quotas.own.cost.keys() & quotas.free.keys(), key=pods_beside_it, default=None)
-    if tightest and (allowed := pods_beside_it(tightest)) >= 0:
-        why = f"ResourceQuota {tightest[0]} allows only {allowed} beside the larger pod that tasks wait for"
-        yield Limit(allowed, Problem(QUOTA_EXCEEDED, why), drains_after=_SETTLING_SECONDS)
-
-
-def _for_quota_refusals(inputs: SizingInputs) -> Iterator[Limit]:
+def _for_quota_refusals(pod_set: PodSet) -> Iterator[Limit]:
     """What the refusals show, which is all that is known where the quota cannot be read."""
-    refused = sum(pod.problem.reason == QUOTA_EXCEEDED for pod in inputs.pods if pod.problem and pod.staying)
-    if refused or inputs.refusal == QUOTA_EXCEEDED:
-        allowed = sum(pod.staying for pod in inputs.pods) - refused
+    refused = sum(pod.problem.reason == QUOTA_EXCEEDED for pod in pod_set.pods if pod.problem and pod.staying)
+    if refused or pod_set.observed.fleet.refusal == QUOTA_EXCEEDED:
+        allowed = sum(pod.staying for pod in pod_set.pods) - refused
         yield Limit(
             allowed,
             Problem(QUOTA_EXCEEDED, f"a ResourceQuota allows only {allowed}: {_RAISE_THE_QUOTA}"),
@@ -100,60 +83,73 @@ def _is_short_of_nodes(shortage: Problem | None) -> bool:
     return shortage is not None and shortage.reason != QUOTA_EXCEEDED
 
 
-def _appetite(inputs: SizingInputs, forecast: Forecast, wanted: int) -> Appetite:
-    """Pods that cannot start are taken from nobody."""
-    supply, created = inputs.supply, sum(pod.staying and bool(pod.objects) for pod in inputs.pods)
+def _quota_demand(pod_set: PodSet, forecast: Forecast, wanted: int) -> QuotaDemand:
+    """Ask only for quota that can become running pods, so that no other group is drained in vain."""
+    supply = pod_set.supply
     needed = min(wanted, math.ceil(forecast.ready_width - forecast.outside - ROUNDING))
     if _is_short_of_nodes(supply.shortage):
         # One pod is worth having to try for a node, but not before the group that stands in has one that works.
         may_try = forecast.fallback is None or forecast.fallback.joined > 0
-        created, needed = min(created, int(supply.obtainable)), min(needed, int(supply.obtainable) + may_try)
-    if inputs.refused_larger_pod:  # or the quota that its own pods give up would go to another group
-        needed = max(needed, created + math.ceil(inputs.refused_larger_pod))
+        needed = min(needed, int(supply.obtainable) + may_try)
     # A group ahead that could grow is counted a little larger than it is, so that it takes this one's pods a few at a
     # time. If it took them all at once and then got no nodes, the cluster would be left with no workers.
     pods_ahead = sum(
         pool.joined if _is_short_of_nodes(pool.shortage) else min(pool.joined + SPARE_REQUESTS, pool.maximum)
         for pool in forecast.ahead
     )
-    return Appetite(inputs.policy.minimum, created, max(needed, 0), wanted, pods_ahead + inputs.larger_pods)
+    is_draining = any(pod.cause is REBALANCE for pod in pod_set.pods)
+    return QuotaDemand(
+        minimum=pod_set.policy.minimum,
+        pods=_pods_that_can_run(pod_set),
+        needed=max(needed, 0),
+        wanted=wanted,
+        pods_ahead=pods_ahead + pod_set.places_taken,
+        is_making_way=is_draining and not pod_set.pool.drain_is_blocked,
+    )
 
 
-def _for_quota_share(inputs: SizingInputs, appetite: Appetite) -> Iterator[Limit]:
-    if (quotas := inputs.quotas) is None:
+def _pods_that_can_run(pod_set: PodSet) -> int:
+    supply = pod_set.supply
+    return min(pod_set.created, int(supply.obtainable)) if _is_short_of_nodes(supply.shortage) else pod_set.created
+
+
+def _for_quota_share(pod_set: PodSet, share: QuotaShare | None) -> Iterator[Limit]:
+    if share is None:
         return
-    share = share_quotas(quotas.free, [replace(quotas.own, appetite=appetite), *quotas.others])[quotas.own.name]
-    # A refused Deployment takes the next pod that fits, so only the group whose turn it is may keep any.
-    spare = SPARE_REQUESTS if share.is_next else 0
-    if share.recipients:
-        message = f"ResourceQuota {share.quota} is shared, and {some_of(share.recipients)} has tasks waiting and fewer"
-        why = Problem(QUOTA_EXCEEDED, f"{message} pods, so this group goes down to {count(share.pods, 'pod')}")
-        yield Limit(share.pods, why, drains_after=_SETTLING_SECONDS)
+    pods, group = _pods_that_can_run(pod_set), pod_set.pool.name
+    if group in share.recipients:
+        why = f"ResourceQuota {share.quota} allows only {share.pods} beside the larger pod that tasks wait for"
+        yield Limit(share.pods, Problem(QUOTA_EXCEEDED, why), drains_after=_SETTLING_SECONDS)
+    elif share.recipients:
+        waiting = f"{some_of(share.recipients)} has tasks waiting and fewer pods"
+        outcome = f"this group goes down to {count(share.pods, 'pod')}"
+        why = f"ResourceQuota {share.quota} is shared, and {waiting}, so {outcome}"
+        yield Limit(share.pods, Problem(QUOTA_EXCEEDED, why), drains_after=_SETTLING_SECONDS)
     elif share.donors:
-        message = f"a ResourceQuota is shared, and {some_of(share.donors)} will give up a pod once its tasks have ended"
-        yield Limit(appetite.pods, Problem(QUOTA_EXCEEDED, message), share.pods - appetite.pods)
+        why = f"a ResourceQuota is shared, and {some_of(share.donors)} will give up a pod once its tasks have ended"
+        yield Limit(pods, Problem(QUOTA_EXCEEDED, why), spare=share.pods - pods)
     elif share.quota:
-        allowed = max(share.pods, appetite.pods)
-        rivals = [user.name for user in quotas.others if any(quota == share.quota for quota, _ in user.cost)]
-        shared = f", which is shared with {some_of(rivals)}," if rivals else ""
-        message = f"ResourceQuota {share.quota}{shared} allows only {allowed}: {_RAISE_THE_QUOTA}"
-        yield Limit(allowed, Problem(QUOTA_EXCEEDED, message), spare)
+        allowed = max(share.pods, pods)
+        shared = f", which is shared with {some_of(share.rivals)}," if share.rivals else ""
+        why = f"ResourceQuota {share.quota}{shared} allows only {allowed}: {_RAISE_THE_QUOTA}"
+        # A refused Deployment takes the next pod that fits, so only the group whose turn it is may keep any.
+        yield Limit(allowed, Problem(QUOTA_EXCEEDED, why), spare=SPARE_REQUESTS if share.is_next else 0)
 
 
-def _for_preferred_groups(inputs: SizingInputs, forecast: Forecast, claims: Claims) -> Iterator[Limit]:
+def _for_preferred_groups(pod_set: PodSet, forecast: Forecast, claims: Claims) -> Iterator[Limit]:
     """Pods are given up only for those of a preferred group that have joined, so work never moves to and fro."""
-    preferred = [pool for pool in forecast.ahead if pool.priority > inputs.pool.priority and pool.joined]
+    preferred = [pool for pool in forecast.ahead if pool.priority > pod_set.pool.priority and pool.joined]
     if not preferred:
         return
     queuing = forecast.ready_width > forecast.available + forecast.joined_outside + ROUNDING
     # Such a group has all that it asked for and could have more, so it does not find the queue worth another pod.
     is_content = any(not pool.shortage and pool.joined == pool.size < pool.maximum for pool in preferred)
     beyond_preferred = math.ceil(forecast.ready_width - forecast.joined_outside - ROUNDING)
-    standing_in = 0 if queuing and is_content else max(beyond_preferred, pods_to_keep(inputs, forecast), 0)
+    standing_in = 0 if queuing and is_content else max(beyond_preferred, pods_to_keep(pod_set, forecast), 0)
     pods = max(standing_in + forecast.occupied, claims.for_tasks.pods, claims.other.pods)
 
     names = some_of([pool.name for pool in preferred])
     why = Problem("Preferred", f"{names} has a higher priority and takes over, which leaves {count(pods, 'pod')} here")
-    policy, startup = inputs.policy, inputs.startup
-    delay = max((policy.data_delay(startup, pod.held_bytes, pod.results) for pod in inputs.pods), default=0)
+    policy, startup = pod_set.policy, pod_set.startup
+    delay = max((policy.data_delay(startup, pod.held_bytes, pod.results) for pod in pod_set.pods), default=0)
     yield Limit(pods, why, drains_after=max(delay, _SETTLING_SECONDS), is_problem=False)

@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dask_autoscaler.sizing.forecast import Forecast
-from dask_autoscaler.sizing.inputs import SizingInputs
+from dask_autoscaler.sizing.pod_set import PodSet
 
 
 class Streak(Struct, frozen=True):
@@ -35,16 +35,17 @@ class Rounds(Struct, frozen=True):
     submissions: int = 0
     has_new_work: bool = False
 
-    def after(self, inputs: SizingInputs, forecast: Forecast, now: float) -> "Rounds":
-        startup, has_new_work = inputs.startup, inputs.load.submissions != self.submissions
-        delay = inputs.policy.delay(startup)
+    def after(self, pod_set: PodSet, forecast: Forecast) -> "Rounds":
+        now = pod_set.now
+        startup, has_new_work = pod_set.startup, pod_set.load.submissions != self.submissions
+        delay = pod_set.policy.delay(startup)
         queuing = self.queuing.after(forecast.ready_width > forecast.supply > 0, delay, now)
         stood_in_for = self.stood_in_for.after(forecast.stand_ins > 0 and forecast.ready_width > 0, delay, now)
-        has_lasted = stood_in_for.seconds >= inputs.policy.least_busy(startup)
+        has_lasted = stood_in_for.seconds >= pod_set.policy.least_busy(startup)
         return Rounds(
             queuing=replace(queuing, seconds=0 if forecast.arriving else min(queuing.seconds, 2 * startup)),
             stood_in_for=stood_in_for,
             takes_over=has_lasted and (has_new_work or self.takes_over),
-            submissions=inputs.load.submissions,
+            submissions=pod_set.load.submissions,
             has_new_work=has_new_work,
         )

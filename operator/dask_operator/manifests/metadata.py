@@ -9,20 +9,19 @@ from typing import Any
 
 import msgspec
 
+from dask_autoscaler.kube.workloads import GROUP_LABEL, SPEC_HASH
 from dask_autoscaler.model.objects import Json, Key, Metadata, Object
 from dask_autoscaler.model.units import parse_quantity
 from dask_operator.manifests.pods import SCHEDULER_ADDRESS, WORKER_NAME
 from dask_operator.resources.common import ChildMetadata
 
 CLUSTER_LABEL = "dask.org/cluster-name"
-GROUP_LABEL = "dask.org/workergroup-name"
 COMPONENT_LABEL = "dask.org/component"
 WORKER_LABEL = "dask.org/worker-id"
 NO_ISTIO = ChildMetadata(labels={"sidecar.istio.io/inject": "false"})
 # These tell Karpenter and Cluster Autoscaler not to drain the pod's node.
 DO_NOT_DISRUPT = {"karpenter.sh/do-not-disrupt": "true", "cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
 
-SPEC_HASH = "autoscaler.dask.org/spec-hash"
 INHERITED = "autoscaler.dask.org/inherited"
 
 _BOOKKEEPING = re.compile(

@@ -9,17 +9,16 @@ from functools import cached_property
 import msgspec
 
 from dask_autoscaler.kube.resources import reference_to
+from dask_autoscaler.kube.workloads import DEFAULT_MEMORY, GROUP_LABEL, NO_DEFAULTS, RAISED_MEMORY, SPEC_HASH
 from dask_autoscaler.model.command import find_command
 from dask_autoscaler.model.declared_shape import shape_from_spec, worker_memory
-from dask_autoscaler.model.objects import Deployment, Json, Key, Pod, ResourceRequirements
+from dask_autoscaler.model.objects import Deployment, Json, Key, ResourceRequirements
 from dask_autoscaler.model.pod_resources import with_default_memory
 from dask_autoscaler.model.text import format_memory
 from dask_autoscaler.model.units import parse_quantity
 from dask_operator.manifests.metadata import (
-    GROUP_LABEL,
     IGNORED_EDITS,
     NO_ISTIO,
-    SPEC_HASH,
     WORKER_LABEL,
     annotations_with,
     child_metadata,
@@ -101,13 +100,6 @@ def _settings(worker: WorkerSpec) -> Json:
     return {key: value for key, value in as_json(worker).items() if key not in ("replicas", "spec")}
 
 
-# On a larger pod and its Deployment: the bytes of its worker's container.
-RAISED_MEMORY = "autoscaler.dask.org/memory"
-# On the Deployment: the LimitRange's defaults from which it was raised, since its own pod does not show them.
-DEFAULT_MEMORY = "autoscaler.dask.org/default-memory"
-NO_DEFAULTS = ResourceRequirements()
-
-
 @dataclass(frozen=True)
 class WorkerTemplate:
     """Makes a group's Deployments, which differ only in their worker ID."""
@@ -176,24 +168,11 @@ _LIMIT_IN_TEXT = re.compile(
 _FOLLOWS_CONTAINER = re.compile(r"auto|none|null|0|0?\.[0-9]+|1\.0*", re.IGNORECASE)
 
 
-def raised_memory(child: Deployment | Pod) -> int:
-    """0 for an ordinary pod."""
-    stored = child.metadata.annotations.get(RAISED_MEMORY, "")
-    return int(stored) if re.fullmatch("[0-9]{1,19}", stored) else 0
-
-
 def larger_pod_stamps(memory: int, defaults: ResourceRequirements) -> dict[str, str]:
     stamps = {RAISED_MEMORY: str(memory)}
     if defaults != NO_DEFAULTS:
         stamps[DEFAULT_MEMORY] = msgspec.json.encode(defaults).decode()
     return stamps
-
-
-def stored_defaults(deployment: Deployment) -> ResourceRequirements:
-    try:
-        return msgspec.json.decode(deployment.metadata.annotations.get(DEFAULT_MEMORY, "{}"), type=ResourceRequirements)
-    except (msgspec.DecodeError, RecursionError):
-        return NO_DEFAULTS
 
 
 def raise_memory(pod: Json, memory: int, defaults: ResourceRequirements = NO_DEFAULTS) -> None:

@@ -15,12 +15,12 @@ import anyio
 from distributed import Worker, get_worker
 from distributed.core import Status
 
-from dask_autoscaler.model.drain import Drain
+from dask_autoscaler.drain.causes import Drain
 from dask_autoscaler.model.fleet import FleetView
-from dask_autoscaler.model.memory import MemoryPolicy
 from dask_autoscaler.model.policy import DrainPolicy
 from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.observed import Autoscaling, GroupConfig
+from dask_autoscaler.planner import Planner
 from dask_autoscaler.ports import DrainedFleet
 from dask_autoscaler.reconcile import Reconciler
 from dask_autoscaler.runtime.metrics import Series
@@ -124,7 +124,7 @@ class Group(DrainedFleet):
     def __init__(self, node, name, replicas, *, preemptible=False, max_memory=0, **resources):
         self.name, self.replicas, self.resources, self.pods = name, replicas, resources, []
         self.policy, self._count_is_ours = None, False
-        self._node, self._preemptible, self._memory = node, preemptible, MemoryPolicy(max_memory)
+        self._node, self._preemptible, self._max_memory = node, preemptible, max_memory
         offers = ["--resources", ",".join(f"{key}={value}" for key, value in resources.items())] if resources else []
         self._spec = values.pod_spec("dask", "worker", f"--nthreads={THREADS}", f"--memory-limit={ORDINARY}", *offers)
         node.groups.append(self)
@@ -135,7 +135,7 @@ class Group(DrainedFleet):
         def observed(pod):
             larger = pod.memory if pod.memory > ORDINARY else 0
             objects = (values.pod(pod.name, pod.ip),)
-            return WorkerPod(pod.name, pod.name, pod.created, objects, drain=pod.drain, memory=larger)
+            return WorkerPod(pod.name, pod.name, pod.created, objects, drain=pod.drain, size=larger)
 
         others = (pod for group in self._node.groups if group is not self for pod in group.pods)
         return FleetView(
@@ -145,16 +145,16 @@ class Group(DrainedFleet):
             [observed(pod) for pod in self.pods],
             foreign={pod.ip: values.pod(pod.name, pod.ip) for pod in others},
             preemptible=self._preemptible,
-            memory=self._memory,
+            max_memory=self._max_memory,
         )
 
     async def scale(self, replicas):
         self.replicas, self._count_is_ours = replicas, True
         return True
 
-    async def add(self, pods, memory=0):
+    async def add(self, pods, size=0):
         for _ in range(pods):
-            self._node.start_pod(self, memory or ORDINARY)
+            self._node.start_pod(self, size or ORDINARY)
 
     async def record(self, pod, drain):
         for own in self._named(pod):
@@ -176,12 +176,13 @@ async def operate(node):
     """Reconciles every group, for ever."""
 
     async def reconcile(group):
-        reconciler = Reconciler(SchedulerPort(monitor, lambda: None), time.time)
+        reconciler = Reconciler(planner, SchedulerPort(monitor, lambda: None), time.time)
         while True:
             autoscaling = group.policy and Autoscaling("autoscaler", group.policy)
             await reconciler.reconcile(group, GroupConfig(group.name, DrainPolicy(), autoscaling), lambda report: None)
             await asyncio.sleep(0.05)
 
+    planner = Planner()
     monitor = Monitor(Series("namespace", "cluster"), time.time, lambda: None, lambda: None)
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(monitor.follow, Endpoint("127.0.0.1", node.scheduler.port))

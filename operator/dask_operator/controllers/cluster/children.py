@@ -1,5 +1,6 @@
 """Writes a cluster's children: the scheduler's Deployment, Service and trial pod, and the default group."""
 
+from dask_autoscaler.kube.workloads import SPEC_HASH
 from dask_autoscaler.model.objects import Condition, Deployment, Json, Pod, Untyped
 from dask_autoscaler.model.problems import GATED, UNSCHEDULABLE, find_pod_problem
 from dask_operator.controllers.shared.base import Context
@@ -8,7 +9,7 @@ from dask_operator.controllers.shared.conditions import NotAccepted, condition, 
 from dask_operator.controllers.shared.monitors import SchedulerMonitors
 from dask_operator.controllers.shared.scheduler_update import awaits_scheduler, old_address
 from dask_operator.manifests import scheduler, workers
-from dask_operator.manifests.metadata import SPEC_HASH, adoption_stamp, annotations_with, digest, has_ignored_edits
+from dask_operator.manifests.metadata import adoption_stamp, annotations_with, digest, has_ignored_edits
 from dask_operator.manifests.scheduler import scheduler_hash, trial_key, trial_pod
 from dask_operator.resources.cluster import Cluster
 from dask_operator.resources.common import read_pod_spec

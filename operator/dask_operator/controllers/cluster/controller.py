@@ -5,6 +5,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from dask_autoscaler.kube.workloads import SPEC_HASH
 from dask_autoscaler.model.calls import Interest
 from dask_autoscaler.model.objects import Condition, Key
 from dask_autoscaler.model.problems import find_problem
@@ -27,7 +28,7 @@ from dask_operator.controllers.shared.conditions import NotAccepted, checking_sp
 from dask_operator.controllers.shared.monitors import SchedulerMonitors
 from dask_operator.controllers.shared.scheduler_update import is_broken, is_outdated, reason_to_keep
 from dask_operator.controllers.shared.stuck_pods import StuckPods
-from dask_operator.manifests.metadata import DO_NOT_DISRUPT, SPEC_HASH, with_do_not_disrupt
+from dask_operator.manifests.metadata import DO_NOT_DISRUPT, with_do_not_disrupt
 from dask_operator.manifests.scheduler import scheduler_metadata
 from dask_operator.resources.cluster import Cluster
 from dask_operator.resources.job import JOBS

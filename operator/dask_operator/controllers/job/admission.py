@@ -3,11 +3,11 @@
 import msgspec
 
 from dask_autoscaler.kube.api import ApiError
-from dask_autoscaler.kube.quotas import Quota
 from dask_autoscaler.kube.resources import PODS
 from dask_autoscaler.model.objects import Json, Key, Pod, PodSpec
 from dask_autoscaler.model.settings import InvalidSetting
 from dask_autoscaler.model.text import count, some_of
+from dask_autoscaler.quota.costs import Quota
 from dask_operator.controllers.job.quota import AdmittedJob, JobPods, can_never_fit, shortages
 from dask_operator.controllers.shared.base import Context
 from dask_operator.controllers.shared.children import owned_child

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from dask_autoscaler.events import Event
 from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.resources import T
+from dask_autoscaler.kube.workloads import SPEC_HASH
 from dask_autoscaler.model.objects import Condition, Json, Key, Object, Pod
 from dask_autoscaler.model.problems import find_pod_problem
 from dask_autoscaler.model.settings import InvalidSetting
@@ -30,7 +31,7 @@ from dask_operator.controllers.shared.conditions import (
 )
 from dask_operator.controllers.shared.usage_records import UsageRecords
 from dask_operator.manifests import job as manifests
-from dask_operator.manifests.metadata import SPEC_HASH, annotations_with
+from dask_operator.manifests.metadata import annotations_with
 from dask_operator.resources.cluster import Cluster
 from dask_operator.resources.job import Job, JobStatus, JobUsage
 

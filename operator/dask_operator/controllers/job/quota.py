@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from dask_autoscaler.kube.quotas import Quota, taken_by
 from dask_autoscaler.model.objects import PodSpec
 from dask_autoscaler.model.pod_resources import Amounts, summed
 from dask_autoscaler.model.text import format_bytes
+from dask_autoscaler.quota.costs import Quota, taken_by
 from dask_operator.resources.job import Job
 
 # Amounts are floats, so an exact fit can be off by a rounding error.

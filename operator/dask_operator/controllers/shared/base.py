@@ -10,14 +10,13 @@ from dask_autoscaler.events import Event
 from dask_autoscaler.kube.api import Api
 from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.events import Recorder
-from dask_autoscaler.kube.quotas import QUOTAS
 from dask_autoscaler.kube.resources import HPAS, SERVICES, TAINTED_NODES, T
 from dask_autoscaler.model.objects import Key
+from dask_autoscaler.quota.costs import QUOTAS
 from dask_autoscaler.runtime.queue import DONE, Result, WorkQueue
 from dask_autoscaler.scheduler.monitor import Monitor
 from dask_autoscaler.scheduler.port import SchedulerPort
-from dask_operator.controllers.shared.children import Workloads
-from dask_operator.controllers.shared.quota_views import QuotaViews
+from dask_operator.controllers.shared.children import WorkloadCaches
 from dask_operator.controllers.shared.status import StatusWriter
 from dask_operator.controllers.shared.summaries import GroupSummary
 from dask_operator.manifests.metadata import CLUSTER_LABEL
@@ -46,12 +45,11 @@ class Context:
         self.autoscalers = Cache(api, AUTOSCALERS, namespaces, index=lambda autoscaler: autoscaler.cluster_key)
         self.jobs = Cache(api, JOBS, namespaces, index=lambda job: job.namespace)
         self.services = Cache(api, SERVICES, namespaces, labels=CLUSTER_LABEL)
-        self.workloads = Workloads(api, namespaces)
+        self.workloads = WorkloadCaches(api, namespaces)
         # These three are only read. The first stays empty if the operator has no permission to watch nodes.
         self.nodes = Cache(api, TAINTED_NODES, index=lambda node: node.is_going)
         self.hpas = Cache(api, HPAS, namespaces, index=lambda hpa: hpa.namespace)
         self.quotas = Cache(api, QUOTAS, namespaces, index=lambda quota: quota.namespace)
-        self.quota_views = QuotaViews(self.quotas, self.workloads, self.clock)
         # By worker group. Only the worker-group controller writes to this.
         self.summaries: dict[Key, GroupSummary] = {}
 

@@ -4,18 +4,12 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from dask_autoscaler.kube.api import Api, ApiError
-from dask_autoscaler.kube.cache import Cache, pods_of
+from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.resources import DEPLOYMENTS, PODS, REPLICA_SETS, T
+from dask_autoscaler.kube.workloads import SPEC_HASH, pods_of
 from dask_autoscaler.model.objects import Deployment, Json, Key, Object, Pod, Untyped
 from dask_operator.controllers.shared.conditions import NotAccepted
-from dask_operator.manifests.metadata import (
-    CLUSTER_LABEL,
-    COMPONENT_LABEL,
-    SPEC_HASH,
-    adoption_stamp,
-    cluster_of,
-    metadata_change,
-)
+from dask_operator.manifests.metadata import CLUSTER_LABEL, COMPONENT_LABEL, adoption_stamp, cluster_of, metadata_change
 from dask_operator.manifests.scheduler import scheduler_key
 from dask_operator.resources.cluster import CLUSTERS, Cluster
 from dask_operator.resources.common import ChildMetadata, as_json
@@ -24,7 +18,7 @@ DRAIN_FINALIZER = "autoscaler.dask.org/drain"
 _KOPF_FINALIZER = "kopf.zalando.org/KopfFinalizerMarker"
 
 
-class Workloads:
+class WorkloadCaches:
     """The caches of Dask clusters' Deployments, ReplicaSets and pods.
 
     Pods are indexed by cluster, and so are Deployments that have no controller.

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from dask_autoscaler.drain.state_machine import LIFO_AFTER
+from dask_autoscaler.kube.workloads import SPEC_HASH
 from dask_autoscaler.model.objects import Deployment, Pod, PodSpec, Untyped
 from dask_autoscaler.model.snapshot import Outage, SchedulerView
-from dask_autoscaler.retirement.inputs import LIFO_AFTER
-from dask_operator.manifests.metadata import SPEC_HASH
 from dask_operator.manifests.scheduler import (
     SchedulerAddress,
     scheduler_address,

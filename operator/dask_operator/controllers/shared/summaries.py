@@ -2,7 +2,6 @@
 
 from msgspec import Struct
 
-from dask_autoscaler.sizing.allocation import Pool
 from dask_autoscaler.sizing.decision import Decision
 from dask_operator.resources.workergroup import WorkerGroupStatus
 
@@ -22,6 +21,4 @@ class GroupSummary(Struct, frozen=True):
 
     # May be newer than the stored status. None from the operator's start until its first poll of the scheduler ends.
     status: WorkerGroupStatus | None
-    # The group's capacity and results, which sizing needs to share work among a cluster's groups.
-    pool: Pool | None = None
     sizing: SizingSummary | None = None

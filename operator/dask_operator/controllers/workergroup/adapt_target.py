@@ -2,17 +2,18 @@
 
 from msgspec.structs import replace
 
+from dask_autoscaler.drain.causes import ScaleDownTarget
 from dask_autoscaler.kube.api import READ, Permission
 from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.resources import HPAS, SIZING_MANAGER
+from dask_autoscaler.kube.workloads import deployments_of
 from dask_autoscaler.model.fleet import FleetView
-from dask_autoscaler.model.goal import ScaleDownTarget
 from dask_autoscaler.model.objects import instant
 from dask_autoscaler.ports import DelegatingFleet
 from dask_autoscaler.sidecar.target import Target, TargetContext, TargetKind
-from dask_operator.controllers.shared.children import Workloads
+from dask_operator.controllers.shared.children import WorkloadCaches
 from dask_operator.controllers.shared.membership import hpa_on_group
-from dask_operator.controllers.workergroup.observe import deployments_of, observe_group
+from dask_operator.controllers.workergroup.observe import observe_group
 from dask_operator.controllers.workergroup.published_target import TARGET_ANNOTATION, PublishedTarget
 from dask_operator.controllers.workergroup.reapplied import MANIFEST_REPLICAS, count_change, count_to_restore
 from dask_operator.resources.autoscaler import AUTOSCALERS
@@ -31,7 +32,7 @@ class GroupTarget(Target, DelegatingFleet):
         self._groups = Cache(api, WORKER_GROUPS, namespaces, fields=f"metadata.name={group.name}")
         self._autoscalers = Cache(api, AUTOSCALERS, namespaces)
         self._hpas = Cache(api, HPAS, namespaces, index=lambda hpa: hpa.namespace)
-        self._workloads = Workloads(api, namespaces)
+        self._workloads = WorkloadCaches(api, namespaces)
         self.caches = (self._groups, self._autoscalers, self._hpas, *self._workloads.caches)
 
     def conflicting_autoscaler(self) -> str:

@@ -1,15 +1,18 @@
 """The DaskWorkerGroup controller: the only one that sizes a group, and creates, drains or deletes its workers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
 from dask_autoscaler.events import Event
 from dask_autoscaler.kube.resources import reference_to
+from dask_autoscaler.kube.workloads import deployments_of
 from dask_autoscaler.model.objects import Key
 from dask_autoscaler.plan import Report
+from dask_autoscaler.planner import Planner
 from dask_autoscaler.reconcile import Reconciler
 from dask_autoscaler.report import GroupReporter
 from dask_autoscaler.runtime.metrics import Series
@@ -28,14 +31,13 @@ from dask_operator.controllers.shared.membership import (
     join_cluster,
 )
 from dask_operator.controllers.shared.monitors import SchedulerMonitors
+from dask_operator.controllers.shared.quotas import NamespaceQuotas
 from dask_operator.controllers.shared.scheduler_update import awaits_scheduler, old_address
 from dask_operator.controllers.shared.stuck_pods import StuckPods
 from dask_operator.controllers.shared.summaries import GroupSummary, SizingSummary
 from dask_operator.controllers.shared.usage_records import UsageRecords
-from dask_operator.controllers.workergroup.config import group_config
 from dask_operator.controllers.workergroup.fleet import GroupFleet
-from dask_operator.controllers.workergroup.likeness import likeness_of
-from dask_operator.controllers.workergroup.observe import deployments_of
+from dask_operator.controllers.workergroup.observe import group_config, workload_key_of
 from dask_operator.controllers.workergroup.reapplied import count_to_restore
 from dask_operator.controllers.workergroup.status import (
     describe_group,
@@ -59,6 +61,7 @@ _DEBOUNCE_PER_POD = 0.0005
 class _GroupState:
     """What the controller keeps for one group between reconciles."""
 
+    planner: Planner
     scheduler: SchedulerPort
     reconciler: Reconciler
     workers: GroupWorkers
@@ -66,7 +69,7 @@ class _GroupState:
 
 
 class WorkerGroupController(Controller[WorkerGroup]):
-    """Runs the engine for each group, and publishes the outcome to the other controllers in `context.summaries`."""
+    """Reconciles each group with its cluster's planner, and publishes the outcome in `context.summaries`."""
 
     def __init__(
         self,
@@ -74,12 +77,16 @@ class WorkerGroupController(Controller[WorkerGroup]):
         monitors: SchedulerMonitors,
         stuck_pods: StuckPods,
         records: UsageRecords,
+        quotas: NamespaceQuotas,
         on_summary: Callable[[WorkerGroup, GroupSummary | None, GroupSummary], None],
     ) -> None:
         super().__init__(context, context.groups)
         self._workloads, self._summaries = context.workloads, context.summaries
         self._monitors, self._stuck_pods, self._records, self._on_summary = monitors, stuck_pods, records, on_summary
+        self._quotas = quotas
         self._states: dict[Key, _GroupState] = {}
+        # A cluster's planner lasts for as long as its monitor does.
+        self._planners: WeakKeyDictionary[Monitor, Planner] = WeakKeyDictionary()
 
     def wake(self, group: Key, *, urgent: bool = False) -> None:
         """A reconcile takes time in proportion to the size of the group, so a large group is debounced for longer."""
@@ -87,12 +94,17 @@ class WorkerGroupController(Controller[WorkerGroup]):
         pods = (summary.status.replicas or 0) if summary and summary.status else 0
         self.queue.debounce(group, pods * _DEBOUNCE_PER_POD + (DEBOUNCE if summary and not urgent else 0))
 
+    def wake_named(self, namespace: str, groups: Iterable[str]) -> None:
+        for name in groups:
+            self.wake(Key(namespace, name))
+
     def forget(self, key: Key) -> None:
         self._summaries.pop(key, None)
-        self._stop_engine(key)
+        self._stop_planning(key)
 
-    def _stop_engine(self, key: Key) -> None:
+    def _stop_planning(self, key: Key) -> None:
         if state := self._states.pop(key, None):
+            self.wake_named(key.namespace, state.planner.forget(key.name, self.context.clock()))
             state.scheduler.close()
             state.reporter.accountant.close(state.scheduler.monitor.last_snapshot, self.context.clock())
             self._records.release(key)
@@ -108,6 +120,8 @@ class WorkerGroupController(Controller[WorkerGroup]):
                 policy = group.policy()
                 address = self._scheduler_address(cluster)
         except NotAccepted as refusal:
+            if state := self._states.get(group.key):
+                self.wake_named(group.namespace, state.planner.withdraw(group.name, self.context.clock()))
             await set_finalizer(self.cache, group, False)
             status = describe_refusal(group, len(deployments_of(group, self._workloads)), refusal)
             self._publish(group, GroupSummary(status))
@@ -142,27 +156,29 @@ class WorkerGroupController(Controller[WorkerGroup]):
         )
         if (fleet.autoscaler or config.target) and not await self._undo_reapplied_count(fleet):
             return DONE  # the autoscaler has changed, and its watch event requeues this group
-        likeness = likeness_of(cluster, group, policy.pod)
+        workload_key = workload_key_of(cluster, group, policy.pod)
         config = replace(
             config,
-            experience=self._records.history.experience(group.namespace, likeness),
+            experience=self._records.history.experience(group.namespace, workload_key),
             cluster_adapts=group.metadata.count_is_ours or bool(self.context.autoscalers.under(cluster.key)),
+            stored_request=stored_request(group),
         )
-        post = partial(self._post, group, autoscaler)
-        publish = partial(state.reporter.publish, post=post, client_messages=cluster.spec.messages)
+
+        def publish(report: Report) -> None:
+            state.reporter.publish(report, partial(self._post, group, autoscaler), cluster.spec.messages)
+            self.wake_named(group.namespace, report.affected_groups)
+
         report = await state.reconciler.reconcile(fleet, config, publish)
         result = min(
             Result(report.requeue_at),
-            self._record_usage(cluster, fleet, report, state.reporter.accountant, likeness),
+            self._record_usage(cluster, fleet, report, state.reporter.accountant, workload_key),
             await self._sync_children(fleet, report, has_scheduler),
         )
 
         deployments, now = deployments_of(group, self._workloads).values(), self.context.clock()
         refused = state.workers.refusal
         status = describe_group(template, report, deployments, image_waits, refused)
-        summary = GroupSummary(
-            None if report.scheduler.asking else status, report.published_pool, _sizing_summary(autoscaler, report)
-        )
+        summary = GroupSummary(None if report.scheduler.asking else status, _sizing_summary(autoscaler, report))
         self._publish(fleet.group, summary)
         if refused:
             refused.raise_if_retryable()
@@ -176,7 +192,7 @@ class WorkerGroupController(Controller[WorkerGroup]):
 
     async def _suspend(self, group: WorkerGroup) -> None:
         """Delete the workers without a drain, since the scheduler is gone. `replicas` is kept for resuming."""
-        self._stop_engine(group.key)
+        self._stop_planning(group.key)
         await for_each(deployments_of(group, self._workloads).values(), self._workloads.deployments.delete)
         self._publish(await set_finalizer(self.cache, group, False), GroupSummary(describe_suspension(group)))
 
@@ -204,9 +220,11 @@ class WorkerGroupController(Controller[WorkerGroup]):
             self.forget(group.key)
             scheduler = self.open_port(group.key, monitor)
             metrics = Series(group.namespace, group.spec.cluster, group.name)
+            planner = self._planners.setdefault(monitor, Planner(self._quotas.division_of(group.namespace)))
             state = self._states[group.key] = _GroupState(
+                planner,
                 scheduler,
-                Reconciler(scheduler, self.context.clock, stored_request(group)),
+                Reconciler(planner, scheduler, self.context.clock),
                 GroupWorkers(self.context),
                 GroupReporter(metrics, group.name, scheduler.publish),
             )
@@ -219,10 +237,10 @@ class WorkerGroupController(Controller[WorkerGroup]):
             self.notify(group, event)
 
     def _record_usage(
-        self, cluster: Cluster, fleet: GroupFleet, report: Report, accountant: Accountant, likeness: str
+        self, cluster: Cluster, fleet: GroupFleet, report: Report, accountant: Accountant, workload_key: str
     ) -> Result:
         now = self.context.clock()
-        accountant.observe(report, fleet.autoscaler.spec.settings if fleet.autoscaler else None, now, likeness)
+        accountant.observe(report, fleet.autoscaler.spec.settings if fleet.autoscaler else None, now, workload_key)
         self._records.track(fleet.group.key, cluster, accountant)
         return Result(now + ACCOUNTING_INTERVAL) if report.pods else DONE
 

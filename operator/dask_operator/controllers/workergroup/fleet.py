@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from dask_autoscaler.drain.causes import DRAIN_ANNOTATION, Drain
 from dask_autoscaler.kube.resources import SIZING_MANAGER
-from dask_autoscaler.model.drain import DRAIN_ANNOTATION, Drain
 from dask_autoscaler.model.fleet import FleetView
 from dask_autoscaler.model.objects import Deployment, Key
-from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_autoscaler.model.worker_pod import ORDINARY, WorkerPod
 from dask_autoscaler.ports import DrainedFleet, Removal
 from dask_autoscaler.runtime.queue import for_each
 from dask_operator.controllers.shared.base import Context
@@ -61,9 +61,9 @@ class GroupFleet(DrainedFleet):
         self.group = await self.context.groups.patch(self.group, change, if_unchanged=True, manager=SIZING_MANAGER)
         return True
 
-    async def add(self, pods: int, memory: int = 0) -> None:
+    async def add(self, pods: int, size: int = ORDINARY) -> None:
         if self.may_add:
-            await self.workers.add(self.template, pods, memory)
+            await self.workers.add(self.template, pods, size)
 
     async def record(self, pod: WorkerPod, drain: Drain | None) -> None:
         if deployment := self._deployment_of(pod):

@@ -1,65 +1,80 @@
-"""Reads a group's worker pods from the caches: its Deployments, and their pods by ownerReference."""
+"""Reads from the caches what a group's reconcile needs: who sizes the group, how it drains, and its pods."""
 
-from dask_autoscaler.kube.cache import controller_of
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from dask_autoscaler.kube.workloads import NO_DEFAULTS, read_default_memory, read_pods
+from dask_autoscaler.model.command import find_command
+from dask_autoscaler.model.declared_shape import shape_from_spec
 from dask_autoscaler.model.fleet import FleetView
-from dask_autoscaler.model.memory import MemoryPolicy
-from dask_autoscaler.model.objects import Deployment, Pod, ResourceRequirements
-from dask_autoscaler.model.pod_resources import memory_added, with_default_memory
-from dask_autoscaler.model.problems import find_problem
+from dask_autoscaler.model.objects import Key, PodSpec, ResourceRequirements
+from dask_autoscaler.model.pod_resources import with_default_memory
+from dask_autoscaler.model.policy import SizingPolicy
+from dask_autoscaler.model.settings import InvalidSetting
 from dask_autoscaler.model.shape import Shape
-from dask_autoscaler.model.worker_pod import WorkerPod
-from dask_autoscaler.retirement.causes import recorded_drain
-from dask_autoscaler.retirement.causes.eviction import EVICTION
-from dask_operator.controllers.shared.children import Workloads
-from dask_operator.manifests.metadata import GROUP_LABEL, SPEC_HASH, digest
+from dask_autoscaler.observed import Autoscaling, GroupConfig, Sibling
+from dask_operator.controllers.shared.base import Context
+from dask_operator.controllers.shared.children import WorkloadCaches
+from dask_operator.controllers.shared.conditions import NotAccepted
+from dask_operator.controllers.shared.membership import active_autoscalers, check_cluster_unchanged, hpa_on_group
+from dask_operator.controllers.workergroup.published_target import PublishedTarget
+from dask_operator.manifests.metadata import digest
 from dask_operator.manifests.scheduler import scheduler_key
-from dask_operator.manifests.workers import NO_DEFAULTS, raised_memory, stored_defaults
+from dask_operator.resources.autoscaler import Autoscaler
+from dask_operator.resources.cluster import Cluster
 from dask_operator.resources.workergroup import WorkerGroup, WorkerPolicy
 
+WORKLOAD_LABEL = "autoscaler.dask.org/workload"
+_SHAPING_FLAGS = ("--nthreads", "--nworkers", "--memory-limit", "--resources")
 
-def deployments_of(group: WorkerGroup, workloads: Workloads) -> dict[str, Deployment]:
-    """By UID. A `WorkerPod` has its Deployment's UID."""
-    return {each.uid: each for each in workloads.deployments.under(group.uid) if not each.deleting}
+
+def group_config(
+    context: Context, cluster: Cluster, group: WorkerGroup, policy: WorkerPolicy
+) -> tuple[GroupConfig, Autoscaler | None]:
+    if group.deleting:
+        # With the LIFO fallback, the deletion finishes even if the scheduler never answers.
+        return GroupConfig(group.name, replace(policy.drain, lifo=True)), None
+    active = active_autoscalers(context.autoscalers, cluster)
+    autoscaler, autoscaling = None, None
+    if (own := active.pop(group.key, None)) and (own[1].recommends_only or not hpa_on_group(context.hpas, group)):
+        autoscaler, sizing = own
+        autoscaling = Autoscaling(autoscaler.uid, sizing, list(_siblings(context, cluster, active)))
+        if not sizing.recommends_only:
+            return GroupConfig(group.name, autoscaler.spec.drain_policy(policy.drain), autoscaling), autoscaler
+    if published := PublishedTarget.valid_at(group, context.clock()):
+        drain = published.drain_policy(policy.drain)
+        return GroupConfig(group.name, drain, autoscaling, published.target), autoscaler
+    return GroupConfig(group.name, policy.drain, autoscaling), autoscaler
+
+
+def _siblings(
+    context: Context, cluster: Cluster, active: Mapping[Key, tuple[Autoscaler, SizingPolicy]]
+) -> Iterator[Sibling]:
+    for key, (_, sizing) in active.items():
+        group = context.groups.get(key)
+        if group is None or group.deleting or group.cluster_key != cluster.key:
+            continue
+        if not (sizing.recommends_only or hpa_on_group(context.hpas, group)):
+            with suppress(InvalidSetting, NotAccepted):  # a group that is refused runs nothing new
+                check_cluster_unchanged(group)
+                declared = shape_from_spec(group.policy().pod)
+                yield Sibling(group.name, sizing, _stored_shape(group) or declared, group.is_default)
 
 
 def observe_group(
     group: WorkerGroup,
     policy: WorkerPolicy,
     spec_hash: str | None,
-    workloads: Workloads,
+    workloads: WorkloadCaches,
     now: float,
     known_defaults: ResourceRequirements = NO_DEFAULTS,
 ) -> FleetView:
     """With `spec_hash` None, no pod is out of date. `known_defaults` is the last view's `default_memory`."""
-    pods, owned = [], set[str]()
-    for deployment in deployments_of(group, workloads).values():
-        objects = workloads.pods_of(deployment)
-        owned.update(each.uid for each in objects)
-        pods += [_terminating(each, deployment) for each in objects if each.deleting]
-        live = sorted((each for each in objects if not each.deleting), key=lambda each: not each.running)
-        stamp = deployment.metadata.annotations.get(SPEC_HASH, spec_hash)
-        pods.append(
-            WorkerPod(
-                uid=deployment.uid,
-                deployment=deployment.name,
-                created=deployment.created,
-                objects=tuple(live),
-                outdated=spec_hash is not None and stamp != spec_hash,
-                drain=recorded_drain(deployment),
-                problem=find_problem(deployment, live[0] if live else None, now),
-                memory=raised_memory(deployment),
-            )
-        )
-    foreign: dict[str, Pod] = {}
-    of_cluster = list(workloads.pods.under(group.cluster_key))
-    for other in of_cluster:
-        if other.uid in owned or other.finished:
-            continue
-        if other.metadata.labels.get(GROUP_LABEL) != group.name:
-            foreign.update((ip, other) for ip in other.own_ips if ip not in foreign or foreign[ip].deleting)
-        elif _outlives_its_deployment(other, workloads):
-            pods.append(_terminating(other, None))
-    defaults = _default_memory(group, workloads, known_defaults)
+    pods, foreign, finished = read_pods(group, group.cluster_key, workloads, spec_hash, now)
+    scheduler = workloads.deployments.get(scheduler_key(group.cluster_key))
+    defaults = read_default_memory(group, scheduler, workloads, known_defaults)
     return FleetView(
         replicas=group.spec.worker.replicas,
         count_is_ours=group.metadata.count_is_ours,
@@ -72,47 +87,33 @@ def observe_group(
         preemptible=group.spec.worker.preemptible,
         paused_timeout=policy.paused_timeout,
         stored_startup=group.status.startup_seconds,
-        stored_shape=stored_shape(group),
-        finished=[each for each in of_cluster if each.finished],
-        memory=MemoryPolicy(policy.max_memory, policy.pending_timeout),
+        stored_shape=_stored_shape(group),
+        finished=finished,
+        max_memory=policy.max_memory,
         default_memory=defaults,
     )
 
 
-def _default_memory(group: WorkerGroup, workloads: Workloads, known: ResourceRequirements) -> ResourceRequirements:
-    """What the namespace's LimitRanges give a container that states no memory.
-
-    Pods show that, so we need no right to read LimitRanges. The group's newest ordinary pod is the best evidence.
-    """
-    deployments = sorted(deployments_of(group, workloads).values(), key=lambda each: each.created, reverse=True)
-    for deployment in deployments:
-        if not raised_memory(deployment) and (pods := workloads.pods_of(deployment)):
-            return memory_added(deployment.spec.template.spec, pods[-1].spec)
-    for defaults in (known, *map(stored_defaults, deployments)):
-        if defaults != NO_DEFAULTS:
-            return defaults
-    scheduler = workloads.deployments.get(scheduler_key(group.cluster_key))
-    if scheduler and (pods := workloads.pods_of(scheduler)):
-        return memory_added(scheduler.spec.template.spec, pods[-1].spec)
-    return NO_DEFAULTS
-
-
-def stored_shape(group: WorkerGroup) -> Shape | None:
+def _stored_shape(group: WorkerGroup) -> Shape | None:
     seen = group.status.shape
     if seen is None or seen.spec_hash != digest(group.spec.worker.spec):
         return None
     return Shape(max(seen.processes, 1), seen.threads, seen.memory, seen.resources)
 
 
-def _terminating(pod: Pod, deployment: Deployment | None) -> WorkerPod:
-    name, uid = (deployment.name, deployment.uid) if deployment else ("", "")
-    memory = raised_memory(deployment or pod)
-    return WorkerPod(pod.uid, name, pod.created, (pod,), drain=EVICTION.drain_of(pod), vacates=uid, memory=memory)
+def workload_key_of(cluster: Cluster, group: WorkerGroup, pod: PodSpec) -> str:
+    """Groups with one key learn from each other's runs. Empty if the group neither learns nor teaches.
 
-
-def _outlives_its_deployment(pod: Pod, workloads: Workloads) -> bool:
-    """Such a pod is tied to its group only by a label. That is safe enough, because the pod is terminating anyway."""
-    if not pod.deleting or pod.controller is None:
-        return False
-    deployment = controller_of(controller_of(pod, workloads.replica_sets), workloads.deployments)
-    return deployment is None or deployment.deleting
+    Names and image tags differ from run to run, so neither counts.
+    """
+    worker = group.spec.worker
+    if not worker.use_history:
+        return ""
+    if workload := (cluster.metadata.labels | group.metadata.labels).get(WORKLOAD_LABEL):
+        return digest(workload, group.name.removeprefix(cluster.name))
+    command = find_command(pod, "worker")
+    # A colon before the last slash is a registry's port.
+    registry, slash, name = command.container.image.partition("@")[0].rpartition("/")
+    repository = registry + slash + name.partition(":")[0]
+    flags = [command.flags.get(flag) for flag in _SHAPING_FLAGS]
+    return digest(repository, command.container.resources, flags, worker.spec.get("nodeSelector"))

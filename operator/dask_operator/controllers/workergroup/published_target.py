@@ -4,7 +4,7 @@ from datetime import datetime
 
 import msgspec
 
-from dask_autoscaler.model.goal import ScaleDownTarget
+from dask_autoscaler.drain.causes import ScaleDownTarget
 from dask_autoscaler.model.objects import Object
 from dask_autoscaler.model.settings import DrainSettings, InvalidSetting
 

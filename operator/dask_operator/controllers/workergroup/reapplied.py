@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from dask_autoscaler.model.cause import Replica
+from dask_autoscaler.drain.causes import Replica, recorded_drain
+from dask_autoscaler.kube.workloads import size_of
 from dask_autoscaler.model.objects import Deployment, Json
-from dask_autoscaler.retirement.causes import recorded_drain
-from dask_operator.manifests.workers import raised_memory
+from dask_autoscaler.model.worker_pod import ORDINARY
 from dask_operator.resources.workergroup import WorkerGroup
 
 # The manifest's count, as it was when the autoscaler wrote its own over it.
@@ -26,7 +26,7 @@ def count_to_restore(group: WorkerGroup, deployments: Iterable[Deployment]) -> i
     if not group.metadata.count_is_from_manifest:
         return None
     applied, noted = group.spec.worker.replicas, group.metadata.annotations.get(MANIFEST_REPLICAS)
-    drains = (recorded_drain(each) for each in deployments if not raised_memory(each))
+    drains = (recorded_drain(each) for each in deployments if size_of(each) == ORDINARY)
     size = sum(drain is None or drain.cause.replica is Replica.RELEASED for drain in drains)
     is_repeat = applied < size if noted is None else noted == str(applied)
     return size if is_repeat and size != applied else None

@@ -3,15 +3,12 @@
 from collections import Counter
 from collections.abc import Collection, Iterable
 
-from dask_autoscaler.model.cause import Replica
-from dask_autoscaler.model.goal import Request
+from dask_autoscaler.drain.causes import ROLLOUT, SCALE_DOWN, Replica, Request
 from dask_autoscaler.model.objects import Condition, Deployment, find_condition, instant
 from dask_autoscaler.model.problems import GATED
 from dask_autoscaler.model.text import count, format_memory, plain
 from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.plan import Report
-from dask_autoscaler.retirement.causes.rollout import ROLLOUT
-from dask_autoscaler.retirement.causes.scale_down import SCALE_DOWN
 from dask_autoscaler.sizing.stats import GroupStats
 from dask_operator.controllers.shared.conditions import (
     NotAccepted,
@@ -149,7 +146,7 @@ def _up_to_date(
 def _recovers_memory(report: Report) -> Condition:
     if problem := report.memory_problem:
         return condition("MemoryRecovery", False, problem.reason, problem.message)
-    sizes = Counter(pod.memory for pod in report.pods if pod.memory)
+    sizes = Counter(pod.size for pod in report.pods if pod.is_larger)
     larger = ", ".join(f"{count(pods, 'pod')} with {format_memory(size)}" for size, pods in sorted(sizes.items()))
     return condition("MemoryRecovery", True, "LargerPods" if larger else "Ready", larger)
 

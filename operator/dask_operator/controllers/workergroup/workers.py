@@ -4,15 +4,16 @@ import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from dask_autoscaler.drain.selection import most_per_reconcile
+from dask_autoscaler.kube.workloads import NO_DEFAULTS
 from dask_autoscaler.model.objects import Deployment
 from dask_autoscaler.model.worker_pod import WorkerPod
-from dask_autoscaler.retirement.counts import most_per_reconcile
 from dask_autoscaler.runtime.queue import DONE, Result, for_each
 from dask_operator.controllers.shared.base import Context
 from dask_operator.controllers.shared.children import sync_deployment, sync_metadata
 from dask_operator.controllers.shared.conditions import NotAccepted, writing_child
 from dask_operator.manifests.metadata import with_do_not_disrupt
-from dask_operator.manifests.workers import NO_DEFAULTS, WorkerTemplate
+from dask_operator.manifests.workers import WorkerTemplate
 
 
 class GroupWorkers:
@@ -27,14 +28,14 @@ class GroupWorkers:
         # What a LimitRange gives a container that states no memory. It is kept while there is no pod to show it.
         self.default_memory = NO_DEFAULTS
 
-    async def add(self, template: WorkerTemplate, wanted: int, memory: int) -> None:
+    async def add(self, template: WorkerTemplate, wanted: int, size: int) -> None:
         options, now, deployments = self._context.options, self._context.clock(), self._context.workloads.deployments
         batch = min(wanted, options.worker_batch_size or most_per_reconcile(len(deployments.under(template.group.uid))))
         self._wants_more = now < self._next_batch_at or batch < wanted
         if now >= self._next_batch_at:
             self._next_batch_at = now + (options.worker_batch_delay if options.worker_batch_size else 0)
             with self._noting_refusal("spec.worker"):
-                new = [template.deployment(secrets.token_hex(5), memory, self.default_memory) for _ in range(batch)]
+                new = [template.deployment(secrets.token_hex(5), size, self.default_memory) for _ in range(batch)]
                 await for_each(new, deployments.create)
 
     async def sync(self, template: WorkerTemplate, pods: Sequence[tuple[Deployment, WorkerPod]]) -> Result:
