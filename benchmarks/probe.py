@@ -15,10 +15,10 @@ from distributed import Worker as DaskWorker
 
 from benchmarks.stage import Figures
 from dask_autoscaler.drain.drainer import DRAINING_INTERVAL
-from dask_autoscaler.model.calls import Interest
-from dask_autoscaler.model.snapshot import SchedulerView
+from dask_autoscaler.scheduler.calls import Interest
 from dask_autoscaler.scheduler.client import SchedulerClient
 from dask_autoscaler.scheduler.endpoint import Endpoint
+from dask_autoscaler.scheduler.snapshot import SchedulerView
 
 _LOOPBACK: dict[str, Any] = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "dashboard": False}
 

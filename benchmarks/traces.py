@@ -13,12 +13,12 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
-from dask_autoscaler.model.experience import Experience
-from dask_autoscaler.model.policy import SizingPolicy
-from dask_autoscaler.model.work import Batch
 from dask_autoscaler.scheduler.probe.tally import short_hash
+from dask_autoscaler.scheduler.snapshot import Batch
+from dask_autoscaler.settings import SizingPolicy
 from dask_autoscaler.simulation.kubernetes import SimPodSpec
 from dask_autoscaler.simulation.tasks import SimTask
+from dask_autoscaler.sizing.profile import Experience
 from dask_autoscaler.usage.history import experience_of
 from dask_autoscaler.usage.record import Record
 from harness.simulation.workloads import Workload, play

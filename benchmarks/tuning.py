@@ -6,7 +6,7 @@ import time
 from msgspec.structs import replace
 
 from benchmarks.stage import OURS, Figures
-from dask_autoscaler.model.policy import OPTIMIZE_FOR, SizingPolicy
+from dask_autoscaler.settings import OPTIMIZE_FOR, SizingPolicy
 from harness.modelled import varied
 from harness.simulation.workloads import Bill, Workload, play
 from tests.simulation.histories import SeededHistory

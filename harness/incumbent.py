@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from dask_autoscaler.model.objects import Json
+from dask_autoscaler.kube.objects import Json
 from dask_sandbox.network import pod_environment
 from harness.space import Space
 from harness.specs import other_release

@@ -8,7 +8,7 @@ import dask.array
 import dask.datasets
 from msgspec.structs import replace
 
-from dask_autoscaler.model.policy import OPTIMIZE_FOR, SizingPolicy
+from dask_autoscaler.settings import OPTIMIZE_FOR, SizingPolicy
 from dask_autoscaler.simulation.kubernetes import SimPodSpec
 from dask_autoscaler.simulation.tasks import SimTask
 from harness import graphs

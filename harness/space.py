@@ -8,7 +8,7 @@ from typing import Any
 from distributed import Client
 
 from dask_autoscaler.kube.decoding import decode_envelope
-from dask_autoscaler.model.objects import Json
+from dask_autoscaler.kube.objects import Json
 from dask_sandbox.control_plane import Sandbox
 from dask_sandbox.kubelet import NODE
 from harness import specs

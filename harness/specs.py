@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from dask_autoscaler.model.objects import Json
+from dask_autoscaler.kube.objects import Json
 
 ROOT = Path(__file__).parents[1]
 CHART = ROOT / "charts/dask-autoscaler"

@@ -2,8 +2,8 @@
 
 from random import Random
 
-from dask_autoscaler.model.resize import Resize
-from dask_autoscaler.model.work import Batch
+from dask_autoscaler.events import Resize
+from dask_autoscaler.scheduler.snapshot import Batch
 from dask_autoscaler.usage.record import Companion, Period, Record, Setup, Use
 
 DAY, GIB = 86400, 2**30

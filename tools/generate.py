@@ -4,9 +4,9 @@ import json
 import sys
 from pathlib import Path
 
-from dask_autoscaler.model.bulletin import ClientMessages
-from dask_autoscaler.model.objects import Json
-from dask_autoscaler.model.settings import AutoscalerSettings
+from dask_autoscaler.kube.objects import Json
+from dask_autoscaler.scheduler.calls import ClientMessages
+from dask_autoscaler.settings import AutoscalerSettings
 from dask_operator.resources.crds import DEFINITIONS, KUBERNETES_SCHEMAS, schema_of
 from dask_sandbox.control_plane import open_sandbox
 from tools import reference

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from dask_autoscaler.model.objects import Json
+from dask_autoscaler.kube.objects import Json
 from dask_autoscaler.runtime import metrics
 from dask_operator.cli import main
 from dask_operator.resources.crds import DEFINITIONS

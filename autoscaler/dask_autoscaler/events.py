@@ -3,12 +3,14 @@
 from msgspec import Struct
 
 from dask_autoscaler.drain.progress import REFUSED, Departure, Outcome
-from dask_autoscaler.model.calls import Reply
-from dask_autoscaler.model.memory import Death
-from dask_autoscaler.model.problems import Problem
-from dask_autoscaler.model.resize import Resize
-from dask_autoscaler.model.text import count, format_bytes, format_duration, format_memory, plain, some_of
-from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_autoscaler.pods import WorkerPod
+from dask_autoscaler.problems import Problem
+from dask_autoscaler.scheduler.calls import Reply
+from dask_autoscaler.scheduler.isolation import Death
+from dask_autoscaler.text import count, format_bytes, format_duration, format_memory, plain, some_of
+from dask_autoscaler.units import Count, Name, Time
+
+REQUESTED = "Resized"
 
 
 class Event(Struct, frozen=True):
@@ -34,6 +36,18 @@ def warning_of(problem: Problem) -> Event:
 
 
 # Sizing
+
+
+class Resize(Struct, frozen=True, array_like=True, omit_defaults=True):
+    """`reason` is one word, and `why` has the figures. It is stored: add fields only at the end."""
+
+    time: Time
+    before: Count
+    after: Count
+    reason: Name
+    why: Name = ""
+    # How many changes this one stands for. Old changes are merged to keep the stored record small.
+    changes: Count = 1
 
 
 def scaled(resize: Resize) -> Event:

@@ -4,14 +4,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from dask_autoscaler.drain.state_machine import UNTRANSFERABLE
-from dask_autoscaler.events import Event
-from dask_autoscaler.model.bulletin import Bulletin, ClientMessages, Notice
-from dask_autoscaler.model.objects import Json
-from dask_autoscaler.model.problems import GATED, QUOTA_EXCEEDED, UNSCHEDULABLE, Problem
-from dask_autoscaler.model.resize import Resize
-from dask_autoscaler.model.text import count, format_duration, plain, some_of
+from dask_autoscaler.events import Event, Resize
+from dask_autoscaler.kube.objects import Json
 from dask_autoscaler.plan import Report
+from dask_autoscaler.problems import GATED, QUOTA_EXCEEDED, UNSCHEDULABLE, Problem
+from dask_autoscaler.scheduler.calls import Bulletin, ClientMessages, Notice
 from dask_autoscaler.sizing.decision import TOO_MANY_REPLICAS, Decision
+from dask_autoscaler.text import count, format_duration, plain, some_of
 
 # News is repeated for this long, so that a poll is sure to carry it. Similar news within that time is not told again.
 _NEWS_LASTS = 60.0

@@ -10,15 +10,14 @@ from dask_autoscaler.drain.causes import Request, ScaleDownTarget
 from dask_autoscaler.drain.drainer import DrainPlan
 from dask_autoscaler.drain.progress import Departure
 from dask_autoscaler.drain.state_machine import Wait
-from dask_autoscaler.events import Event, departed, scaled
+from dask_autoscaler.events import Event, Resize, departed, scaled
 from dask_autoscaler.memory.deaths import Diagnosis
-from dask_autoscaler.model.calls import Interest
-from dask_autoscaler.model.problems import Problem
-from dask_autoscaler.model.resize import Resize
-from dask_autoscaler.model.snapshot import SchedulerView
-from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.observed import Observed
-from dask_autoscaler.pods import Overdue
+from dask_autoscaler.pod_tracker import Overdue
+from dask_autoscaler.pods import WorkerPod
+from dask_autoscaler.problems import Problem
+from dask_autoscaler.scheduler.calls import Interest
+from dask_autoscaler.scheduler.snapshot import SchedulerView
 from dask_autoscaler.sizing.allocation import Pool
 from dask_autoscaler.sizing.decision import Decision
 from dask_autoscaler.sizing.stats import GroupStats

@@ -10,23 +10,23 @@ from dask_autoscaler import events
 from dask_autoscaler.drain.drainer import DrainPlan, DrainState, plan_drains, scale_down_by
 from dask_autoscaler.drain.selection import count_replicas
 from dask_autoscaler.drain.state_machine import is_refusal
+from dask_autoscaler.events import REQUESTED, Resize
 from dask_autoscaler.memory.recovery import Recovery
-from dask_autoscaler.model.calls import Interest, Site
-from dask_autoscaler.model.declared_shape import has_memory_limit
-from dask_autoscaler.model.load import Load, ShuffleVerdict
-from dask_autoscaler.model.memory import Orders
-from dask_autoscaler.model.resize import REQUESTED, Resize
-from dask_autoscaler.model.snapshot import Snapshot
-from dask_autoscaler.model.worker_pod import ORDINARY, WorkerPod
 from dask_autoscaler.observed import GroupConfig, Observed, Sibling
 from dask_autoscaler.plan import Applied, News, Plan, Report
-from dask_autoscaler.pods import PodTracker, Tracked
+from dask_autoscaler.pod_tracker import PodTracker, Tracked
+from dask_autoscaler.pods import ORDINARY, WorkerPod
 from dask_autoscaler.quota.division import QuotaDivision
+from dask_autoscaler.scheduler.calls import Interest, Site
+from dask_autoscaler.scheduler.isolation import Orders
+from dask_autoscaler.scheduler.load import Load, ShuffleVerdict
+from dask_autoscaler.scheduler.snapshot import Snapshot
 from dask_autoscaler.sizing.allocation import Allocation, Pool
 from dask_autoscaler.sizing.autoscaler import Autoscaler
 from dask_autoscaler.sizing.decision import Decision
 from dask_autoscaler.sizing.larger_pods import LargerPods
 from dask_autoscaler.sizing.pod_set import PodSet
+from dask_autoscaler.sizing.shape import has_memory_limit
 from dask_autoscaler.sizing.stats import GroupStats, arrivals_expected_until, learn, learn_of_starts
 from dask_autoscaler.sizing.supply import Supply, assess_supply
 

@@ -1,284 +1,246 @@
-"""Keeps one record for each of a group's pods, for what only a pod's past can tell.
-
-`model/worker_pod.py` has the phases, and the table of what each counts as and when it times out. The tracker times
-them. All its times run from when it first saw their cause, so forgetting the records only restarts the waits. A pod's
-own timestamps would not do: none says when its scheduling gates were removed.
-"""
+"""A worker pod, the unit that is counted, drained and removed, and the table of its phases."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from enum import Enum
 from typing import NamedTuple
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from dask_autoscaler import events
-from dask_autoscaler.events import Event
-from dask_autoscaler.model.fleet import FleetView
-from dask_autoscaler.model.problems import UNSCHEDULABLE, Problem
-from dask_autoscaler.model.snapshot import Snapshot, Worker
-from dask_autoscaler.model.start import Arrival, Start
-from dask_autoscaler.model.text import format_bytes, format_duration
-from dask_autoscaler.model.worker_pod import Timeout, WorkerPod
+from dask_autoscaler.drain.causes import Cause, Drain, Replica
+from dask_autoscaler.kube.objects import Pod
+from dask_autoscaler.problems import GATED, Problem
+from dask_autoscaler.scheduler.snapshot import Untransferable, Worker
 
-# A pod that is older than this and has no node is taken to be waiting for one.
-_JUST_CREATED = 10.0
-# How long a pod's workers are expected back. `client.restart()` waits as long by default.
-TIME_TO_RETURN = 120.0
-# Long enough for someone to read a failing pod's log, and for a passing fault to clear.
-FAILING_TIMEOUT = 30.0
-# With no pod that works, the spec is the likelier cause. But a group's first pod can land on a bad node too.
-ALL_FAILING_TIMEOUT = 120.0
-MAX_BACKOFF_FACTOR = 8
-# The last check before a deletion is repeated after this many pods.
-_REPLACED_AT_ONCE = 32
-# A fall of less than this share of a paused worker's memory is noise.
-_LEAST_FALL = 0.01
+# The size of a pod as the spec describes it. A larger pod's size is the bytes of memory of its worker's container.
+ORDINARY = 0
 
 
-class Overdue(NamedTuple):
-    """A pod that has gone too long without a worker. Once it is deleted, its ReplicaSet makes another."""
+class Timeout(Enum):
+    """A limit on how long a pod may go without a worker before it is replaced. The value is the Event's reason."""
 
-    pod: WorkerPod
-    timeout: Timeout
-    problem: Problem
-
-
-@dataclass
-class Tracked:
-    """What one look at the pods has shown."""
-
-    # With their `start`, `returning` and `leaking` set.
-    pods: list[WorkerPod] = field(default_factory=list)
-    # Of ordinary pods: those that have just joined, and those that were called off while they waited for a node.
-    arrivals: list[Arrival] = field(default_factory=list)
-    abandoned: list[Start] = field(default_factory=list)
-    overdue: list[Overdue] = field(default_factory=list)
-    events: list[Event] = field(default_factory=list)
-    # When the next timeout ends.
-    review_at: float = math.inf
+    PENDING = "PendingTimeout"
+    JOIN = "JoinTimeout"
+    FAILING = "FailingPodReplaced"
 
 
-@dataclass
-class _Record:
-    """It goes by the UID of the pod's Deployment, and so outlasts the replacement of a stuck pod."""
+class PodPhase(Enum):
+    """What each phase counts as. To add one, give it a row here, and its test in `WorkerPod.phase`.
 
-    is_larger: bool
-    # Set until a worker joins.
-    start: Start | None = None
-    # Until when its workers are expected back. That is infinite while they are there.
-    workers_expected_until: float = -math.inf
-    # By the address of each worker that is paused.
-    pauses: dict[str, "_Pause"] = field(default_factory=dict)
-    # When each timeout began. It begins again for a new pod, and for one that gets a node and must pull its image.
-    timers: dict[tuple[Timeout, str, bool], float] = field(default_factory=dict)
-    # Each replacement doubles that timeout for the next pod, until a worker joins.
-    backoff: dict[Timeout, int] = field(default_factory=dict)
-    join_problem: Problem | None = None
+    The columns are:
+    - its `state` in the metric of pods;
+    - its `usage` in the records, where that does not depend on its tasks;
+    - whether it `is_arriving`: it has yet to join, and is likely to;
+    - whether it `is_held` by a quota or a queue, so that its wait is no part of the start-up time;
+    - the `timeouts` after which it is replaced.
+    """
+
+    # fmt: off
+    UNCREATED    = "its Deployment has no pod yet",        "starting", "starting",   True,  False, ()
+    REFUSED      = "Kubernetes will not create it",        "starting", "starting",   False, True,  ()
+    # Replacing it would lose its place in the queue.
+    GATED        = "it waits for admission",               "starting", "starting",   True,  True,  ()
+    # An unschedulable pod may get a new node.
+    PENDING      = "it waits for a node or its image",     "starting", "starting",   True,  False, (Timeout.PENDING,)
+    CANNOT_START = "its container cannot be started",      "starting", "starting",   False, False, (Timeout.PENDING,
+                                                                                                    Timeout.FAILING)
+    CRASHING     = "its container keeps stopping",         "starting", "starting",   False, False, (Timeout.FAILING,)
+    JOINING      = "it runs, and has no known worker",     "starting", "starting",   True,  False, (Timeout.JOIN,)
+    RESTARTING   = "its workers have only just left",      "starting", "restarting", True,  False, (Timeout.JOIN,)
+    JOINED       = "its workers answer",                   "joined",   None,         False, False, ()
+    SILENT       = "a worker of it sends no heartbeats",   "silent",   None,         False, False, ()
+    DRAINING     = "it is drained, or is being evicted",   "leaving",  "draining",   False, False, ()
+    # fmt: on
+
+    def __init__(
+        self, _meaning: str, state: str, usage: str | None, arriving: bool, held: bool, timeouts: tuple[Timeout, ...]
+    ) -> None:
+        self.state, self.usage, self.is_arriving, self.is_held, self.timeouts = state, usage, arriving, held, timeouts
 
 
-class PodTracker:
-    """For one group."""
+class Start(Struct, frozen=True):
+    """A pod whose worker has yet to join. It outlasts the replacement of a stuck pod by its ReplicaSet."""
 
-    def __init__(self) -> None:
-        self._records: dict[str, _Record] = {}
+    # When the pod was requested. For one that a scheduling gate or a quota held, when it was let through.
+    since: float
+    scheduled_at: float | None = None
+    waited_for_node: bool = False
+    held: bool = False
+    # Why the pod failed to start. This is kept until a worker joins, since a crashing pod looks well between crashes.
+    failure: Problem | None = None
+    # Whether the time until it joins will say how long a start takes.
+    timed: bool = True
+    # Since when there has been a scheduler to join.
+    could_join_since: float = -math.inf
+
+    def arrival(self, now: float) -> "Arrival | None":
+        # If a pod that waited was never seen with a node, its wait cannot be told from its start.
+        if not self.timed or (self.scheduled_at is None and (self.held or self.waited_for_node)):
+            return None
+        # A worker that joins soon after its scheduler has come up may have been waiting for it.
+        if self.could_join_since > (self.since + now) / 2:
+            return None
+        return Arrival(self.since, self.scheduled_at or self.since, now, self.waited_for_node)
+
+
+class Arrival(NamedTuple):
+    """A pod whose worker has just joined."""
+
+    requested_at: float
+    scheduled_at: float
+    joined_at: float
+    waited_for_node: bool
 
     @property
-    def join_problem(self) -> Problem | None:
-        """Kubernetes sees nothing wrong with a pod that never joins, so this is reported while the next one tries."""
-        return next((each.join_problem for each in self._records.values() if each.join_problem), None)
-
-    def track(self, pods: Sequence[WorkerPod], fleet: FleetView, snapshot: Snapshot | None, now: float) -> Tracked:
-        tracked, before, self._records = Tracked(), self._records, {}
-        # Over HTTP alone, a busy scheduler gives only its workers' names.
-        details = snapshot if all(pod.described for pod in pods) else None
-        for pod in pods:
-            is_new = pod.uid not in before
-            record = self._records[pod.uid] = _Record(pod.is_larger) if is_new else before.pop(pod.uid)
-            if snapshot:
-                _follow_start(record, pod, is_new, now, tracked)
-                _follow_workers(record, pod, now)
-            else:
-                _follow_start_unseen(record, pod, is_new, now)
-            if details:
-                _follow_pauses(record, pod, details, fleet.paused_timeout, now, tracked)
-            tracked.pods.append(_with_past(pod, record))
-
-        called_off = (record.start for record in before.values() if record.start and not record.is_larger)
-        tracked.abandoned = [start for start in called_off if start.waited_for_node]
-        spec_works = any(pod.joined and pod.staying and not (pod.outdated or pod.problem) for pod in tracked.pods)
-        for pod in tracked.pods:
-            limits = dict(_time_limits(pod, fleet, snapshot is not None, spec_works))
-            _follow_timers(self._records[pod.uid], pod, limits, now, tracked)
-        del tracked.overdue[_REPLACED_AT_ONCE:]
-        return tracked
-
-    def note_replaced(self, overdue: Overdue) -> None:
-        record = self._records[overdue.pod.uid]
-        record.backoff[overdue.timeout] = min(2 * record.backoff.get(overdue.timeout, 1), MAX_BACKOFF_FACTOR)
-        if overdue.timeout is Timeout.JOIN:
-            record.join_problem = overdue.problem
+    def seconds(self) -> float:
+        return self.joined_at - self.requested_at
 
 
-def _with_past(pod: WorkerPod, record: _Record) -> WorkerPod:
-    if not pod.joined:
-        return replace(pod, start=record.start, returning=record.workers_expected_until > -math.inf)
-    if not record.pauses:
-        return pod
-    pauses = (record.pauses.get(worker.address) for worker in pod.workers if worker.paused)
-    worst = max((each for each in pauses if each and each.problem), key=lambda each: each.is_leak, default=None)
-    return replace(pod, problem=worst.problem, leaking=worst.is_leak) if worst else pod
+class WorkerPod(Struct, frozen=True):
+    """One pod with the Dask workers in it, or a Deployment whose pod Kubernetes has yet to create."""
 
-
-# Starting and restarting
-
-
-def _follow_start(record: _Record, pod: WorkerPod, is_new: bool, now: float, tracked: Tracked) -> None:
-    start, record.start = record.start, None
-    if pod.joined and start and not record.is_larger and (arrival := start.arrival(now)):
-        tracked.arrivals.append(arrival)
-    elif pod.staying and not pod.joined and not pod.unidentified:
-        record.start = _after_seeing(start or _begin_start(pod, is_new, now), pod, now)
-
-
-def _follow_start_unseen(record: _Record, pod: WorkerPod, is_new: bool, now: float) -> None:
-    """A cluster's first pods start beside its scheduler. One that crashes meanwhile may only lack a scheduler."""
-    if record.start or (is_new and not pod.running):
-        start = record.start or _begin_start(pod, is_new, now)
-        record.start = replace(_after_seeing(start, pod, now), failure=start.failure, could_join_since=math.inf)
-
-
-def _begin_start(pod: WorkerPod, is_new: bool, now: float) -> Start:
-    created = (pod.object.created if pod.object else pod.created) + 1  # it is rounded down to the second
-    # An old pod that already has a node may have waited for one, or for admission, while we were not running.
-    seen_from_start = not pod.running and (not pod.scheduled or now < created + _JUST_CREATED)
-    return Start(min(now, created), timed=seen_from_start and is_new)
-
-
-def _after_seeing(start: Start, pod: WorkerPod, now: float) -> Start:
-    problem, held = pod.problem, pod.phase.is_held
-    failure = problem if problem and problem.blocks_growth and not pod.refused else start.failure
-    # A scheduler other than the default one may leave a pod waiting without calling it unschedulable.
-    is_late_for_node = not (held or start.held) and start.scheduled_at is None and now > start.since + _JUST_CREATED
-    is_unschedulable = problem is not None and problem.reason == UNSCHEDULABLE
-    return Start(
-        since=now if start.held and not held else start.since,
-        scheduled_at=now if start.scheduled_at is None and pod.scheduled else start.scheduled_at,
-        waited_for_node=start.waited_for_node or is_unschedulable or is_late_for_node,
-        held=held,
-        failure=failure,
-        timed=start.timed and failure is None,
-        could_join_since=min(start.could_join_since, now),
-    )
-
-
-def _follow_workers(record: _Record, pod: WorkerPod, now: float) -> None:
-    """Tells a pod whose worker is restarting, as after a `--lifetime` or a nanny's kill, from one that is new."""
-    until = min(record.workers_expected_until, now + TIME_TO_RETURN)
-    is_expected = pod.running and pod.arriving and now < until
-    record.workers_expected_until = math.inf if pod.joined else until if is_expected else -math.inf
-
-
-# Going too long without a worker
-
-
-def _time_limits(
-    pod: WorkerPod, fleet: FleetView, scheduler_answers: bool, spec_works: bool
-) -> Iterator[tuple[Timeout, float]]:
-    """Those of the phase's timeouts that run now, each with its length before any backoff."""
-    can_tell_of_joining = scheduler_answers and fleet.join_timeout < math.inf
-    # An unidentified pod may hold a worker that we could not match.
-    for timeout in () if pod.unidentified else pod.phase.timeouts:
-        if timeout is Timeout.PENDING:
-            yield timeout, fleet.pending_timeout
-        elif timeout is Timeout.JOIN and can_tell_of_joining and not pod.problem:
-            yield timeout, fleet.join_timeout
-        elif timeout is Timeout.FAILING and can_tell_of_joining and not pod.outdated:
-            yield timeout, min(FAILING_TIMEOUT if spec_works else ALL_FAILING_TIMEOUT, fleet.join_timeout)
-
-
-def _follow_timers(record: _Record, pod: WorkerPod, limits: dict[Timeout, float], now: float, tracked: Tracked) -> None:
-    if pod.joined or not pod.staying:
-        record.backoff, record.join_problem = {}, None
-    before, record.timers, overdue = record.timers, {}, None
-    for timeout, seconds in limits.items():
-        key = timeout, pod.name, pod.scheduled
-        since = record.timers[key] = before.get(key, now)
-        deadline = since + seconds * record.backoff.get(timeout, 1)
-        tracked.review_at = min(tracked.review_at, deadline)
-        if now >= deadline:
-            overdue = Overdue(pod, timeout, Problem(timeout.value, _why_replaced(pod, timeout, now - since)))
-    tracked.overdue += [overdue] if overdue else []
-
-
-def _why_replaced(pod: WorkerPod, timeout: Timeout, seconds: float) -> str:
-    waited = format_duration(seconds)
-    if timeout is Timeout.JOIN:
-        fix = "a worker's log shows why; check its command, the scheduler's address and NetworkPolicies"
-        return f"pod {pod.name} ran for {waited} without joining, and was replaced: {fix}"
-    node = f" on node {pod.node}" if pod.scheduled else ""
-    what = f"was pending for {waited}" if timeout is Timeout.PENDING else f"kept failing for {waited}"
-    cause = f" ({pod.problem.reason}: {pod.problem.message})" if pod.problem else ""
-    return f"Replaced pod {pod.name}{node}: it {what}{cause}"
-
-
-# Staying paused. Dask pauses a worker at 80% of its memory limit and restarts it at 95%, and can leave it in between.
-
-
-class _Pause(Struct, frozen=True):
-    """One worker's time in a pause, `since` it last made progress."""
-
-    since: float
-    running: int
-    task_seconds: float
-    # What its memory must fall below: at first its peak, then its lowest so far, so that mere swings are no progress.
-    level: int
-    has_fallen: bool = False
-    # Set once the timeout has passed. It keeps its figures, so that the status does not change with each heartbeat.
+    uid: str
+    deployment: str
+    created: float
+    # The Kubernetes pods, running ones first. There are several only if someone has scaled a worker's own Deployment.
+    objects: tuple[Pod, ...] = ()
+    workers: tuple[Worker, ...] = ()
+    # The pod has no known worker, but a worker that maps to no pod might be running in it.
+    unidentified: bool = False
+    outdated: bool = False
+    drain: Drain | None = None
     problem: Problem | None = None
-    is_leak: bool = False
+    # Where a ReplicaSet chooses which pods go, a pod can go only after all those of a lower tier.
+    tier: int = 0
+    # For a terminating pod: the UID of its Deployment, whose next pod has the same worker name and so cannot join yet.
+    vacates: str = ""
+    # Which of its group's sets it is in.
+    size: int = ORDINARY
+    # The rest is what only its past can tell, and is set by the `PodTracker`.
+    start: Start | None = None
+    # One of its workers has been paused for `pausedTimeout`, and not by its own results.
+    leaking: bool = False
+    # Its workers have only just left, and its nanny or the kubelet should be starting new ones.
+    returning: bool = False
 
-    def after_seeing(self, worker: Worker, task_seconds: float, now: float) -> "_Pause":
-        # Without the probe, only the number of running tasks shows that one has ended.
-        if (worker.running, task_seconds) != (self.running, self.task_seconds):
-            return _Pause(now, worker.running, task_seconds, worker.process_bytes)
-        if worker.process_bytes < (1 - _LEAST_FALL) * self.level:
-            return _Pause(now, worker.running, task_seconds, worker.process_bytes, has_fallen=True)
-        return self if self.has_fallen else replace(self, level=max(self.level, worker.process_bytes))
+    @property
+    def phase(self) -> PodPhase:
+        if self.drain:
+            return PodPhase.DRAINING
+        if self.workers:
+            return PodPhase.SILENT if self.silent else PodPhase.JOINED
+        if not self.objects:
+            return PodPhase.REFUSED if self.problem else PodPhase.UNCREATED
+        if self.objects[0].spec.scheduling_gates or (self.problem and self.problem.reason == GATED):
+            return PodPhase.GATED
+        if self.problem and self.problem.blocks_growth:
+            return PodPhase.CRASHING if self.running else PodPhase.CANNOT_START
+        if self.returning:
+            return PodPhase.RESTARTING
+        return PodPhase.JOINING if self.running else PodPhase.PENDING
 
+    @property
+    def object(self) -> Pod | None:
+        return self.objects[0] if self.objects else None
 
-def _follow_pauses(
-    record: _Record, pod: WorkerPod, snapshot: Snapshot, timeout: float, now: float, tracked: Tracked
-) -> None:
-    before, record.pauses = record.pauses, {}
-    for worker in (each for each in pod.workers if each.paused and pod.staying):
-        pause = before.get(worker.address) or _Pause(now, worker.running, 0, worker.process_bytes)
-        task_seconds = snapshot.meter.task_seconds.get(worker.address, 0) if snapshot.meter else pause.task_seconds
-        pause = pause.after_seeing(worker, task_seconds, now)
-        if now < pause.since + timeout:
-            pause = replace(pause, problem=None, is_leak=False)
-            tracked.review_at = min(tracked.review_at, pause.since + timeout)
-        elif pause.problem is None or pause.is_leak != _is_leak(worker):
-            problem = _why_paused(pod, worker, timeout)
-            pause = replace(pause, problem=problem, is_leak=_is_leak(worker))
-            tracked.events.append(events.worker_paused(problem, pause.is_leak))
-        record.pauses[worker.address] = pause
+    @property
+    def name(self) -> str:
+        return self.objects[0].name if self.objects else self.deployment
 
+    @property
+    def is_larger(self) -> bool:
+        return self.size != ORDINARY
 
-def _is_leak(worker: Worker) -> bool:
-    """Where most of the memory is results, they would fill a new worker just the same."""
-    return worker.unmanaged_bytes > worker.process_bytes / 2
+    @property
+    def running(self) -> bool:
+        return bool(self.objects) and self.objects[0].running
 
+    @property
+    def node(self) -> str:
+        return self.objects[0].spec.node_name if self.objects else ""
 
-def _why_paused(pod: WorkerPod, worker: Worker, timeout: float) -> Problem:
-    what = (
-        f"a worker in pod {pod.name} has been paused for {format_duration(timeout)} (pausedTimeout) with no task "
-        f"finished, and uses {format_bytes(worker.process_bytes)} of its {format_bytes(worker.memory_limit)}"
-    )
-    if _is_leak(worker):
-        unmanaged = format_bytes(worker.unmanaged_bytes)
-        why = f"{unmanaged} is unmanaged memory, so the pod is replaced: look for a leak, or raise the memory limit"
-    else:
-        why = "most of that is its own results, so a new pod would not help: add pods or memory, or let it spill"
-    return Problem("WorkerPaused", f"{what}; {why}", blocks_growth=False)
+    @property
+    def scheduled(self) -> bool:
+        return self.running or bool(self.node)
+
+    @property
+    def refused(self) -> bool:
+        """Whether Kubernetes will not create the pod, as when it would exceed a quota."""
+        return not self.objects and self.problem is not None
+
+    @property
+    def joined(self) -> bool:
+        return bool(self.workers)
+
+    @property
+    def staying(self) -> bool:
+        return self.drain is None
+
+    @property
+    def cause(self) -> Cause | None:
+        return self.drain.cause if self.drain else None
+
+    @property
+    def replica(self) -> Replica | None:
+        return self.drain.cause.replica if self.drain else None
+
+    @property
+    def keeps_its_place(self) -> bool:
+        """Whether it stays, or is draining with no replacement and no lower count to stand for it yet."""
+        return self.replica in (None, Replica.RELEASED)
+
+    @property
+    def terminating(self) -> bool:
+        return self.drain is not None and self.drain.cause.terminating
+
+    @property
+    def addresses(self) -> tuple[str, ...]:
+        return tuple(worker.address for worker in self.workers)
+
+    @property
+    def busy(self) -> bool:
+        return any(worker.busy for worker in self.workers)
+
+    @property
+    def takes_tasks(self) -> bool:
+        return any(worker.accepting for worker in self.workers)
+
+    @property
+    def running_tasks(self) -> int:
+        """A heartbeat may still show a task that the scheduler knows to have ended."""
+        return sum(each.running if each.assigned is None else min(each.running, each.assigned) for each in self.workers)
+
+    @property
+    def silent(self) -> bool:
+        return any(worker.silent for worker in self.workers)
+
+    @property
+    def described(self) -> bool:
+        return all(worker.described for worker in self.workers)
+
+    @property
+    def arriving(self) -> bool:
+        return self.phase.is_arriving
+
+    @property
+    def holds_results(self) -> bool:
+        return any(worker.holds_results for worker in self.workers)
+
+    @property
+    def results(self) -> int:
+        return sum(worker.results for worker in self.workers)
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(worker.held_bytes for worker in self.workers)
+
+    @property
+    def untransferable(self) -> Untransferable | None:
+        """For all of its workers together. A result that a new worker might yet load is named first."""
+        found = [worker.untransferable for worker in self.workers if worker.untransferable]
+        named = max(found, key=lambda each: each.can_be_pickled, default=None)
+        return named and named._replace(results=sum(each.results for each in found))
+
+    @property
+    def cancellable(self) -> bool:
+        """Whether its drain could still be cancelled. A cordon cannot be undone."""
+        return self.joined and not any(worker.cordoned for worker in self.workers)

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from dask_autoscaler.drain.causes import Drain, ScaleDownTarget
-from dask_autoscaler.model.calls import Call, Interest, Reply
-from dask_autoscaler.model.fleet import FleetView
-from dask_autoscaler.model.snapshot import SchedulerView
-from dask_autoscaler.model.worker_pod import ORDINARY, WorkerPod
+from dask_autoscaler.observed import FleetView
+from dask_autoscaler.pods import ORDINARY, WorkerPod
+from dask_autoscaler.scheduler.calls import Call, Interest, Reply
+from dask_autoscaler.scheduler.snapshot import SchedulerView
 
 
 class Fleet(ABC):

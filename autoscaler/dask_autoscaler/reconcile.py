@@ -3,15 +3,14 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from dask_autoscaler.model.calls import Reply
-from dask_autoscaler.model.clock import Clock
-from dask_autoscaler.model.fleet import FleetView, with_workers
-from dask_autoscaler.model.snapshot import Snapshot
-from dask_autoscaler.model.worker_pod import WorkerPod
-from dask_autoscaler.observed import GroupConfig, Observed
+from dask_autoscaler.clock import Clock
+from dask_autoscaler.observed import FleetView, GroupConfig, Observed, with_workers
 from dask_autoscaler.plan import Applied, Plan, Report
 from dask_autoscaler.planner import Planner
+from dask_autoscaler.pods import WorkerPod
 from dask_autoscaler.ports import DelegatingFleet, DrainedFleet, Fleet, Scheduler
+from dask_autoscaler.scheduler.calls import Reply
+from dask_autoscaler.scheduler.snapshot import Snapshot
 
 
 class Reconciler:

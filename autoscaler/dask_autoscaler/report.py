@@ -7,10 +7,8 @@ from dask_autoscaler.drain.progress import Departure, Dropped, Outcome
 from dask_autoscaler.events import Event
 from dask_autoscaler.memory.deaths import Diagnosis
 from dask_autoscaler.messages import ClientNotifier
-from dask_autoscaler.model.bulletin import Bulletin, ClientMessages
-from dask_autoscaler.model.memory import Killer
-from dask_autoscaler.model.worker_pod import PodPhase
 from dask_autoscaler.plan import Report
+from dask_autoscaler.pods import PodPhase
 from dask_autoscaler.runtime.metrics import (
     BYTES_AT_RISK,
     DECISIONS,
@@ -22,6 +20,8 @@ from dask_autoscaler.runtime.metrics import (
     WORKER_DEATHS,
     Series,
 )
+from dask_autoscaler.scheduler.calls import Bulletin, ClientMessages
+from dask_autoscaler.scheduler.isolation import Killer
 from dask_autoscaler.usage.accountant import Accountant
 from dask_autoscaler.usage.record import Use
 

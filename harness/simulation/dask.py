@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from functools import partial
 
-from dask_autoscaler.model.snapshot import Exit
+from dask_autoscaler.scheduler.snapshot import Exit
 from dask_autoscaler.simulation.dask import SimDask, seconds_to_copy
 from dask_autoscaler.simulation.loop import Timeline, sleep
 from dask_autoscaler.simulation.scheduler import IDLE_PROCESS_BYTES

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from dask_autoscaler.model.memory import Death, Failure, Hold, IsolationReport, Killer, Kind, Orders
+from dask_autoscaler.scheduler.isolation import Death, Failure, Hold, IsolationReport, Killer, Kind, Orders
 from dask_autoscaler.scheduler.probe.tally import Need, Needs, kind_of
 from dask_autoscaler.simulation.loop import Timeline
 from dask_autoscaler.simulation.scheduler import IDLE_PROCESS_BYTES

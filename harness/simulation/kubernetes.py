@@ -10,9 +10,9 @@ from random import Random
 from msgspec.structs import replace
 
 from dask_autoscaler.drain.causes import time_for_tasks
-from dask_autoscaler.model.fleet import FleetView
-from dask_autoscaler.model.objects import PodSpec
-from dask_autoscaler.model.worker_pod import ORDINARY, WorkerPod
+from dask_autoscaler.kube.objects import PodSpec
+from dask_autoscaler.observed import FleetView
+from dask_autoscaler.pods import ORDINARY, WorkerPod
 from dask_autoscaler.simulation.kubernetes import (
     PENDING_SHARE,
     WRITE_LATENCY,

@@ -9,7 +9,7 @@ from random import Random
 import msgspec
 
 from dask_autoscaler.kube.workloads import count_charged
-from dask_autoscaler.model.worker_pod import ORDINARY
+from dask_autoscaler.pods import ORDINARY
 from dask_autoscaler.quota.costs import Quota
 from dask_autoscaler.quota.division import QuotaDivision, SetName
 from dask_autoscaler.simulation.kubernetes import SimDeployment, SimKubernetes, SimPodSpec

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
-from dask_autoscaler.model.calls import Call
+from dask_autoscaler.scheduler.calls import Call
 from dask_autoscaler.simulation.tasks import SimTask, SimWorker
 
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from dask_autoscaler.model.calls import Action, Call, Interest, Reply
-from dask_autoscaler.model.clock import Clock
-from dask_autoscaler.model.snapshot import Outage, SchedulerView, Snapshot, Transport, Worker
+from dask_autoscaler.clock import Clock
+from dask_autoscaler.scheduler.calls import Action, Call, Interest, Reply
+from dask_autoscaler.scheduler.snapshot import Outage, SchedulerView, Snapshot, Transport, Worker
 from dask_autoscaler.simulation.loop import Timeline, sleep
 from dask_autoscaler.simulation.scheduler import LATENCY, POLL_INTERVAL, SimScheduler, SimSchedulerPort
 from dask_autoscaler.simulation.tasks import SimWorker

@@ -4,7 +4,7 @@ from enum import StrEnum
 
 from msgspec.structs import replace
 
-from dask_autoscaler.model.objects import (
+from dask_autoscaler.kube.objects import (
     Condition,
     ContainerState,
     ContainerStatus,

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from dask_autoscaler.model.experience import Experience
-from dask_autoscaler.model.policy import SizingPolicy
+from dask_autoscaler.settings import SizingPolicy
 from dask_autoscaler.simulation.kubernetes import SimPodSpec
 from dask_autoscaler.simulation.tasks import SimShuffle, SimTask
+from dask_autoscaler.sizing.profile import Experience
 from harness.simulation.conditions import Conditions
 from harness.simulation.world import FaultyWorkerGroup, FaultyWorld
 

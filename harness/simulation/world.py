@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from random import Random
 
+from dask_autoscaler.clock import ServerClock
 from dask_autoscaler.drain.progress import Departure
 from dask_autoscaler.events import Event
-from dask_autoscaler.model.clock import ServerClock
 from dask_autoscaler.plan import Report
 from dask_autoscaler.planner import Planner
 from dask_autoscaler.simulation.kubernetes import SimPodSpec

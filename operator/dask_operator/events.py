@@ -1,8 +1,8 @@
 """The Events that only the operator posts, each with one constructor. Those of a group's reconcile are the engine's."""
 
 from dask_autoscaler.events import Event
-from dask_autoscaler.model.objects import instant
-from dask_autoscaler.model.text import format_duration
+from dask_autoscaler.kube.objects import instant
+from dask_autoscaler.text import format_duration
 
 
 def shut_down(action: str) -> Event:

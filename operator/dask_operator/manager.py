@@ -13,21 +13,20 @@ from anyio.abc import TaskGroup
 from dask_autoscaler.kube.api import Api
 from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.lease import Election
+from dask_autoscaler.kube.objects import Deployment, Key, Object
 from dask_autoscaler.kube.resources import Hpa, Node
 from dask_autoscaler.kube.workloads import GROUP_LABEL
-from dask_autoscaler.model.objects import Deployment, Key, Object
 from dask_autoscaler.quota.costs import Quota
 from dask_autoscaler.runtime.metrics import LEADING
 from dask_autoscaler.runtime.service import Health
 from dask_operator.controllers.autoscaler import AutoscalerController
 from dask_operator.controllers.cluster.controller import ClusterController
 from dask_operator.controllers.job.controller import JobController
-from dask_operator.controllers.shared.base import DEBOUNCE, Context, Controller
+from dask_operator.controllers.shared.base import DEBOUNCE, Context, Controller, GroupSummary
 from dask_operator.controllers.shared.conditions import find_false
 from dask_operator.controllers.shared.monitors import SchedulerMonitors
 from dask_operator.controllers.shared.quotas import NamespaceQuotas
 from dask_operator.controllers.shared.stuck_pods import StuckPods
-from dask_operator.controllers.shared.summaries import GroupSummary
 from dask_operator.controllers.shared.unreadable import UnreadableReporter
 from dask_operator.controllers.shared.usage_records import UsageRecords
 from dask_operator.controllers.workergroup.controller import WorkerGroupController

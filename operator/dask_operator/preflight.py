@@ -6,9 +6,9 @@ import anyio
 import msgspec
 
 from dask_autoscaler.kube.api import READ, Api, ApiError, Permission, is_allowed, require
-from dask_autoscaler.model.objects import Json
-from dask_autoscaler.model.text import some_of
+from dask_autoscaler.kube.objects import Json
 from dask_autoscaler.runtime.service import SetupError
+from dask_autoscaler.text import some_of
 from dask_operator.options import Options
 from dask_operator.resources.common import API_GROUP, API_VERSION
 from dask_operator.resources.crds import DEFINITIONS

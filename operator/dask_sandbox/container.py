@@ -9,7 +9,7 @@ from pathlib import Path
 
 import anyio
 
-from dask_autoscaler.model.objects import Json, instant
+from dask_autoscaler.kube.objects import Json, instant
 from dask_sandbox.network import connections_of, port_number
 from dask_sandbox.processes import Process, Spawn, kill_tree
 

@@ -16,8 +16,8 @@ from anyio.abc import TaskGroup
 from dask_autoscaler.kube.api import Api
 from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.kubeconfig import Source
+from dask_autoscaler.kube.objects import Json, Key, Untyped, instant
 from dask_autoscaler.kube.resources import NODES, PODS, SERVICES
-from dask_autoscaler.model.objects import Json, Key, Untyped, instant
 from dask_autoscaler.runtime.queue import DONE, Result, WorkQueue
 from dask_sandbox.container import LocalContainer, PodContext
 from dask_sandbox.network import pod_address, pod_environment, publish_service

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from dask_autoscaler.model.snapshot import LONG_TASK
+from dask_autoscaler.scheduler.snapshot import LONG_TASK
 from dask_sandbox.kubelet import NODE
 from harness.specs import workers
 from harness.waiting import PATIENCE, stays, until

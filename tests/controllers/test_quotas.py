@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from dask_autoscaler.model.objects import PodSpec
+from dask_autoscaler.kube.objects import PodSpec
 from dask_autoscaler.quota.costs import Quota, taken_by
 from harness.specs import NOWHERE, unplaced_workers, workers
 from harness.waiting import stays, until

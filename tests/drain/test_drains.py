@@ -6,11 +6,19 @@ from msgspec.structs import replace
 from dask_autoscaler.drain.causes import CAUSES, EVICTION, IDLE, ROLLOUT, SCALE_DOWN, Drain, Request, ScaleDownTarget
 from dask_autoscaler.drain.progress import CallLog, Outcome, Progress
 from dask_autoscaler.drain.state_machine import Phase, Remove, StateMachine
-from dask_autoscaler.model.calls import Action, Call, Reply
-from dask_autoscaler.model.policy import DrainPolicy
-from dask_autoscaler.model.snapshot import Exit, Outage, Replicated, SchedulerView, Transport, Untransferable, Worker
 from dask_autoscaler.observed import GroupConfig
 from dask_autoscaler.planner import Planner
+from dask_autoscaler.scheduler.calls import Action, Call, Reply
+from dask_autoscaler.scheduler.snapshot import (
+    Exit,
+    Outage,
+    Replicated,
+    SchedulerView,
+    Transport,
+    Untransferable,
+    Worker,
+)
+from dask_autoscaler.settings import DrainPolicy
 from tests.support.values import GB, NOW, joined, observed, reconcile, snapshot, unjoined
 
 REQUESTED = Drain(SCALE_DOWN, NOW)

@@ -7,7 +7,7 @@ import json
 import msgspec
 import pytest
 
-from dask_autoscaler.model.settings import InvalidSetting
+from dask_autoscaler.settings import InvalidSetting
 from dask_operator.controllers.shared.membership import policy_of
 from dask_operator.resources.crds import DEFINITIONS
 from dask_operator.resources.job import JOBS

@@ -5,7 +5,7 @@ from functools import partial
 
 import anyio
 
-from dask_autoscaler.model.objects import Key
+from dask_autoscaler.kube.objects import Key
 from harness.specs import unplaced_workers
 from harness.waiting import until
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dask_autoscaler.kube.decoding import DEEPEST, Unreadable, cut_below, decode_envelope, decode_object, is_deeper_than
-from dask_autoscaler.model.objects import Untyped
+from dask_autoscaler.kube.objects import Untyped
 from dask_operator.resources.job import Job
 from dask_operator.resources.workergroup import WorkerGroup
 from tests.kube.objects import DEEP, nested

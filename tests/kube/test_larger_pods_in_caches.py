@@ -11,9 +11,9 @@ import pytest
 from dask_autoscaler.kube.api import Api
 from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.kubeconfig import Source
+from dask_autoscaler.kube.objects import ResourceRequirements
 from dask_autoscaler.kube.workloads import count_charged
-from dask_autoscaler.model.objects import ResourceRequirements
-from dask_autoscaler.model.worker_pod import ORDINARY
+from dask_autoscaler.pods import ORDINARY
 from dask_autoscaler.quota.costs import QUOTAS, PodsToCharge
 from dask_autoscaler.quota.division import QuotaDemand, QuotaDivision, SetName
 from dask_operator.controllers.shared.children import WorkloadCaches

@@ -11,8 +11,8 @@ from wsproto import ConnectionType, WSConnection, events
 
 from dask_autoscaler.kube.api import Api
 from dask_autoscaler.kube.kubeconfig import Source
+from dask_autoscaler.kube.objects import Key
 from dask_autoscaler.kube.portforward import LOOPBACK, forward_port, shares_network_with
-from dask_autoscaler.model.objects import Key
 from harness.waiting import PATIENCE
 from tests.kube.kubeconfigs import write
 

@@ -3,8 +3,8 @@
 import pytest
 
 from dask_autoscaler.kube.decoding import Unreadable
+from dask_autoscaler.kube.objects import Key, Metadata, Untyped
 from dask_autoscaler.kube.store import Store
-from dask_autoscaler.model.objects import Key, Metadata, Untyped
 
 A = Key("one", "a")
 

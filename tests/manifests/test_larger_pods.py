@@ -5,10 +5,10 @@ import json
 import msgspec
 import pytest
 
-from dask_autoscaler.model.declared_shape import shape_from_spec
-from dask_autoscaler.model.objects import PodSpec, ResourceRequirements
-from dask_autoscaler.model.pod_resources import memory_added, with_default_memory
+from dask_autoscaler.kube.objects import PodSpec, ResourceRequirements
+from dask_autoscaler.kube.pod_resources import memory_added, with_default_memory
 from dask_autoscaler.sizing.larger_pods import pod_sizes
+from dask_autoscaler.sizing.shape import shape_from_spec
 from dask_operator.manifests.workers import raise_memory
 
 GI = 2**30

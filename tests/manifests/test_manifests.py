@@ -9,8 +9,7 @@ import distributed  # noqa: F401 (it loads Dask's default settings)
 import msgspec
 import pytest
 
-from dask_autoscaler.model.declared_shape import shape_from_spec
-from dask_autoscaler.model.shape import Shape
+from dask_autoscaler.sizing.shape import Shape, shape_from_spec
 from dask_operator.manifests.job import runner_pod
 from dask_operator.manifests.metadata import adoption_stamp
 from dask_operator.manifests.prestop import USUAL_GRACE_PERIOD

@@ -5,9 +5,9 @@ import shlex
 import msgspec
 import pytest
 
+from dask_autoscaler.kube.objects import Pod
 from dask_autoscaler.kube.workloads import SPEC_HASH
-from dask_autoscaler.model.objects import Pod
-from dask_autoscaler.model.problems import find_pod_problem
+from dask_autoscaler.problems import find_pod_problem
 from dask_operator.manifests.metadata import digest
 from dask_operator.manifests.pods import prepare_pod
 from dask_operator.manifests.scheduler import scheduler_address, scheduler_deployment, trial_pod

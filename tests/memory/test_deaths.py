@@ -3,15 +3,14 @@
 import pytest
 from msgspec.structs import replace
 
+from dask_autoscaler.kube.objects import instant
 from dask_autoscaler.memory.deaths import STATUS_WAIT, death_event, diagnose
-from dask_autoscaler.model.fleet import FleetView
-from dask_autoscaler.model.memory import Death, Hold, IsolationReport, Killer, Verdict
-from dask_autoscaler.model.objects import instant
-from dask_autoscaler.model.policy import DrainPolicy
-from dask_autoscaler.model.snapshot import SchedulerView, Snapshot
-from dask_autoscaler.model.worker_pod import WorkerPod
-from dask_autoscaler.observed import GroupConfig, Observed
+from dask_autoscaler.observed import FleetView, GroupConfig, Observed
 from dask_autoscaler.planner import Planner
+from dask_autoscaler.pods import WorkerPod
+from dask_autoscaler.scheduler.isolation import Death, Hold, IsolationReport, Killer, Verdict
+from dask_autoscaler.scheduler.snapshot import SchedulerView, Snapshot
+from dask_autoscaler.settings import DrainPolicy
 from tests.support.values import GB, NOW, pod, pod_spec, reconcile
 
 SPEC = pod_spec("dask", "worker", limits={"memory": GB})

@@ -2,7 +2,7 @@ import anyio
 import pytest
 
 from dask_autoscaler.kube.api import ApiError
-from dask_autoscaler.model.objects import Key
+from dask_autoscaler.kube.objects import Key
 from dask_autoscaler.runtime.queue import DONE, WorkQueue
 
 pytestmark = pytest.mark.anyio

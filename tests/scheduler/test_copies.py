@@ -9,8 +9,8 @@ from distributed import Client
 from distributed import Worker as DaskWorker
 from distributed.core import Status
 
-from dask_autoscaler.model.calls import Action, Call
-from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_autoscaler.pods import WorkerPod
+from dask_autoscaler.scheduler.calls import Action, Call
 from dask_autoscaler.scheduler.client import SchedulerClient
 from dask_autoscaler.scheduler.endpoint import Endpoint
 from dask_autoscaler.scheduler.probe import copies

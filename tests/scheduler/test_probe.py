@@ -12,14 +12,14 @@ from distributed import Client, Event
 from distributed import Worker as DaskWorker
 from distributed.diagnostics.plugin import SchedulerPlugin
 
-from dask_autoscaler.model.calls import Interest
-from dask_autoscaler.model.load import Load, ShuffleVerdict
-from dask_autoscaler.model.snapshot import SchedulerView
+from dask_autoscaler.scheduler.calls import Interest
 from dask_autoscaler.scheduler.client import SchedulerClient
 from dask_autoscaler.scheduler.endpoint import Endpoint
+from dask_autoscaler.scheduler.load import Load, ShuffleVerdict
 from dask_autoscaler.scheduler.probe.tally import MOST_COHORTS, Tally
 from dask_autoscaler.scheduler.probing import SOURCE, Probe, name_of
-from dask_autoscaler.sizing.graph import lay_out
+from dask_autoscaler.scheduler.snapshot import SchedulerView
+from dask_autoscaler.sizing.demand import lay_out
 from harness.waiting import PATIENCE
 from tests.support.in_process import HOLD_FOR_EVER, LOOPBACK, eventually, probe_constants
 

@@ -8,11 +8,11 @@ from contextlib import aclosing
 import pytest
 from distributed import Client
 
-from dask_autoscaler.model.calls import Interest
-from dask_autoscaler.model.snapshot import SchedulerView
+from dask_autoscaler.scheduler.calls import Interest
 from dask_autoscaler.scheduler.client import SchedulerClient
 from dask_autoscaler.scheduler.endpoint import Endpoint
 from dask_autoscaler.scheduler.requests import read_requests
+from dask_autoscaler.scheduler.snapshot import SchedulerView
 
 
 @pytest.mark.anyio

@@ -10,11 +10,11 @@ import pytest
 from distributed import Client, Event
 from distributed import Worker as DaskWorker
 
-from dask_autoscaler.model.calls import Action, Call
-from dask_autoscaler.model.snapshot import Worker
-from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_autoscaler.pods import WorkerPod
+from dask_autoscaler.scheduler.calls import Action, Call
 from dask_autoscaler.scheduler.client import SchedulerClient
 from dask_autoscaler.scheduler.endpoint import Endpoint
+from dask_autoscaler.scheduler.snapshot import Worker
 from harness.waiting import PATIENCE
 from tests.support.in_process import LOOPBACK, eventually
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from dask_autoscaler.model.policy import SizingPolicy
+from dask_autoscaler.settings import SizingPolicy
 from dask_autoscaler.simulation.tasks import SimWorker
 from harness.simulation.dask import GpuTask
 from harness.simulation.kubernetes import GpuPodSpec

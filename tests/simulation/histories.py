@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from random import Random
 from typing import TypeVar
 
-from dask_autoscaler.model.policy import DrainPolicy, SizingPolicy
+from dask_autoscaler.settings import DrainPolicy, SizingPolicy
 from dask_autoscaler.simulation.kubernetes import SimPodSpec
 from dask_autoscaler.simulation.tasks import SimShuffle, SimTask, SimWorker
 from dask_autoscaler.simulation.world import START

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from random import Random
 
-from dask_autoscaler.model.memory import Killer
-from dask_autoscaler.model.policy import SizingPolicy
+from dask_autoscaler.scheduler.isolation import Killer
+from dask_autoscaler.settings import SizingPolicy
 from dask_autoscaler.simulation.kubernetes import SimPodSpec
 from dask_autoscaler.simulation.scheduler import IDLE_PROCESS_BYTES, POLL_INTERVAL
 from harness.simulation.conditions import Conditions

@@ -2,7 +2,7 @@
 
 import math
 
-from dask_autoscaler.model.policy import DrainPolicy, SizingPolicy
+from dask_autoscaler.settings import DrainPolicy, SizingPolicy
 from dask_autoscaler.simulation.kubernetes import SimPodSpec
 from dask_autoscaler.simulation.loop import sleep
 from dask_autoscaler.simulation.tasks import SimShuffle, SimTask

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from dask_autoscaler.model.policy import SizingPolicy
+from dask_autoscaler.settings import SizingPolicy
 from dask_autoscaler.simulation.kubernetes import SimPodSpec
 from harness.simulation.dask import GpuTask
 from harness.simulation.kubernetes import GpuPodSpec

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dask_autoscaler.model.policy import SizingPolicy
+from dask_autoscaler.settings import SizingPolicy
 from dask_autoscaler.simulation.kubernetes import SimPodSpec
 from harness.simulation.isolation import HungryTask
 from tests.simulation.stories import autoscaled, cluster, keep_submitting, seconds_to_finish, seconds_until, workers

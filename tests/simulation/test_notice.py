@@ -2,7 +2,7 @@
 
 import pytest
 
-from dask_autoscaler.model.policy import SizingPolicy
+from dask_autoscaler.settings import SizingPolicy
 from dask_autoscaler.simulation.kubernetes import PENDING_SHARE, SimPodSpec
 from dask_autoscaler.simulation.tasks import SimTask
 from harness.simulation.records import Ending

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from dask_autoscaler.model.policy import SizingPolicy
+from dask_autoscaler.settings import SizingPolicy
 from tests.simulation.stories import (
     deployments,
     occupy,

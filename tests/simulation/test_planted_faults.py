@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from dask_autoscaler.drain.causes import CAUSES, ROLLOUT
 from dask_autoscaler.drain.progress import Dropped
 from dask_autoscaler.drain.state_machine import Retire
-from dask_autoscaler.model.memory import Verdict
-from dask_autoscaler.model.problems import Problem
 from dask_autoscaler.planner import probe_config
+from dask_autoscaler.problems import Problem
+from dask_autoscaler.scheduler.isolation import Verdict
 from dask_autoscaler.sizing.decision import decide
 from dask_autoscaler.sizing.limits import Limit
 from dask_autoscaler.sizing.supply import Supply

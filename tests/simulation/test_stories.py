@@ -2,7 +2,7 @@
 
 import pytest
 
-from dask_autoscaler.model.policy import SizingPolicy
+from dask_autoscaler.settings import SizingPolicy
 from dask_autoscaler.simulation.kubernetes import SimPodSpec, WriteFailed
 from dask_autoscaler.simulation.loop import sleep
 from dask_autoscaler.simulation.scheduler import SimSchedulerPort

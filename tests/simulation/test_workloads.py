@@ -5,11 +5,11 @@ import math
 import pytest
 from msgspec.structs import replace
 
-from dask_autoscaler.model.experience import Duration, Experience
-from dask_autoscaler.model.policy import SizingPolicy
 from dask_autoscaler.scheduler.probe.tally import short_hash
+from dask_autoscaler.settings import SizingPolicy
 from dask_autoscaler.simulation.kubernetes import SimPodSpec
 from dask_autoscaler.simulation.world import World
+from dask_autoscaler.sizing.profile import Duration, Experience
 from harness import graphs
 from harness.modelled import BENCHMARKS, varied
 from harness.simulation.workloads import Workload, play

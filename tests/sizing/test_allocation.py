@@ -4,10 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from dask_autoscaler.model.problems import Problem
-from dask_autoscaler.model.shape import Shape
-from dask_autoscaler.model.snapshot import Worker
+from dask_autoscaler.problems import Problem
+from dask_autoscaler.scheduler.snapshot import Worker
 from dask_autoscaler.sizing.allocation import Pool, allocate
+from dask_autoscaler.sizing.shape import Shape
 
 DEAR = Pool("dear", Shape(threads=1), is_default=True, maximum=3)
 SPOT = Pool("spot", Shape(threads=2), maximum=2, priority=10)

@@ -3,12 +3,12 @@
 import pytest
 from msgspec.structs import replace
 
-from dask_autoscaler.model.load import Load, Stage, probe_unavailable
-from dask_autoscaler.model.policy import SizingPolicy
-from dask_autoscaler.model.shape import Shape
 from dask_autoscaler.observed import Sibling
 from dask_autoscaler.planner import Planner
+from dask_autoscaler.scheduler.load import Load, Stage, probe_unavailable
+from dask_autoscaler.settings import SizingPolicy
 from dask_autoscaler.sizing.idle_pods import PATIENCE
+from dask_autoscaler.sizing.shape import Shape
 from tests.support.values import NOW, autoscaled, joined, reconcile
 
 GPU = {"GPU": 1}

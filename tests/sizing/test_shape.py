@@ -7,9 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dask_autoscaler.model.declared_shape import shape_from_spec
-from dask_autoscaler.model.shape import Shape, ShapeOverride
-from dask_autoscaler.model.snapshot import Worker
+from dask_autoscaler.scheduler.snapshot import Worker
+from dask_autoscaler.sizing.shape import Shape, ShapeOverride, shape_from_spec
 from tests.support.values import GB, pod_spec
 
 FOUR, ONE_GPU = Shape(threads=4), Shape(resources={"GPU": 1})

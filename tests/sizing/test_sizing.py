@@ -6,18 +6,17 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from dask_autoscaler.events import scaled
-from dask_autoscaler.model.load import CapacityRequest, Load, Stage
-from dask_autoscaler.model.policy import OPTIMIZE_FOR, SizingPolicy
-from dask_autoscaler.model.problems import Problem
-from dask_autoscaler.model.shape import Shape
-from dask_autoscaler.model.snapshot import Worker
-from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.observed import Sibling
 from dask_autoscaler.planner import Planner
+from dask_autoscaler.pods import WorkerPod
+from dask_autoscaler.problems import Problem
+from dask_autoscaler.scheduler.load import CapacityRequest, Load, Stage
+from dask_autoscaler.scheduler.snapshot import Worker
+from dask_autoscaler.settings import OPTIMIZE_FOR, SizingPolicy
 from dask_autoscaler.sizing.claims import Claim
-from dask_autoscaler.sizing.decision import decide
-from dask_autoscaler.sizing.estimate import Estimate, EstimateSource, estimate_stages
-from dask_autoscaler.sizing.history import History
+from dask_autoscaler.sizing.decision import History, decide
+from dask_autoscaler.sizing.estimates import Estimate, EstimateSource, estimate_stages
+from dask_autoscaler.sizing.shape import Shape
 from tests.support.values import GB, NOW, autoscaled, joined, observed, pod_spec, reconcile, unjoined
 
 POLICY = SizingPolicy(0, 100)

@@ -5,11 +5,10 @@ import math
 import pytest
 from msgspec.structs import replace
 
-from dask_autoscaler.model.problems import GATED, QUOTA_EXCEEDED, UNSCHEDULABLE, Problem
-from dask_autoscaler.model.start import Arrival
-from dask_autoscaler.model.worker_pod import WorkerPod
-from dask_autoscaler.pods import PodTracker
-from dask_autoscaler.sizing.startup import StartupTimes
+from dask_autoscaler.pod_tracker import PodTracker
+from dask_autoscaler.pods import Arrival, WorkerPod
+from dask_autoscaler.problems import GATED, QUOTA_EXCEEDED, UNSCHEDULABLE, Problem
+from dask_autoscaler.sizing.stats import StartupTimes
 from dask_autoscaler.sizing.supply import Supply, assess_supply
 from tests.support.values import joined, track, unjoined
 

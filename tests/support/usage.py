@@ -3,7 +3,7 @@
 import msgspec
 from msgspec.structs import replace
 
-from dask_autoscaler.model.work import Batch
+from dask_autoscaler.scheduler.snapshot import Batch
 from dask_autoscaler.usage.record import Companion, Period, Record, Setup, Use
 from dask_operator.report.summary import ReportOptions, make_report, read_usage
 from dask_operator.resources.usage import HISTORY_NAME, StoredRecord

@@ -2,14 +2,13 @@
 
 import msgspec
 
-from dask_autoscaler.model.fleet import FleetView
-from dask_autoscaler.model.objects import Pod, PodSpec
-from dask_autoscaler.model.policy import DrainPolicy
-from dask_autoscaler.model.shape import ShapeOverride
-from dask_autoscaler.model.snapshot import SchedulerView, Snapshot, Worker
-from dask_autoscaler.model.worker_pod import WorkerPod
-from dask_autoscaler.observed import Autoscaling, GroupConfig, Observed
+from dask_autoscaler.kube.objects import Pod, PodSpec
+from dask_autoscaler.observed import Autoscaling, FleetView, GroupConfig, Observed
 from dask_autoscaler.plan import Applied
+from dask_autoscaler.pods import WorkerPod
+from dask_autoscaler.scheduler.snapshot import SchedulerView, Snapshot, Worker
+from dask_autoscaler.settings import DrainPolicy
+from dask_autoscaler.sizing.shape import ShapeOverride
 
 GB = 10**9
 NOW = 10_000.0

@@ -1,6 +1,6 @@
 import pytest
 
-from dask_autoscaler.model.clock import ServerClock
+from dask_autoscaler.clock import ServerClock
 
 
 @pytest.mark.parametrize("ahead", [25, -25, 3600])

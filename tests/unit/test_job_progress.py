@@ -4,7 +4,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from dask_autoscaler.model.objects import Pod, instant
+from dask_autoscaler.kube.objects import Pod, instant
 from dask_operator.controllers.job.progress import LONGEST_RETRY_DELAY, advance, has_ended
 from dask_operator.resources.job import Job
 

@@ -3,10 +3,10 @@
 import msgspec
 import pytest
 
-from dask_autoscaler.model.command import find_command
-from dask_autoscaler.model.declared_shape import shape_from_spec
-from dask_autoscaler.model.objects import PodSpec
-from dask_autoscaler.model.units import parse_bytes, parse_duration, parse_quantity
+from dask_autoscaler.dask_command import find_command
+from dask_autoscaler.kube.objects import PodSpec
+from dask_autoscaler.sizing.shape import shape_from_spec
+from dask_autoscaler.units import parse_bytes, parse_duration, parse_quantity
 from dask_operator.controllers.workergroup.observe import workload_key_of
 from dask_operator.manifests.pods import prepare_pod
 from dask_operator.manifests.workers import raise_memory

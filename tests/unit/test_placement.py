@@ -3,9 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
-from dask_autoscaler.model.objects import instant
-from dask_autoscaler.model.placement import place_workers
-from dask_autoscaler.model.snapshot import Worker
+from dask_autoscaler.kube.objects import instant
+from dask_autoscaler.placement import place_workers
+from dask_autoscaler.scheduler.snapshot import Worker
 from tests.support.values import pod, pod_spec
 
 

@@ -5,9 +5,9 @@ import math
 import pytest
 from msgspec.structs import replace
 
-from dask_autoscaler.model.objects import PodSpec
-from dask_autoscaler.model.problems import UNSCHEDULABLE, Problem
-from dask_autoscaler.pods import PodTracker
+from dask_autoscaler.kube.objects import PodSpec
+from dask_autoscaler.pod_tracker import PodTracker
+from dask_autoscaler.problems import UNSCHEDULABLE, Problem
 from dask_operator.resources.workergroup import WorkerSpec
 from harness.specs import sleeper
 from tests.support.values import joined, pod, track, unjoined

@@ -5,15 +5,15 @@ import json
 import msgspec
 
 from dask_autoscaler.drain.causes import ROLLOUT, SCALE_DOWN, Drain, ScaleDownTarget, recorded_drain
+from dask_autoscaler.events import Resize
+from dask_autoscaler.kube.objects import Metadata, Object, ResourceRequirements
 from dask_autoscaler.kube.workloads import size_of, stored_defaults
-from dask_autoscaler.model.load import Load, Stage
-from dask_autoscaler.model.objects import Metadata, Object, ResourceRequirements
-from dask_autoscaler.model.resize import Resize
-from dask_autoscaler.model.work import Batch
+from dask_autoscaler.scheduler.load import Load, Stage
 from dask_autoscaler.scheduler.probe.tally import short_hash
+from dask_autoscaler.scheduler.snapshot import Batch
 from dask_autoscaler.usage.history import experience_of
 from dask_autoscaler.usage.record import Period, Record, Setup, Use
-from dask_operator.controllers.workergroup.published_target import PublishedTarget
+from dask_operator.controllers.workergroup.counts import PublishedTarget
 from dask_operator.manifests.metadata import metadata_change
 from dask_operator.manifests.scheduler import scheduler_address, scheduler_hash, service_hash
 from dask_operator.manifests.workers import WorkerTemplate, default_group, default_group_change

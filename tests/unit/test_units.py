@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dask_autoscaler.model.text import format_duration, plain
-from dask_autoscaler.model.units import parse_bytes, parse_duration
+from dask_autoscaler.text import format_duration, plain
+from dask_autoscaler.units import parse_bytes, parse_duration
 
 
 @pytest.mark.parametrize("written", [90, "90", "90s", "1m30s", "1.5m", "90000ms"])

@@ -7,13 +7,13 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from dask_autoscaler.events import Resize
 from dask_autoscaler.kube.resources import parse_selector
-from dask_autoscaler.model.experience import Duration, Experience
-from dask_autoscaler.model.load import Load, Stage
-from dask_autoscaler.model.resize import Resize
-from dask_autoscaler.model.shape import Shape
-from dask_autoscaler.model.work import Batch
+from dask_autoscaler.scheduler.load import Load, Stage
 from dask_autoscaler.scheduler.probe.tally import short_hash
+from dask_autoscaler.scheduler.snapshot import Batch
+from dask_autoscaler.sizing.profile import Duration, Experience
+from dask_autoscaler.sizing.shape import Shape
 from dask_autoscaler.usage.history import NamespaceHistory, compacted_sums, experience_of, sums_of, with_experience
 from dask_autoscaler.usage.record import Period, Record, Setup, Use, aged
 from dask_operator.report.formats import as_csv, as_html, as_text

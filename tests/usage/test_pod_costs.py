@@ -4,12 +4,11 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from dask_autoscaler.model.fleet import FleetView
-from dask_autoscaler.model.objects import PodSpec, PodStatus, instant
-from dask_autoscaler.model.snapshot import SchedulerView
-from dask_autoscaler.observed import GroupConfig, Observed
+from dask_autoscaler.kube.objects import PodSpec, PodStatus, instant
+from dask_autoscaler.observed import FleetView, GroupConfig, Observed
 from dask_autoscaler.plan import Report
 from dask_autoscaler.runtime.metrics import Series
+from dask_autoscaler.scheduler.snapshot import SchedulerView
 from dask_autoscaler.sizing.allocation import Pool
 from dask_autoscaler.sizing.stats import GroupStats
 from dask_autoscaler.usage.accountant import Accountant

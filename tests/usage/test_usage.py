@@ -6,10 +6,10 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from dask_autoscaler.model.resize import Resize
-from dask_autoscaler.model.shape import Shape
-from dask_autoscaler.model.work import Batch
+from dask_autoscaler.events import Resize
+from dask_autoscaler.scheduler.snapshot import Batch
 from dask_autoscaler.simulation.replay import Replay
+from dask_autoscaler.sizing.shape import Shape
 from dask_autoscaler.usage.ledger import Ledger, LedgerEntry, with_entry
 from dask_autoscaler.usage.record import Period, Record, Setup, Use
 from dask_operator.report.formats import as_html, as_text

@@ -17,12 +17,12 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dask_autoscaler.model.objects import Object, Pod
-from dask_autoscaler.model.policy import DrainPolicy
+from dask_autoscaler.kube.objects import Object, Pod
+from dask_autoscaler.settings import DrainPolicy
 
 if TYPE_CHECKING:  # a pod holds its drain
     from dask_autoscaler.drain.selection import ReplicaCounts
-    from dask_autoscaler.model.worker_pod import WorkerPod
+    from dask_autoscaler.pods import WorkerPod
 
 DRAIN_ANNOTATION = "autoscaler.dask.org/drain"
 # A pace that a disk and a modest network can keep up.

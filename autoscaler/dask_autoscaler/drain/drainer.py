@@ -23,13 +23,12 @@ from dask_autoscaler.drain.state_machine import (
     Wait,
     is_refusal,
 )
-from dask_autoscaler.events import Event
-from dask_autoscaler.model.calls import Action, Call
-from dask_autoscaler.model.resize import Resize
-from dask_autoscaler.model.snapshot import Snapshot, Transport
-from dask_autoscaler.model.text import count
-from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_autoscaler.events import Event, Resize
 from dask_autoscaler.observed import Observed
+from dask_autoscaler.pods import WorkerPod
+from dask_autoscaler.scheduler.calls import Action, Call
+from dask_autoscaler.scheduler.snapshot import Snapshot, Transport
+from dask_autoscaler.text import count
 
 # How soon to take the next snapshot while a pod drains, and while a pod should drain but none can yet.
 DRAINING_INTERVAL = 0.5

@@ -7,8 +7,8 @@ from functools import cached_property
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dask_autoscaler.model.snapshot import Replicated, Snapshot, Worker
-from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_autoscaler.pods import WorkerPod
+from dask_autoscaler.scheduler.snapshot import Replicated, Snapshot, Worker
 
 # The share of its memory limit to which a recipient may be filled once a drain can no longer be cancelled. By default
 # Dask pauses a worker whose process reaches 0.8.

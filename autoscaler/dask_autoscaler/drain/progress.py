@@ -12,11 +12,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dask_autoscaler.drain.causes import Cause
-from dask_autoscaler.model.calls import Action, Call, Reply
-from dask_autoscaler.model.policy import DrainPolicy
-from dask_autoscaler.model.problems import Problem
-from dask_autoscaler.model.snapshot import Exit, Outage, Snapshot, Transport, Worker
-from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_autoscaler.pods import WorkerPod
+from dask_autoscaler.problems import Problem
+from dask_autoscaler.scheduler.calls import Action, Call, Reply
+from dask_autoscaler.scheduler.snapshot import Exit, Outage, Snapshot, Transport, Worker
+from dask_autoscaler.settings import DrainPolicy
 
 REFUSED = Problem(
     "RetirementRefused", "the scheduler refused to retire it: it hosts an actor, or no worker could take its results"

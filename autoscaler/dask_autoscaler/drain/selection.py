@@ -25,12 +25,12 @@ from dask_autoscaler.drain.state_machine import (
     results_blocker,
     too_large,
 )
-from dask_autoscaler.model.problems import Problem
-from dask_autoscaler.model.shape import COMFORTABLE
-from dask_autoscaler.model.snapshot import Snapshot, Transport
-from dask_autoscaler.model.text import format_bytes
-from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.observed import Observed
+from dask_autoscaler.pods import WorkerPod
+from dask_autoscaler.problems import Problem
+from dask_autoscaler.scheduler.snapshot import Snapshot, Transport
+from dask_autoscaler.sizing.shape import COMFORTABLE
+from dask_autoscaler.text import format_bytes
 
 
 class ReplicaCounts(Struct, frozen=True):

@@ -35,13 +35,13 @@ from msgspec import Struct
 from dask_autoscaler.drain.causes import Cause, Drain, Replica, seconds_to_move
 from dask_autoscaler.drain.headroom import TOLERABLE, Headroom, memory_share_of
 from dask_autoscaler.drain.progress import REFUSED, CallLog, Outcome
-from dask_autoscaler.model.calls import Action
-from dask_autoscaler.model.problems import Problem
-from dask_autoscaler.model.shape import COMFORTABLE
-from dask_autoscaler.model.snapshot import Transport
-from dask_autoscaler.model.text import count, format_bytes
-from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.observed import Observed
+from dask_autoscaler.pods import WorkerPod
+from dask_autoscaler.problems import Problem
+from dask_autoscaler.scheduler.calls import Action
+from dask_autoscaler.scheduler.snapshot import Transport
+from dask_autoscaler.sizing.shape import COMFORTABLE
+from dask_autoscaler.text import count, format_bytes
 
 # How long the scheduler must have been unusable before a requested removal goes ahead without it.
 LIFO_AFTER = 30.0

@@ -13,15 +13,15 @@ import anyio
 import httpx
 import msgspec
 
+from dask_autoscaler.clock import ServerClock
 from dask_autoscaler.kube.credentials import Credentials, Login
 from dask_autoscaler.kube.decoding import Unreadable, decode_object
 from dask_autoscaler.kube.kubeconfig import Source
+from dask_autoscaler.kube.objects import Json, Key
 from dask_autoscaler.kube.resources import Resource, T
-from dask_autoscaler.model.clock import ServerClock
-from dask_autoscaler.model.objects import Json, Key
-from dask_autoscaler.model.text import some_of
 from dask_autoscaler.runtime.queue import TransientError, for_each
 from dask_autoscaler.runtime.service import SetupError
+from dask_autoscaler.text import some_of
 
 REQUEST_TIMEOUT = 20.0
 CREDENTIALS_LIFETIME = 600.0

@@ -14,9 +14,9 @@ import msgspec
 
 from dask_autoscaler.kube.api import Api, ApiError, Params, UnreadableError
 from dask_autoscaler.kube.decoding import Unreadable, decode_envelope, decode_object
+from dask_autoscaler.kube.objects import Json, Key, Model, Object
 from dask_autoscaler.kube.resources import Resource, T
 from dask_autoscaler.kube.store import Store, WatchEnd, WatchPhase, WatchState, log_unreadable
-from dask_autoscaler.model.objects import Json, Key, Model, Object
 
 logger = logging.getLogger(__name__)
 

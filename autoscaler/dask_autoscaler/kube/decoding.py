@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from dask_autoscaler.kube.objects import Condition, Json, Metadata, Model, Object
 from dask_autoscaler.kube.resources import T
-from dask_autoscaler.model.objects import Condition, Json, Metadata, Model, Object
-from dask_autoscaler.model.text import plain
+from dask_autoscaler.text import plain
 
 V = TypeVar("V")
 

@@ -8,12 +8,12 @@ from typing import NoReturn
 
 import anyio
 
+from dask_autoscaler.clock import Clock
 from dask_autoscaler.events import Event
 from dask_autoscaler.kube.api import Api, ApiError
+from dask_autoscaler.kube.objects import Json, Key, instant
 from dask_autoscaler.kube.resources import EVENTS, Resource, T
-from dask_autoscaler.model.clock import Clock
-from dask_autoscaler.model.objects import Json, Key, instant
-from dask_autoscaler.model.text import plain
+from dask_autoscaler.text import plain
 
 logger = logging.getLogger(__name__)
 

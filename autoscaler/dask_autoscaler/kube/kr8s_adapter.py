@@ -27,7 +27,7 @@ from kr8s.asyncio.portforward import PortForward
 from msgspec.structs import replace
 
 from dask_autoscaler.kube.kubeconfig import ClusterEntry, EnvEntry, ExecEntry, UserEntry
-from dask_autoscaler.model.objects import Json, Key
+from dask_autoscaler.kube.objects import Json, Key
 
 logger = logging.getLogger(__name__)
 

@@ -15,9 +15,9 @@ import msgspec
 import yaml
 from msgspec import Struct, field
 
-from dask_autoscaler.model.objects import Json, Model
-from dask_autoscaler.model.text import some_of
+from dask_autoscaler.kube.objects import Json, Model
 from dask_autoscaler.runtime.service import SetupError
+from dask_autoscaler.text import some_of
 
 E = TypeVar("E")
 

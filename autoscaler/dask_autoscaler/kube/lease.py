@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 import anyio
 
 from dask_autoscaler.kube.api import Api, ApiError
+from dask_autoscaler.kube.objects import Json, Key
 from dask_autoscaler.kube.resources import LEASES
-from dask_autoscaler.model.objects import Json, Key
 
 logger = logging.getLogger(__name__)
 

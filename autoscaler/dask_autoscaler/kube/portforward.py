@@ -8,8 +8,8 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 import httpx
 
 from dask_autoscaler.kube.api import REQUEST_TIMEOUT, Api
+from dask_autoscaler.kube.objects import Key
 from dask_autoscaler.kube.resources import PODS
-from dask_autoscaler.model.objects import Key
 
 LOOPBACK = "127.0.0.1"
 

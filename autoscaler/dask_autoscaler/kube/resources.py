@@ -12,7 +12,7 @@ from urllib.parse import quote
 import msgspec
 from msgspec import Struct
 
-from dask_autoscaler.model.objects import (
+from dask_autoscaler.kube.objects import (
     Deployment,
     Json,
     LabelSelector,

@@ -9,8 +9,8 @@ from typing import Generic, NamedTuple, TypeVar
 from msgspec.structs import replace
 
 from dask_autoscaler.kube.decoding import Unreadable
+from dask_autoscaler.kube.objects import Key, Object
 from dask_autoscaler.kube.resources import T
-from dask_autoscaler.model.objects import Key, Object
 
 logger = logging.getLogger(__name__)
 

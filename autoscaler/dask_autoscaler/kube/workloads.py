@@ -8,11 +8,11 @@ from typing import NamedTuple, Protocol, TypeVar
 import msgspec
 
 from dask_autoscaler.drain.causes import eviction_of, recorded_drain
+from dask_autoscaler.kube.objects import Deployment, Key, Object, Pod, ReplicaSet, ResourceRequirements
+from dask_autoscaler.kube.pod_resources import memory_added
 from dask_autoscaler.kube.resources import T
-from dask_autoscaler.model.objects import Deployment, Key, Object, Pod, ReplicaSet, ResourceRequirements
-from dask_autoscaler.model.pod_resources import memory_added
-from dask_autoscaler.model.problems import find_problem
-from dask_autoscaler.model.worker_pod import ORDINARY, WorkerPod
+from dask_autoscaler.pods import ORDINARY, WorkerPod
+from dask_autoscaler.problems import find_problem
 from dask_autoscaler.quota.costs import is_charged
 from dask_autoscaler.quota.division import SetName
 

@@ -7,17 +7,16 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from dask_autoscaler import events
+from dask_autoscaler.dask_command import find_command
 from dask_autoscaler.events import Event
-from dask_autoscaler.model.command import find_command
-from dask_autoscaler.model.declared_shape import shape_from_spec, worker_memory
-from dask_autoscaler.model.fleet import FleetView
-from dask_autoscaler.model.memory import Death, Killer
-from dask_autoscaler.model.objects import EPOCH, Pod, StateDetail
-from dask_autoscaler.model.placement import place_workers
-from dask_autoscaler.model.snapshot import Worker
-from dask_autoscaler.model.text import plain
-from dask_autoscaler.model.worker_pod import WorkerPod
-from dask_autoscaler.observed import Observed
+from dask_autoscaler.kube.objects import EPOCH, Pod, StateDetail
+from dask_autoscaler.observed import FleetView, Observed
+from dask_autoscaler.placement import place_workers
+from dask_autoscaler.pods import WorkerPod
+from dask_autoscaler.scheduler.isolation import Death, Killer
+from dask_autoscaler.scheduler.snapshot import Worker
+from dask_autoscaler.sizing.shape import shape_from_spec, worker_memory
+from dask_autoscaler.text import plain
 
 # How long a pod's status may take to show why its container or the pod itself has ended.
 STATUS_WAIT = 10.0

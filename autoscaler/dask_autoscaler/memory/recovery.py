@@ -10,13 +10,13 @@ from typing import NamedTuple
 from dask_autoscaler import events
 from dask_autoscaler.events import Event
 from dask_autoscaler.memory.deaths import Diagnosis, WorkerExits, death_event
-from dask_autoscaler.model.load import Load
-from dask_autoscaler.model.memory import Death, Failure, Hold, IsolationReport, Kind, Orders, Verdict
-from dask_autoscaler.model.problems import Problem
-from dask_autoscaler.model.shape import Shape
-from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.observed import Observed
+from dask_autoscaler.pods import WorkerPod
+from dask_autoscaler.problems import Problem
+from dask_autoscaler.scheduler.isolation import Death, Failure, Hold, IsolationReport, Kind, Orders, Verdict
+from dask_autoscaler.scheduler.load import Load
 from dask_autoscaler.sizing.larger_pods import SizesOnOffer
+from dask_autoscaler.sizing.shape import Shape
 from dask_autoscaler.sizing.stats import GroupStats
 
 DEATH_SHOWN_FOR = 600.0

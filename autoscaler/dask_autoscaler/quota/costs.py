@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from dask_autoscaler.kube.objects import Json, Model, Object, Pod, PodAffinity, PodSpec
+from dask_autoscaler.kube.pod_resources import HUGE_PAGES, Amounts, pod_limits, pod_requests
 from dask_autoscaler.kube.resources import Resource
-from dask_autoscaler.model.objects import Json, Model, Object, Pod, PodAffinity, PodSpec
-from dask_autoscaler.model.pod_resources import HUGE_PAGES, Amounts, pod_limits, pod_requests
-from dask_autoscaler.model.units import parse_quantity
-from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_autoscaler.pods import WorkerPod
+from dask_autoscaler.units import parse_quantity
 
 _COMPUTE = ("cpu", "memory", "ephemeral-storage")
 _REFUSAL = re.compile(r"exceeded quota: (?P<quota>\S+), requested: (?P<requested>\S+), used: ")

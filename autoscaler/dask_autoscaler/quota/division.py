@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from dask_autoscaler.model.worker_pod import ORDINARY
+from dask_autoscaler.pods import ORDINARY
 from dask_autoscaler.quota.costs import PodCost, PodsToCharge, Quota, learn_cost
 
 # By the name of a quota and of a resource in it, such as ("team", "requests.cpu").

@@ -17,8 +17,8 @@ from typing import NamedTuple, NoReturn, TypeVar
 import anyio
 from anyio.abc import TaskGroup
 
-from dask_autoscaler.model.clock import Clock
-from dask_autoscaler.model.objects import Key
+from dask_autoscaler.clock import Clock
+from dask_autoscaler.kube.objects import Key
 
 logger = logging.getLogger(__name__)
 

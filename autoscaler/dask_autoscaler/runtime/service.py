@@ -14,8 +14,8 @@ from anyio.abc import Listener, SocketAttribute, SocketStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 from prometheus_client import generate_latest
 
-from dask_autoscaler.model.text import plain
 from dask_autoscaler.runtime.metrics import WATCH_FAILURE
+from dask_autoscaler.text import plain
 
 logger = logging.getLogger(__name__)
 

@@ -9,16 +9,14 @@ import anyio
 import msgspec
 from msgspec.structs import replace
 
-from dask_autoscaler.model.calls import Call, Interest, Reply, Site
-from dask_autoscaler.model.clock import Clock
-from dask_autoscaler.model.load import Load, Stage, probe_unavailable
-from dask_autoscaler.model.memory import IsolationReport, Orders
-from dask_autoscaler.model.snapshot import Exit, Holdings, Replicated, SchedulerView, Snapshot, Transport
-from dask_autoscaler.model.units import LONGEST_DURATION
+from dask_autoscaler.clock import Clock
+from dask_autoscaler.scheduler.calls import Call, Interest, Reply, Site
 from dask_autoscaler.scheduler.endpoint import Endpoint
 from dask_autoscaler.scheduler.errors import NotListening, SchedulerError, Unsupported, either_failed
 from dask_autoscaler.scheduler.frames import array_length
 from dask_autoscaler.scheduler.http import HttpApi
+from dask_autoscaler.scheduler.isolation import IsolationReport, Orders
+from dask_autoscaler.scheduler.load import Load, Stage, probe_unavailable
 from dask_autoscaler.scheduler.metering import MeterReader
 from dask_autoscaler.scheduler.probing import Probe
 from dask_autoscaler.scheduler.replies import (
@@ -34,7 +32,9 @@ from dask_autoscaler.scheduler.replies import (
 from dask_autoscaler.scheduler.requests import read_requests
 from dask_autoscaler.scheduler.retiring import Retirement
 from dask_autoscaler.scheduler.rpc import Rpc
+from dask_autoscaler.scheduler.snapshot import Exit, Holdings, Replicated, SchedulerView, Snapshot, Transport
 from dask_autoscaler.scheduler.telling import Teller
+from dask_autoscaler.units import LONGEST_DURATION
 
 R = TypeVar("R")
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import msgspec
 
-from dask_autoscaler.model.text import plain
+from dask_autoscaler.text import plain
 
 
 class SchedulerError(Exception):

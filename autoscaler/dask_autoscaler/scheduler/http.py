@@ -7,10 +7,10 @@ import anyio
 import httpx
 import msgspec
 
-from dask_autoscaler.model.snapshot import Worker
 from dask_autoscaler.scheduler.endpoint import CONNECT_TIMEOUT
 from dask_autoscaler.scheduler.errors import BadReply, SchedulerError, Slow, Unsupported, decoding
 from dask_autoscaler.scheduler.replies import MOST_BYTES, HttpIdle, HttpTarget, HttpWorkers, Identity, Retired
+from dask_autoscaler.scheduler.snapshot import Worker
 
 
 class HttpApi:

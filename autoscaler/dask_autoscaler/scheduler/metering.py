@@ -4,12 +4,11 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from dask_autoscaler.model.memory import Death
-from dask_autoscaler.model.snapshot import Snapshot
-from dask_autoscaler.model.work import MeterReading
 from dask_autoscaler.scheduler.errors import Unsupported
+from dask_autoscaler.scheduler.isolation import Death
 from dask_autoscaler.scheduler.probing import Probe
 from dask_autoscaler.scheduler.replies import ProbedDeaths, ProbedMeter
+from dask_autoscaler.scheduler.snapshot import MeterReading, Snapshot
 
 # The meter closes a batch a moment after its last task, so it is read for this long after the last activity.
 _SETTLING_SECONDS = 3.0

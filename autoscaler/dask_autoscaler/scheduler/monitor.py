@@ -10,15 +10,15 @@ import anyio
 from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
-from dask_autoscaler.model.calls import Call, Interest, Reply
-from dask_autoscaler.model.clock import Clock
-from dask_autoscaler.model.load import Load
-from dask_autoscaler.model.snapshot import LONG_TASK, Outage, SchedulerView, Snapshot
+from dask_autoscaler.clock import Clock
 from dask_autoscaler.runtime.metrics import SCHEDULER_ERRORS, Series
 from dask_autoscaler.runtime.queue import Alarm
+from dask_autoscaler.scheduler.calls import Call, Interest, Reply
 from dask_autoscaler.scheduler.client import SchedulerClient
 from dask_autoscaler.scheduler.endpoint import Endpoint
 from dask_autoscaler.scheduler.errors import NotListening, SchedulerError, Slow
+from dask_autoscaler.scheduler.load import Load
+from dask_autoscaler.scheduler.snapshot import LONG_TASK, Outage, SchedulerView, Snapshot
 
 logger = logging.getLogger(__name__)
 

@@ -4,10 +4,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
-from dask_autoscaler.model.bulletin import Bulletin
-from dask_autoscaler.model.calls import Call, Interest, Reply
-from dask_autoscaler.model.snapshot import SchedulerView
+from dask_autoscaler.scheduler.calls import Bulletin, Call, Interest, Reply
 from dask_autoscaler.scheduler.monitor import Monitor
+from dask_autoscaler.scheduler.snapshot import SchedulerView
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,13 +7,12 @@ import msgspec
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
-from dask_autoscaler.model.load import CapacityRequest, Load, Stage
-from dask_autoscaler.model.memory import Death, Need
-from dask_autoscaler.model.snapshot import Untransferable, Worker
-from dask_autoscaler.model.work import Batch, MeteredBatch, MeterReading
+from dask_autoscaler.scheduler.isolation import Death, Need
+from dask_autoscaler.scheduler.load import CapacityRequest, Load, Stage
 from dask_autoscaler.scheduler.probe.contract import MOST_DEATHS, MOST_EXITS, MOST_HOLDER_SETS
 from dask_autoscaler.scheduler.probe.meter import MOST_BATCHES, WORKERS_SAMPLED
 from dask_autoscaler.scheduler.probe.tally import MOST_COHORTS, MOST_DEPENDENCIES
+from dask_autoscaler.scheduler.snapshot import Batch, MeteredBatch, MeterReading, Untransferable, Worker
 
 MOST_BYTES = 32 * 2**20
 MOST_WORKERS = 50_000

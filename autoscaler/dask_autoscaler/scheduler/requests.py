@@ -6,10 +6,10 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from dask_autoscaler.model.load import CapacityRequest
-from dask_autoscaler.model.settings import MOST_REPLICAS
-from dask_autoscaler.model.text import format_duration, plain
-from dask_autoscaler.model.units import parse_duration
+from dask_autoscaler.scheduler.load import CapacityRequest
+from dask_autoscaler.settings import MOST_REPLICAS
+from dask_autoscaler.text import format_duration, plain
+from dask_autoscaler.units import parse_duration
 
 LONGEST_REQUEST = 3600.0
 # The probe dates each request by the scheduler's clock, which may have been set back a little since.

@@ -6,7 +6,7 @@ from contextlib import suppress
 import anyio
 import msgspec
 
-from dask_autoscaler.model.bulletin import Bulletin
+from dask_autoscaler.scheduler.calls import Bulletin
 from dask_autoscaler.scheduler.errors import Unsupported
 from dask_autoscaler.scheduler.probe.clients import BULLETIN_LASTS
 from dask_autoscaler.scheduler.probing import Probe

@@ -7,9 +7,9 @@ tiers. The deletion cost, which is all that we can set, only orders the pods wit
 import math
 from collections.abc import Sequence
 
-from dask_autoscaler.model.objects import Deployment, Pod, ReplicaSet
-from dask_autoscaler.model.problems import Problem
-from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_autoscaler.kube.objects import Deployment, Pod, ReplicaSet
+from dask_autoscaler.pods import WorkerPod
+from dask_autoscaler.problems import Problem
 
 DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
 LOWEST_COST = str(-(2**31) + 1)

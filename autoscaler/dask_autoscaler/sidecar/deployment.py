@@ -6,6 +6,7 @@ from dask_autoscaler import events
 from dask_autoscaler.drain.causes import DRAIN_ANNOTATION, Drain, eviction_of, recorded_drain
 from dask_autoscaler.kube.api import READ, Permission
 from dask_autoscaler.kube.cache import Cache
+from dask_autoscaler.kube.objects import Deployment, Pod
 from dask_autoscaler.kube.resources import (
     DEPLOYMENTS,
     HPAS,
@@ -17,11 +18,10 @@ from dask_autoscaler.kube.resources import (
     selector_text,
 )
 from dask_autoscaler.kube.workloads import pods_of
-from dask_autoscaler.model.fleet import FleetView
-from dask_autoscaler.model.objects import Deployment, Pod
-from dask_autoscaler.model.problems import find_problem
-from dask_autoscaler.model.worker_pod import ORDINARY, WorkerPod
+from dask_autoscaler.observed import FleetView
+from dask_autoscaler.pods import ORDINARY, WorkerPod
 from dask_autoscaler.ports import DrainedFleet, Removal
+from dask_autoscaler.problems import find_problem
 from dask_autoscaler.runtime.queue import for_each
 from dask_autoscaler.sidecar.deletion_order import (
     DELETION_COST,
@@ -31,7 +31,7 @@ from dask_autoscaler.sidecar.deletion_order import (
     tier_of,
     why_unsettled,
 )
-from dask_autoscaler.sidecar.target import Target, TargetContext, TargetKind
+from dask_autoscaler.sidecar.loop import Target, TargetContext, TargetKind
 
 
 class CountedDeployment(Deployment, frozen=True, kw_only=True):

@@ -1,31 +1,36 @@
-"""The sidecar's reconcile loop for one target."""
+"""The sidecar's reconcile loop, and what it needs of each kind of object that it can scale."""
 
 import logging
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
+from typing import Any, Generic
 
 import anyio
 
 from dask_autoscaler import events
-from dask_autoscaler.kube.api import Api
+from dask_autoscaler.events import Event
+from dask_autoscaler.kube.api import Api, Permission
+from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.events import Recorder
-from dask_autoscaler.kube.resources import T
-from dask_autoscaler.model.bulletin import ClientMessages
-from dask_autoscaler.model.objects import Key
-from dask_autoscaler.model.problems import Problem
-from dask_autoscaler.model.settings import AutoscalerSettings, InvalidSetting
+from dask_autoscaler.kube.objects import Key
+from dask_autoscaler.kube.resources import Resource, T
 from dask_autoscaler.observed import Autoscaling, GroupConfig
 from dask_autoscaler.plan import Report
 from dask_autoscaler.planner import Planner
-from dask_autoscaler.ports import DrainedFleet
+from dask_autoscaler.ports import DrainedFleet, Fleet
+from dask_autoscaler.problems import Problem
 from dask_autoscaler.reconcile import Reconciler
 from dask_autoscaler.report import GroupReporter
 from dask_autoscaler.runtime.metrics import Series
 from dask_autoscaler.runtime.queue import DONE, Result, WorkQueue
 from dask_autoscaler.runtime.service import Health
+from dask_autoscaler.scheduler.calls import ClientMessages
 from dask_autoscaler.scheduler.endpoint import Endpoint
 from dask_autoscaler.scheduler.monitor import Monitor
 from dask_autoscaler.scheduler.port import SchedulerPort
-from dask_autoscaler.sidecar.target import TargetContext, TargetKind
+from dask_autoscaler.settings import AutoscalerSettings, InvalidSetting
 from dask_autoscaler.sizing.decision import Decision
 
 logger = logging.getLogger(__name__)
@@ -33,6 +38,38 @@ logger = logging.getLogger(__name__)
 DEBOUNCE_SECONDS = 0.02
 # The longest time between reconciles. They update the usage counters, and renew a scale-down target before it expires.
 LONGEST_PAUSE = 10.0
+
+
+@dataclass(frozen=True)
+class TargetContext:
+    """The dependencies that every target's constructor takes."""
+
+    api: Api
+    settings: AutoscalerSettings
+    notify: Callable[[Event], None]
+
+
+class Target(Fleet):
+    """The object that `--target` names. A subclass is also a `DrainedFleet` or a `DelegatingFleet`."""
+
+    # The caches that must be running. The first one holds the target object itself.
+    caches: Sequence[Cache[Any]]
+
+    @abstractmethod
+    def conflicting_autoscaler(self) -> str:
+        """The kind and name of another autoscaler that scales the target. Empty if there is none."""
+
+
+@dataclass(frozen=True)
+class TargetKind(Generic[T]):
+    """One kind of object that `--target` can name, and the permissions that are needed to scale it."""
+
+    resource: Resource[T]
+    # The spellings that `--target` accepts. Error messages show the first.
+    names: tuple[str, ...]
+    reads: tuple[Permission, ...]
+    writes: tuple[Permission, ...]
+    open: Callable[[TargetContext, T], Target]
 
 
 class Loop:

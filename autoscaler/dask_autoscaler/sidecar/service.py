@@ -2,26 +2,30 @@
 
 import logging
 import math
+import ssl
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import anyio
 
 from dask_autoscaler.kube.api import Api, ApiError, require
 from dask_autoscaler.kube.kubeconfig import Source
-from dask_autoscaler.model.bulletin import ClientMessages
-from dask_autoscaler.model.objects import Key, Object
-from dask_autoscaler.model.settings import AutoscalerSettings
+from dask_autoscaler.kube.objects import Key, Object
 from dask_autoscaler.runtime.service import Health, SetupError
+from dask_autoscaler.runtime.tls import client_context
+from dask_autoscaler.scheduler.calls import ClientMessages
 from dask_autoscaler.scheduler.endpoint import Endpoint
-from dask_autoscaler.sidecar.loop import Loop
-from dask_autoscaler.sidecar.target import TargetKind
+from dask_autoscaler.settings import AutoscalerSettings
+from dask_autoscaler.sidecar.loop import Loop, TargetKind
 
 logger = logging.getLogger(__name__)
 
 # How long to wait for the target at start-up. It is usually in the same manifest, and may be created a moment later.
 TARGET_GRACE = 5.0
 RETRY_INTERVAL = 1.0
+DEFAULT_PORT = 8786
 
 
 @dataclass(frozen=True)
@@ -71,3 +75,37 @@ async def _find_target(api: Api, options: AdaptOptions, key: Key, first: bool) -
                 fix = "create it, or correct --target or --namespace"
                 raise SetupError(f"there is no {kind.resource.kind} {key.name!r} in namespace {key.namespace}: {fix}")
         await anyio.sleep(RETRY_INTERVAL)
+
+
+def endpoint_at(address: str) -> Endpoint:
+    try:
+        url = urlsplit(address if "://" in address else f"tcp://{address}")
+        host, port = url.hostname, url.port or DEFAULT_PORT
+        if url.scheme not in ("tcp", "tls") or not host or not host.encode("idna"):
+            raise ValueError
+    except ValueError:
+        raise SetupError(f"--scheduler {address!r} is not an address: write it like tcp://localhost:8786") from None
+    return Endpoint(host, port, tls=_dask_client_context() if url.scheme == "tls" else None)
+
+
+def _dask_client_context() -> ssl.SSLContext:
+    import dask.config  # imported late, and in place of `distributed.Security`, whose import takes 25 MB
+
+    names = ("ca-file", "client.cert", "client.key", "ciphers")
+    authority, certificate, key, ciphers = (dask.config.get(f"distributed.comm.tls.{name}", None) for name in names)
+    fix = "set DASK_DISTRIBUTED__COMM__TLS__CA_FILE, ..._TLS__CLIENT__CERT and ..._TLS__CLIENT__KEY"
+    if not (authority and certificate):
+        raise SetupError(f"a tls:// scheduler needs a client certificate: {fix}")
+    try:
+        context = client_context(_pem(authority), _pem(certificate), _pem(key) if key else b"")
+        if ciphers:
+            context.set_ciphers(str(ciphers))
+    except (OSError, ValueError) as error:
+        raise SetupError(f"Dask's TLS settings are unusable ({error}): {fix}") from error
+    return context
+
+
+def _pem(setting: object) -> bytes:
+    """Dask's TLS settings hold either the PEM text itself or the name of a file."""
+    text = str(setting)
+    return text.encode() if "\n" in text else Path(text).read_bytes()

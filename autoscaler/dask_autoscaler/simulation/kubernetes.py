@@ -10,10 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dask_autoscaler.drain.causes import DRAIN_ANNOTATION, Drain, recorded_drain
-from dask_autoscaler.kube.resources import T
-from dask_autoscaler.kube.workloads import GROUP_LABEL, RAISED_MEMORY, SPEC_HASH, read_pods
-from dask_autoscaler.model.fleet import FleetView
-from dask_autoscaler.model.objects import (
+from dask_autoscaler.kube.objects import (
     Container,
     ContainerState,
     ContainerStatus,
@@ -32,7 +29,10 @@ from dask_autoscaler.model.objects import (
     StateDetail,
     instant,
 )
-from dask_autoscaler.model.worker_pod import ORDINARY, WorkerPod
+from dask_autoscaler.kube.resources import T
+from dask_autoscaler.kube.workloads import GROUP_LABEL, RAISED_MEMORY, SPEC_HASH, read_pods
+from dask_autoscaler.observed import FleetView
+from dask_autoscaler.pods import ORDINARY, WorkerPod
 from dask_autoscaler.ports import DrainedFleet, Removal
 from dask_autoscaler.simulation.dask import SimDask
 from dask_autoscaler.simulation.loop import Timeline, sleep

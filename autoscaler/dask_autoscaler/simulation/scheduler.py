@@ -8,10 +8,10 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from dask_autoscaler.model.calls import Action, Call, Interest, Reply
-from dask_autoscaler.model.clock import Clock
-from dask_autoscaler.model.load import Load
-from dask_autoscaler.model.snapshot import Replicated, SchedulerView, Snapshot, Worker
+from dask_autoscaler.clock import Clock
+from dask_autoscaler.scheduler.calls import Action, Call, Interest, Reply
+from dask_autoscaler.scheduler.load import Load
+from dask_autoscaler.scheduler.snapshot import Replicated, SchedulerView, Snapshot, Worker
 from dask_autoscaler.simulation.dask import SimDask
 from dask_autoscaler.simulation.load import SimProbe
 from dask_autoscaler.simulation.loop import Timeline, sleep

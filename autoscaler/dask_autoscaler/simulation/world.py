@@ -4,17 +4,17 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from dask_autoscaler.drain.causes import Request
-from dask_autoscaler.model.declared_shape import shape_from_spec
-from dask_autoscaler.model.experience import Experience
-from dask_autoscaler.model.policy import DrainPolicy, SizingPolicy
 from dask_autoscaler.observed import Autoscaling, GroupConfig, Sibling
 from dask_autoscaler.plan import Report
 from dask_autoscaler.planner import Planner
 from dask_autoscaler.reconcile import Reconciler
+from dask_autoscaler.settings import DrainPolicy, SizingPolicy
 from dask_autoscaler.simulation.dask import SimDask
 from dask_autoscaler.simulation.kubernetes import SimFleet, SimKubernetes, SimPodSpec, WriteFailed
 from dask_autoscaler.simulation.loop import Job, Timeline
 from dask_autoscaler.simulation.scheduler import SimScheduler, SimSchedulerPort
+from dask_autoscaler.sizing.profile import Experience
+from dask_autoscaler.sizing.shape import shape_from_spec
 
 START = 1_700_000_000.0
 DEBOUNCE = 0.02

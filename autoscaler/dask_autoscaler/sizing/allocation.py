@@ -7,13 +7,13 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dask_autoscaler.model.memory import ANY_SIZE, Need
-from dask_autoscaler.model.policy import SizingPolicy
-from dask_autoscaler.model.problems import UNSCHEDULABLE, Problem
-from dask_autoscaler.model.shape import Shape, slots_in
-from dask_autoscaler.model.snapshot import Worker
-from dask_autoscaler.model.worker_pod import ORDINARY
 from dask_autoscaler.observed import Observed
+from dask_autoscaler.pods import ORDINARY
+from dask_autoscaler.problems import UNSCHEDULABLE, Problem
+from dask_autoscaler.scheduler.isolation import ANY_SIZE, Need
+from dask_autoscaler.scheduler.snapshot import Worker
+from dask_autoscaler.settings import SizingPolicy
+from dask_autoscaler.sizing.shape import Shape, slots_in
 from dask_autoscaler.sizing.supply import Supply
 
 Resources = Mapping[str, float]

@@ -38,19 +38,16 @@ from msgspec.structs import replace
 from dask_autoscaler import events
 from dask_autoscaler.drain.causes import Replica
 from dask_autoscaler.events import Event
-from dask_autoscaler.model.load import ShuffleVerdict
-from dask_autoscaler.model.problems import QUOTA_EXCEEDED, Problem
-from dask_autoscaler.model.text import count, some_of
+from dask_autoscaler.problems import QUOTA_EXCEEDED, Problem
 from dask_autoscaler.quota.division import QuotaDemand, QuotaDivision
-from dask_autoscaler.sizing.claims import Claim, make_claims, next_review
-from dask_autoscaler.sizing.decision import TOO_MANY_REPLICAS, Decision, decide
+from dask_autoscaler.scheduler.load import ShuffleVerdict
+from dask_autoscaler.sizing.claims import Claim, Rounds, make_claims, next_review
+from dask_autoscaler.sizing.decision import TOO_MANY_REPLICAS, Decision, History, decide
 from dask_autoscaler.sizing.forecast import Forecast, make_forecast
-from dask_autoscaler.sizing.history import History
-from dask_autoscaler.sizing.idle_pods import IdlePods
+from dask_autoscaler.sizing.idle_pods import IdlePods, count_unmovable, why_unmovable
 from dask_autoscaler.sizing.limits import CAPACITY_UNAVAILABLE, Limit, find_limits
 from dask_autoscaler.sizing.pod_set import PodSet
-from dask_autoscaler.sizing.rounds import Rounds
-from dask_autoscaler.sizing.unmovable import count_unmovable, why_unmovable
+from dask_autoscaler.text import count, some_of
 
 # The least time between two ScalingLimited Events, or two PodsIdle Events. Either may recur with every submit.
 _WARNING_INTERVAL = 600.0

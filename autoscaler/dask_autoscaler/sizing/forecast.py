@@ -7,15 +7,13 @@ from collections.abc import Callable, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dask_autoscaler.model.load import Stage
-from dask_autoscaler.model.policy import Guess
+from dask_autoscaler.scheduler.load import Stage
+from dask_autoscaler.settings import Guess
 from dask_autoscaler.sizing.allocation import Pool, Share
-from dask_autoscaler.sizing.demand import ROUNDING, Demand, Span
-from dask_autoscaler.sizing.estimate import EstimateSource, estimate_stages
-from dask_autoscaler.sizing.graph import lay_out
-from dask_autoscaler.sizing.objective import Objective, objective_for
+from dask_autoscaler.sizing.demand import ROUNDING, Demand, Span, lay_out
+from dask_autoscaler.sizing.estimates import EstimateSource, Objective, estimate_stages, objective_for
+from dask_autoscaler.sizing.idle_pods import with_unmovable_pinned
 from dask_autoscaler.sizing.pod_set import PodSet
-from dask_autoscaler.sizing.unmovable import with_unmovable_pinned
 
 
 class Forecast(Struct, frozen=True):

@@ -12,25 +12,24 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dask_autoscaler.model.command import find_command
-from dask_autoscaler.model.declared_shape import worker_memory
-from dask_autoscaler.model.load import Load
-from dask_autoscaler.model.objects import PodSpec
-from dask_autoscaler.model.pod_resources import pod_limits, pod_requests
-from dask_autoscaler.model.policy import SizingPolicy
-from dask_autoscaler.model.problems import QUOTA_EXCEEDED, Problem
-from dask_autoscaler.model.text import format_duration, format_memory
-from dask_autoscaler.model.worker_pod import PodPhase, WorkerPod
+from dask_autoscaler.dask_command import find_command
+from dask_autoscaler.kube.objects import PodSpec
+from dask_autoscaler.kube.pod_resources import pod_limits, pod_requests
 from dask_autoscaler.observed import Observed
+from dask_autoscaler.pods import PodPhase, WorkerPod
+from dask_autoscaler.problems import QUOTA_EXCEEDED, Problem
 from dask_autoscaler.quota.division import QuotaDemand, QuotaDivision, QuotaShare
+from dask_autoscaler.scheduler.load import Load
+from dask_autoscaler.settings import SizingPolicy
 from dask_autoscaler.sizing.allocation import Pool
-from dask_autoscaler.sizing.claims import make_claims, pods_to_keep
+from dask_autoscaler.sizing.claims import Rounds, make_claims, pods_to_keep
+from dask_autoscaler.sizing.decision import Peaks
 from dask_autoscaler.sizing.forecast import make_forecast
-from dask_autoscaler.sizing.history import Peaks
 from dask_autoscaler.sizing.pod_set import PodSet
-from dask_autoscaler.sizing.rounds import Rounds
-from dask_autoscaler.sizing.startup import LONGEST_STARTUP
+from dask_autoscaler.sizing.shape import worker_memory
+from dask_autoscaler.sizing.stats import LONGEST_STARTUP
 from dask_autoscaler.sizing.supply import Supply
+from dask_autoscaler.text import format_duration, format_memory
 
 # A larger pod may go one beyond the maximum once no pod has been able to make way for it for this long.
 _DEADLOCK_AFTER = 10.0

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from dask_autoscaler.drain.causes import REBALANCE
-from dask_autoscaler.model.problems import QUOTA_EXCEEDED, Problem
-from dask_autoscaler.model.text import count, some_of
+from dask_autoscaler.problems import QUOTA_EXCEEDED, Problem
 from dask_autoscaler.quota.division import QuotaDemand, QuotaDivision, QuotaShare
 from dask_autoscaler.sizing.claims import Claims, pods_to_keep
 from dask_autoscaler.sizing.demand import ROUNDING
 from dask_autoscaler.sizing.forecast import Forecast
 from dask_autoscaler.sizing.pod_set import PodSet
+from dask_autoscaler.text import count, some_of
 
 CAPACITY_UNAVAILABLE = "CapacityUnavailable"
 # How many pods a group goes on asking for beyond those that it can get. They keep a node autoscaler trying, and show

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from dask_autoscaler.model.load import Load, Stage
-from dask_autoscaler.model.memory import Need
-from dask_autoscaler.model.policy import SizingPolicy
-from dask_autoscaler.model.snapshot import Worker
-from dask_autoscaler.model.worker_pod import ORDINARY, WorkerPod
 from dask_autoscaler.observed import Observed
+from dask_autoscaler.pods import ORDINARY, WorkerPod
 from dask_autoscaler.quota.costs import PodsToCharge
 from dask_autoscaler.quota.division import QuotaDemand, QuotaDivision, QuotaShare, SetName
+from dask_autoscaler.scheduler.isolation import Need
+from dask_autoscaler.scheduler.load import Load, Stage
+from dask_autoscaler.scheduler.snapshot import Worker
+from dask_autoscaler.settings import SizingPolicy
 from dask_autoscaler.sizing.allocation import Allocation, Pool, Resources, Share
 from dask_autoscaler.sizing.supply import Supply
 

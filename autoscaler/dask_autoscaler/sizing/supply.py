@@ -5,11 +5,10 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from dask_autoscaler.model.problems import Problem
-from dask_autoscaler.model.start import Start
-from dask_autoscaler.model.text import format_duration
-from dask_autoscaler.model.worker_pod import PodPhase, WorkerPod
-from dask_autoscaler.sizing.startup import LONGEST_STARTUP
+from dask_autoscaler.pods import PodPhase, Start, WorkerPod
+from dask_autoscaler.problems import Problem
+from dask_autoscaler.sizing.stats import LONGEST_STARTUP
+from dask_autoscaler.text import format_duration
 
 # A group that was short of nodes a moment ago probably still is, so its next pods get only this long.
 _TIMEOUT_AFTER_SHORTAGE = 5.0

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from dask_autoscaler.model.experience import MOST_NEEDS, Experience
-from dask_autoscaler.model.objects import Json, Pod
-from dask_autoscaler.model.snapshot import Snapshot
-from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_autoscaler.kube.objects import Json, Pod
 from dask_autoscaler.plan import Report
+from dask_autoscaler.pods import WorkerPod
 from dask_autoscaler.runtime.metrics import POD_SECONDS, QUEUING_SECONDS, TASK_SECONDS, THREADS, Series
+from dask_autoscaler.scheduler.snapshot import Snapshot
+from dask_autoscaler.sizing.profile import MOST_NEEDS, Experience
 from dask_autoscaler.usage.ledger import Ledger
 from dask_autoscaler.usage.rates import (
     MeterBaseline,

@@ -12,10 +12,10 @@ import msgspec
 from msgspec import Meta
 from msgspec.structs import replace
 
-from dask_autoscaler.model.experience import MOST_DURATIONS, Duration, Experience
-from dask_autoscaler.model.objects import Model
-from dask_autoscaler.model.units import Amount, Count, Name, Time
-from dask_autoscaler.model.work import SEVERAL_FUNCTIONS
+from dask_autoscaler.kube.objects import Model
+from dask_autoscaler.scheduler.snapshot import SEVERAL_FUNCTIONS
+from dask_autoscaler.sizing.profile import MOST_DURATIONS, Duration, Experience
+from dask_autoscaler.units import Amount, Count, Name, Time
 from dask_autoscaler.usage.record import Labels, Record, Requests, Use, compact, total
 
 DAY = 86400

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dask_autoscaler.model.experience import Experience
-from dask_autoscaler.model.resize import Resize
-from dask_autoscaler.model.shape import Shape
-from dask_autoscaler.model.text import plain
-from dask_autoscaler.model.work import Batch
+from dask_autoscaler.events import Resize
+from dask_autoscaler.scheduler.snapshot import Batch
+from dask_autoscaler.sizing.profile import Experience
+from dask_autoscaler.sizing.shape import Shape
+from dask_autoscaler.text import plain
 from dask_autoscaler.usage.record import (
     FINEST_PERIOD,
     KEPT_SECONDS,

@@ -6,11 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dask_autoscaler.model.objects import Pod, PodSpec
-from dask_autoscaler.model.pod_resources import Amounts, pod_requests
-from dask_autoscaler.model.snapshot import SchedulerView
-from dask_autoscaler.model.work import Batch, MeteredBatch, MeterReading
-from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_autoscaler.kube.objects import Pod, PodSpec
+from dask_autoscaler.kube.pod_resources import Amounts, pod_requests
+from dask_autoscaler.pods import WorkerPod
+from dask_autoscaler.scheduler.snapshot import Batch, MeteredBatch, MeterReading, SchedulerView
 from dask_autoscaler.usage.record import Use
 
 # Figures from a scheduler are capped at this, so that their sum over years still fits in a record.

@@ -13,11 +13,11 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import astuple, replace
 
-from dask_autoscaler.model.experience import Experience
-from dask_autoscaler.model.objects import Json, Model
-from dask_autoscaler.model.resize import Resize
-from dask_autoscaler.model.units import Amount, Count, Name, Time
-from dask_autoscaler.model.work import SEVERAL_FUNCTIONS, Batch
+from dask_autoscaler.events import Resize
+from dask_autoscaler.kube.objects import Json, Model
+from dask_autoscaler.scheduler.snapshot import SEVERAL_FUNCTIONS, Batch
+from dask_autoscaler.sizing.profile import Experience
+from dask_autoscaler.units import Amount, Count, Name, Time
 
 FORMAT = 1
 # The states that pod time is divided into. `unknown` is while the operator is down or the scheduler does not answer.

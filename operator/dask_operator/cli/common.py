@@ -15,8 +15,8 @@ from dask_autoscaler.kube.api import Api, ApiError
 from dask_autoscaler.kube.cache import list_objects
 from dask_autoscaler.kube.kubeconfig import Source
 from dask_autoscaler.kube.resources import Resource, T
-from dask_autoscaler.model.text import plain
 from dask_autoscaler.runtime.service import SetupError
+from dask_autoscaler.text import plain
 
 F = TypeVar("F", bound=Callable[..., Any])
 Returned = TypeVar("Returned")

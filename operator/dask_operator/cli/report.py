@@ -9,12 +9,12 @@ import msgspec
 from msgspec.structs import replace
 
 from dask_autoscaler.kube.kubeconfig import Source
+from dask_autoscaler.kube.objects import Json
 from dask_autoscaler.kube.resources import LABEL_KEY, parse_selector
-from dask_autoscaler.model.objects import Json
-from dask_autoscaler.model.settings import AutoscalerSettings, InvalidSetting
-from dask_autoscaler.model.text import plain
-from dask_autoscaler.model.units import parse_duration
 from dask_autoscaler.runtime.service import SetupError
+from dask_autoscaler.settings import AutoscalerSettings, InvalidSetting
+from dask_autoscaler.text import plain
+from dask_autoscaler.units import parse_duration
 from dask_operator.cli.common import (
     OneLineError,
     OneLineOption,

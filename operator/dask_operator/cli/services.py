@@ -9,14 +9,13 @@ import msgspec
 
 from dask_autoscaler.kube.cache import ALL_NAMESPACES
 from dask_autoscaler.kube.kubeconfig import Source
-from dask_autoscaler.model.bulletin import ClientMessages
-from dask_autoscaler.model.settings import AutoscalerSettings, InvalidSetting
-from dask_autoscaler.model.units import parse_duration
 from dask_autoscaler.runtime.service import LOG_FORMATS, LOG_LEVELS, Health, configure_logging, run_service
-from dask_autoscaler.sidecar.address import endpoint_at
+from dask_autoscaler.scheduler.calls import ClientMessages
+from dask_autoscaler.settings import AutoscalerSettings, InvalidSetting
 from dask_autoscaler.sidecar.deployment import DEPLOYMENT
-from dask_autoscaler.sidecar.service import AdaptOptions, run_sidecar
-from dask_autoscaler.sidecar.target import TargetKind
+from dask_autoscaler.sidecar.loop import TargetKind
+from dask_autoscaler.sidecar.service import AdaptOptions, endpoint_at, run_sidecar
+from dask_autoscaler.units import parse_duration
 from dask_operator.cli.common import F, OneLineError, checked_name, kubeconfig_option, run, setting
 from dask_operator.controllers.workergroup.adapt_target import WORKER_GROUP
 from dask_operator.options import SCHEDULER_ACCESS, Options

@@ -15,12 +15,12 @@ import msgspec
 from dask_autoscaler.kube.api import Permission, is_allowed
 from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.kubeconfig import Source
+from dask_autoscaler.kube.objects import Condition, Key, Model, Pod, find_condition
 from dask_autoscaler.kube.resources import PODS
 from dask_autoscaler.kube.workloads import GROUP_LABEL
-from dask_autoscaler.model.objects import Condition, Key, Model, Pod, find_condition
-from dask_autoscaler.model.problems import find_pod_problem
-from dask_autoscaler.model.text import format_duration, plain
+from dask_autoscaler.problems import find_pod_problem
 from dask_autoscaler.runtime.service import SetupError
+from dask_autoscaler.text import format_duration, plain
 from dask_operator.cli.common import Scope, kubeconfig_option, open_scope, run, scope_options
 from dask_operator.resources.autoscaler import AUTOSCALERS, Autoscaler
 from dask_operator.resources.cluster import CLUSTERS, Cluster

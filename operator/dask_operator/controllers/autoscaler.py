@@ -1,12 +1,12 @@
 """The DaskAutoscaler controller. Sizing itself happens in the worker-group controller."""
 
 from dask_autoscaler import events
-from dask_autoscaler.model.objects import Condition
-from dask_autoscaler.model.policy import SizingPolicy
-from dask_autoscaler.model.problems import Problem
+from dask_autoscaler.kube.objects import Condition
+from dask_autoscaler.problems import Problem
 from dask_autoscaler.runtime.queue import DONE, Result
+from dask_autoscaler.settings import SizingPolicy
 from dask_autoscaler.sizing.decision import Decision
-from dask_operator.controllers.shared.base import Controller
+from dask_operator.controllers.shared.base import Controller, SizingSummary
 from dask_operator.controllers.shared.children import set_finalizer
 from dask_operator.controllers.shared.conditions import NotAccepted, accepted, checking_spec, condition, refused
 from dask_operator.controllers.shared.membership import (
@@ -17,7 +17,6 @@ from dask_operator.controllers.shared.membership import (
     oldest_autoscalers,
     policy_of,
 )
-from dask_operator.controllers.shared.summaries import SizingSummary
 from dask_operator.resources.autoscaler import Autoscaler, AutoscalerStatus
 
 

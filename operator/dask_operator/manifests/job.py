@@ -1,8 +1,8 @@
 """A job's runner pod, cluster and autoscaler."""
 
+from dask_autoscaler.kube.objects import Json, Key
 from dask_autoscaler.kube.resources import reference_to
 from dask_autoscaler.kube.workloads import SPEC_HASH
-from dask_autoscaler.model.objects import Json, Key
 from dask_operator.manifests.metadata import (
     CLUSTER_LABEL,
     NO_ISTIO,

@@ -9,9 +9,9 @@ from typing import Any
 
 import msgspec
 
+from dask_autoscaler.kube.objects import Json, Key, Metadata, Object
 from dask_autoscaler.kube.workloads import GROUP_LABEL, SPEC_HASH
-from dask_autoscaler.model.objects import Json, Key, Metadata, Object
-from dask_autoscaler.model.units import parse_quantity
+from dask_autoscaler.units import parse_quantity
 from dask_operator.manifests.pods import SCHEDULER_ADDRESS, WORKER_NAME
 from dask_operator.resources.common import ChildMetadata
 

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from dask_autoscaler.model.objects import Json
+from dask_autoscaler.kube.objects import Json
 
 SCHEDULER_ADDRESS = "DASK_SCHEDULER_ADDRESS"
 WORKER_NAME = "DASK_WORKER_NAME"

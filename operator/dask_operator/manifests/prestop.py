@@ -8,9 +8,9 @@ import re
 from collections.abc import Collection, Iterable
 from importlib.resources import files
 
+from dask_autoscaler.dask_command import Command
 from dask_autoscaler.drain.causes import time_for_tasks
-from dask_autoscaler.model.command import Command
-from dask_autoscaler.model.objects import Json
+from dask_autoscaler.kube.objects import Json
 from dask_autoscaler.scheduler.probing import RECIPIENT_SOURCE
 from dask_operator.manifests.pods import container_named
 

@@ -4,10 +4,10 @@ import ast
 import re
 from dataclasses import dataclass
 
+from dask_autoscaler.dask_command import Command, find_command
+from dask_autoscaler.kube.objects import Json, Key, PodSpec
 from dask_autoscaler.kube.resources import reference_to
 from dask_autoscaler.kube.workloads import SPEC_HASH
-from dask_autoscaler.model.command import Command, find_command
-from dask_autoscaler.model.objects import Json, Key, PodSpec
 from dask_operator.manifests.metadata import NO_ISTIO, child_metadata, digest, identity, inherit, template_metadata
 from dask_operator.manifests.pods import container_named, prepare_pod, single_pod_deployment
 from dask_operator.resources.cluster import CLUSTERS, Cluster, SchedulerSpec

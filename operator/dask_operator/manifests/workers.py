@@ -8,14 +8,14 @@ from functools import cached_property
 
 import msgspec
 
+from dask_autoscaler.dask_command import find_command
+from dask_autoscaler.kube.objects import Deployment, Json, Key, ResourceRequirements
+from dask_autoscaler.kube.pod_resources import with_default_memory
 from dask_autoscaler.kube.resources import reference_to
 from dask_autoscaler.kube.workloads import DEFAULT_MEMORY, GROUP_LABEL, NO_DEFAULTS, RAISED_MEMORY, SPEC_HASH
-from dask_autoscaler.model.command import find_command
-from dask_autoscaler.model.declared_shape import shape_from_spec, worker_memory
-from dask_autoscaler.model.objects import Deployment, Json, Key, ResourceRequirements
-from dask_autoscaler.model.pod_resources import with_default_memory
-from dask_autoscaler.model.text import format_memory
-from dask_autoscaler.model.units import parse_quantity
+from dask_autoscaler.sizing.shape import shape_from_spec, worker_memory
+from dask_autoscaler.text import format_memory
+from dask_autoscaler.units import parse_quantity
 from dask_operator.manifests.metadata import (
     IGNORED_EDITS,
     NO_ISTIO,

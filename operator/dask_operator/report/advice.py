@@ -3,12 +3,11 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from dask_autoscaler.model.objects import Json, instant
-from dask_autoscaler.model.policy import OPTIMIZE_FOR
-from dask_autoscaler.model.settings import MOST_REPLICAS
-from dask_autoscaler.model.shape import COMFORTABLE
-from dask_autoscaler.model.text import count, format_bytes, format_memory
+from dask_autoscaler.kube.objects import Json, instant
+from dask_autoscaler.settings import MOST_REPLICAS, OPTIMIZE_FOR
 from dask_autoscaler.simulation.replay import MOST_SECONDS, Replay, ReplayResult, settings_of
+from dask_autoscaler.sizing.shape import COMFORTABLE
+from dask_autoscaler.text import count, format_bytes, format_memory
 from dask_autoscaler.usage.history import Sum, combined
 from dask_autoscaler.usage.record import Record
 from dask_operator.report.views import (

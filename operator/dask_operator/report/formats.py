@@ -15,8 +15,8 @@ import leather
 import msgspec
 from markupsafe import Markup
 
-from dask_autoscaler.model.objects import instant
-from dask_autoscaler.model.text import plain
+from dask_autoscaler.kube.objects import instant
+from dask_autoscaler.text import plain
 from dask_operator.report.outline import Block, Chart, Heading, Table, outline
 from dask_operator.report.views import Totals, UsageReport, totals_of
 

@@ -7,8 +7,8 @@ from heapq import nlargest
 from itertools import groupby
 from typing import NamedTuple
 
-from dask_autoscaler.model.objects import Json
-from dask_autoscaler.model.text import count, format_bytes, format_duration
+from dask_autoscaler.kube.objects import Json
+from dask_autoscaler.text import count, format_bytes, format_duration
 from dask_operator.report.views import (
     ClusterUsage,
     GroupUsage,

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from dask_autoscaler.model.objects import Json, instant
-from dask_autoscaler.model.text import some_of
+from dask_autoscaler.kube.objects import Json, instant
+from dask_autoscaler.text import some_of
 from dask_autoscaler.usage.history import DAY, WORKER, Sum, grouped, sums_of
 from dask_autoscaler.usage.record import Record, total
 from dask_operator.report.advice import replays_of, suggest_pod_size, use_of

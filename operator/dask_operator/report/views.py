@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 
-from dask_autoscaler.model.objects import Json, Model
+from dask_autoscaler.kube.objects import Json, Model
 from dask_autoscaler.usage.history import WORKER, Sum
 from dask_autoscaler.usage.record import INCIDENTS, total
 

@@ -4,10 +4,9 @@ from typing import Annotated
 
 import msgspec
 
+from dask_autoscaler.kube.objects import Json, Key, Object
 from dask_autoscaler.kube.resources import CountedMetadata, Resource
-from dask_autoscaler.model.objects import Json, Key, Object
-from dask_autoscaler.model.policy import SizingPolicy
-from dask_autoscaler.model.settings import AutoscalerSettings, doc
+from dask_autoscaler.settings import AutoscalerSettings, SizingPolicy, doc
 from dask_operator.resources.common import API_VERSION, OBJECT_NAME, Status
 from dask_operator.resources.workergroup import default_group_name
 

@@ -3,10 +3,10 @@
 from datetime import datetime
 from typing import Annotated
 
+from dask_autoscaler.kube.objects import Json, Object
 from dask_autoscaler.kube.resources import Resource
-from dask_autoscaler.model.bulletin import ClientMessages
-from dask_autoscaler.model.objects import Json, Object
-from dask_autoscaler.model.settings import COUNT, DURATION, InvalidSetting, doc, read_choice, read_duration
+from dask_autoscaler.scheduler.calls import ClientMessages
+from dask_autoscaler.settings import COUNT, DURATION, InvalidSetting, doc, read_choice, read_duration
 from dask_operator.resources.common import (
     API_VERSION,
     CLUSTER_NAME,

@@ -6,8 +6,8 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 from msgspec import Meta
 
-from dask_autoscaler.model.objects import Condition, Json, Model, PodSpec
-from dask_autoscaler.model.settings import InvalidSetting, doc
+from dask_autoscaler.kube.objects import Condition, Json, Model, PodSpec
+from dask_autoscaler.settings import InvalidSetting, doc
 
 API_GROUP = "kubernetes.dask.org"
 API_VERSION = f"{API_GROUP}/v1"

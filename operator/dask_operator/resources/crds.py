@@ -9,9 +9,9 @@ from typing import Any, get_type_hints
 import msgspec.inspect as inspect
 import yaml
 
+from dask_autoscaler.kube.objects import Json
 from dask_autoscaler.kube.resources import Resource
-from dask_autoscaler.model.objects import Json
-from dask_autoscaler.model.settings import AutoscalerSettings
+from dask_autoscaler.settings import AutoscalerSettings
 from dask_operator.resources.autoscaler import AUTOSCALERS
 from dask_operator.resources.cluster import CLUSTERS
 from dask_operator.resources.common import API_GROUP, CLUSTER_NAME, GROUP_NAME, NameRule

@@ -3,9 +3,9 @@
 from datetime import datetime
 from typing import Annotated
 
+from dask_autoscaler.kube.objects import Object
 from dask_autoscaler.kube.resources import Resource
-from dask_autoscaler.model.objects import Object
-from dask_autoscaler.model.settings import DURATION, AutoscalerSettings, InvalidSetting, doc, read_duration
+from dask_autoscaler.settings import DURATION, AutoscalerSettings, InvalidSetting, doc, read_duration
 from dask_operator.resources.cluster import ClusterSpec
 from dask_operator.resources.common import (
     API_VERSION,

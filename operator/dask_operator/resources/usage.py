@@ -4,11 +4,11 @@ from typing import Annotated, TypeVar
 
 import msgspec
 
+from dask_autoscaler.kube.objects import Json, Model, Object
 from dask_autoscaler.kube.resources import Resource
-from dask_autoscaler.model.objects import Json, Model, Object
-from dask_autoscaler.model.settings import AutoscalerSettings, InvalidSetting, doc
-from dask_autoscaler.model.text import plain
-from dask_autoscaler.model.work import Batch
+from dask_autoscaler.scheduler.snapshot import Batch
+from dask_autoscaler.settings import AutoscalerSettings, InvalidSetting, doc
+from dask_autoscaler.text import plain
 from dask_autoscaler.usage import history
 from dask_autoscaler.usage.history import NamespaceHistory
 from dask_autoscaler.usage.record import FORMAT, Companion, Period, Record, Setup

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Annotated
 
+from dask_autoscaler.kube.objects import Key, Object, PodSpec
 from dask_autoscaler.kube.resources import CountedMetadata, Resource
-from dask_autoscaler.model.objects import Key, Object, PodSpec
-from dask_autoscaler.model.policy import DrainPolicy
-from dask_autoscaler.model.settings import (
+from dask_autoscaler.settings import (
     COUNT,
     DURATION,
     MEMORY,
     MOST_REPLICAS,
+    DrainPolicy,
     DrainSettings,
     InvalidSetting,
     doc,
@@ -22,7 +22,7 @@ from dask_autoscaler.model.settings import (
     read_count,
     read_duration,
 )
-from dask_autoscaler.model.text import plain
+from dask_autoscaler.text import plain
 from dask_operator.resources.common import (
     API_VERSION,
     GROUP_NAME,

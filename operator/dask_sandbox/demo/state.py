@@ -7,10 +7,10 @@ from typing import Generic
 import httpx
 import msgspec
 
+from dask_autoscaler.kube.objects import Object, Pod
 from dask_autoscaler.kube.resources import EVENTS, PODS, REPLICA_SETS, Resource, T
-from dask_autoscaler.model.objects import Object, Pod
-from dask_autoscaler.model.placement import place_workers
-from dask_autoscaler.model.snapshot import Worker
+from dask_autoscaler.placement import place_workers
+from dask_autoscaler.scheduler.snapshot import Worker
 from dask_operator.cli.status import GroupView, cluster_views
 from dask_operator.manifests.metadata import COMPONENT_LABEL
 from dask_operator.resources.autoscaler import AUTOSCALERS

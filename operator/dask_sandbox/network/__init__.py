@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from dask_autoscaler.model.objects import Json, Untyped
+from dask_autoscaler.kube.objects import Json, Untyped
 
 
 def pod_address(network: str, number: int) -> str:

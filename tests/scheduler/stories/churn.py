@@ -13,8 +13,8 @@ from random import Random
 
 from distributed.core import Status
 
-from dask_autoscaler.model.calls import Interest
-from dask_autoscaler.model.memory import Orders, Verdict
+from dask_autoscaler.scheduler.calls import Interest
+from dask_autoscaler.scheduler.isolation import Orders, Verdict
 from tests.scheduler.stories.cluster import main, story
 
 ORDINARY, LARGER = 1, 2

@@ -4,8 +4,7 @@ import asyncio
 
 from distributed import Client
 
-from dask_autoscaler.model.bulletin import Bulletin, Notice
-from dask_autoscaler.model.calls import Interest
+from dask_autoscaler.scheduler.calls import Bulletin, Interest, Notice
 from tests.scheduler.stories.cluster import main, story
 
 STUCK = Notice.of("stuck", "it is \x1b[2J stuck\nfor now", cleared="it moves again")

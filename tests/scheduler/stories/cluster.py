@@ -11,10 +11,10 @@ import dask
 from distributed import Client, Scheduler, Worker, get_worker
 from distributed.core import Status
 
-from dask_autoscaler.model.calls import Interest
-from dask_autoscaler.model.snapshot import SchedulerView
+from dask_autoscaler.scheduler.calls import Interest
 from dask_autoscaler.scheduler.client import SchedulerClient
 from dask_autoscaler.scheduler.endpoint import Endpoint
+from dask_autoscaler.scheduler.snapshot import SchedulerView
 
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "dashboard": False}
 STORIES = []

@@ -10,10 +10,10 @@ import numpy
 from distributed import Worker, get_worker
 from distributed.core import Status
 
-from dask_autoscaler.model.calls import Action, Call, Interest, Site
-from dask_autoscaler.model.snapshot import Worker as Described
-from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_autoscaler.pods import WorkerPod
+from dask_autoscaler.scheduler.calls import Action, Call, Interest, Site
 from dask_autoscaler.scheduler.probing import SOURCE, Probe
+from dask_autoscaler.scheduler.snapshot import Worker as Described
 from dask_operator.manifests.hand_over import LeavingPod, OwnDrain, SchedulerConnection
 from tests.scheduler.stories.cluster import ERRORS, LOOPBACK, gated, main, story
 

@@ -6,9 +6,9 @@ import time
 from distributed import Nanny
 from distributed.core import Status
 
-from dask_autoscaler.model.calls import Interest
-from dask_autoscaler.model.memory import Killer, Orders, Verdict
-from dask_autoscaler.model.snapshot import SchedulerView
+from dask_autoscaler.scheduler.calls import Interest
+from dask_autoscaler.scheduler.isolation import Killer, Orders, Verdict
+from dask_autoscaler.scheduler.snapshot import SchedulerView
 from tests.scheduler.stories.cluster import ERRORS, LOOPBACK, gated, main, story
 
 LARGER = 2

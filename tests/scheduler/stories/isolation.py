@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import dask.array
 from distributed import KilledWorker
 
-from dask_autoscaler.model.calls import Interest
-from dask_autoscaler.model.memory import Orders, Verdict
+from dask_autoscaler.scheduler.calls import Interest
+from dask_autoscaler.scheduler.isolation import Orders, Verdict
 from dask_autoscaler.scheduler.probe.reservations import WRAPPED_METHODS
 from tests.scheduler.stories.cluster import ERRORS, gated, main, story
 

@@ -16,17 +16,16 @@ from distributed import Worker, get_worker
 from distributed.core import Status
 
 from dask_autoscaler.drain.causes import Drain
-from dask_autoscaler.model.fleet import FleetView
-from dask_autoscaler.model.policy import DrainPolicy
-from dask_autoscaler.model.worker_pod import WorkerPod
-from dask_autoscaler.observed import Autoscaling, GroupConfig
+from dask_autoscaler.observed import Autoscaling, FleetView, GroupConfig
 from dask_autoscaler.planner import Planner
+from dask_autoscaler.pods import WorkerPod
 from dask_autoscaler.ports import DrainedFleet
 from dask_autoscaler.reconcile import Reconciler
 from dask_autoscaler.runtime.metrics import Series
 from dask_autoscaler.scheduler.endpoint import Endpoint
 from dask_autoscaler.scheduler.monitor import Monitor
 from dask_autoscaler.scheduler.port import SchedulerPort
+from dask_autoscaler.settings import DrainPolicy
 from tests.support import values
 
 # Every worker reports this whole process as its memory, so the limits are far above that.

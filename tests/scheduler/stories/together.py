@@ -19,10 +19,10 @@ import dask.array
 from distributed import Client, KilledWorker, Scheduler
 from distributed.shuffle._exceptions import P2PConsistencyError
 
-from dask_autoscaler.model.policy import SizingPolicy
 from dask_autoscaler.scheduler.probe.part import EVENT_TOPIC
 from dask_autoscaler.scheduler.probe.tally import BARRIER
 from dask_autoscaler.scheduler.probing import SOURCE, name_of
+from dask_autoscaler.settings import SizingPolicy
 from tests.scheduler.stories.cluster import LOOPBACK
 from tests.scheduler.stories.pods import ORDINARY, Group, Node, hungry, operate
 from tests.support.in_process import probe_constants

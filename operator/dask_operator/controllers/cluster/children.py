@@ -1,8 +1,8 @@
 """Writes a cluster's children: the scheduler's Deployment, Service and trial pod, and the default group."""
 
+from dask_autoscaler.kube.objects import Condition, Deployment, Json, Pod, Untyped
 from dask_autoscaler.kube.workloads import SPEC_HASH
-from dask_autoscaler.model.objects import Condition, Deployment, Json, Pod, Untyped
-from dask_autoscaler.model.problems import GATED, UNSCHEDULABLE, find_pod_problem
+from dask_autoscaler.problems import GATED, UNSCHEDULABLE, find_pod_problem
 from dask_operator.controllers.shared.base import Context
 from dask_operator.controllers.shared.children import create_child, owned_child, sync_deployment, sync_metadata
 from dask_operator.controllers.shared.conditions import NotAccepted, condition, ignored_edits, writing_child

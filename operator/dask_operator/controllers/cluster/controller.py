@@ -5,12 +5,12 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from dask_autoscaler.kube.objects import Condition, Key
 from dask_autoscaler.kube.workloads import SPEC_HASH
-from dask_autoscaler.model.calls import Interest
-from dask_autoscaler.model.objects import Condition, Key
-from dask_autoscaler.model.problems import find_problem
+from dask_autoscaler.problems import find_problem
 from dask_autoscaler.runtime.metrics import SCHEDULERS_LOST
 from dask_autoscaler.runtime.queue import DONE, Result
+from dask_autoscaler.scheduler.calls import Interest
 from dask_operator import events
 from dask_operator.controllers.cluster import lifecycle
 from dask_operator.controllers.cluster.children import (

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from dask_autoscaler.model.bulletin import Bulletin, ClientMessages, Notice
-from dask_autoscaler.model.command import find_command
-from dask_autoscaler.model.objects import Condition, ContainerStatus, Pod, StateDetail, instant
-from dask_autoscaler.model.snapshot import Snapshot
-from dask_autoscaler.model.text import count, format_bytes, format_duration
-from dask_autoscaler.model.units import LONGEST_DURATION
+from dask_autoscaler.dask_command import find_command
+from dask_autoscaler.kube.objects import Condition, ContainerStatus, Pod, StateDetail, instant
+from dask_autoscaler.scheduler.calls import Bulletin, ClientMessages, Notice
 from dask_autoscaler.scheduler.port import SchedulerPort
 from dask_autoscaler.scheduler.probe.clients import SHUTDOWN_MESSAGE
+from dask_autoscaler.scheduler.snapshot import Snapshot
+from dask_autoscaler.text import count, format_bytes, format_duration
+from dask_autoscaler.units import LONGEST_DURATION
 from dask_operator.controllers.shared.conditions import condition
 from dask_operator.controllers.shared.scheduler_update import reason_to_keep
 from dask_operator.resources.cluster import Cluster, SchedulerInstance

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from dask_autoscaler.model.objects import Condition, instant
-from dask_autoscaler.model.problems import Problem, find_problem
-from dask_autoscaler.model.snapshot import SchedulerView
-from dask_autoscaler.model.text import plain
+from dask_autoscaler.kube.objects import Condition, instant
+from dask_autoscaler.problems import Problem, find_problem
+from dask_autoscaler.scheduler.snapshot import SchedulerView
+from dask_autoscaler.text import plain
 from dask_operator.controllers.cluster.children import ClusterChildren
 from dask_operator.controllers.cluster.lifecycle import shutdown_deadline
 from dask_operator.controllers.shared.conditions import (

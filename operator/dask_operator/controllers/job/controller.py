@@ -7,14 +7,14 @@ from msgspec.structs import replace
 
 from dask_autoscaler.events import Event
 from dask_autoscaler.kube.cache import Cache
+from dask_autoscaler.kube.objects import Condition, Json, Key, Object, Pod
 from dask_autoscaler.kube.resources import T
 from dask_autoscaler.kube.workloads import SPEC_HASH
-from dask_autoscaler.model.objects import Condition, Json, Key, Object, Pod
-from dask_autoscaler.model.problems import find_pod_problem
-from dask_autoscaler.model.settings import InvalidSetting
-from dask_autoscaler.model.text import some_of
+from dask_autoscaler.problems import find_pod_problem
 from dask_autoscaler.runtime.metrics import JOB_FAILED, Series
 from dask_autoscaler.runtime.queue import DONE, Result
+from dask_autoscaler.settings import InvalidSetting
+from dask_autoscaler.text import some_of
 from dask_operator import events
 from dask_operator.controllers.job.admission import Admission
 from dask_operator.controllers.job.progress import active_deadline, advance, has_ended, has_running_sidecar

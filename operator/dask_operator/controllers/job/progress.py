@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from dask_autoscaler.model.objects import EPOCH, ContainerStatus, Pod, instant
-from dask_autoscaler.model.text import count
+from dask_autoscaler.kube.objects import EPOCH, ContainerStatus, Pod, instant
+from dask_autoscaler.text import count
 from dask_operator.controllers.shared.conditions import condition
 from dask_operator.manifests.job import main_containers, own_containers, runner_key
 from dask_operator.resources.job import STAGES, Job, JobStatus

@@ -5,32 +5,51 @@ from functools import partial
 from typing import Any, Generic
 
 import anyio
+from msgspec import Struct
 
 from dask_autoscaler.events import Event
 from dask_autoscaler.kube.api import Api
 from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.events import Recorder
+from dask_autoscaler.kube.objects import Key
 from dask_autoscaler.kube.resources import HPAS, SERVICES, TAINTED_NODES, T
-from dask_autoscaler.model.objects import Key
 from dask_autoscaler.quota.costs import QUOTAS
 from dask_autoscaler.runtime.queue import DONE, Result, WorkQueue
 from dask_autoscaler.scheduler.monitor import Monitor
 from dask_autoscaler.scheduler.port import SchedulerPort
+from dask_autoscaler.sizing.decision import Decision
 from dask_operator.controllers.shared.children import WorkloadCaches
 from dask_operator.controllers.shared.status import StatusWriter
-from dask_operator.controllers.shared.summaries import GroupSummary
 from dask_operator.manifests.metadata import CLUSTER_LABEL
 from dask_operator.options import Options
 from dask_operator.resources.autoscaler import AUTOSCALERS
 from dask_operator.resources.cluster import CLUSTERS
 from dask_operator.resources.job import JOBS
-from dask_operator.resources.workergroup import WORKER_GROUPS
+from dask_operator.resources.workergroup import WORKER_GROUPS, WorkerGroupStatus
 
 # A pod's problem can expire with no change to the pod, as an old out-of-memory kill does, so it is polled.
 PROBLEM_RECHECK = 30.0
 # Changes come in bursts. Those that arrive within this many seconds share one reconcile.
 DEBOUNCE = 0.05
 _LAST_SNAPSHOT_TIMEOUT = 1.0
+
+
+class SizingSummary(Struct, frozen=True):
+    """What an autoscaler decided for its group."""
+
+    # The UID and generation of the autoscaler.
+    made_for: tuple[str, int]
+    replicas: int
+    decision: Decision
+    explanation: str
+
+
+class GroupSummary(Struct, frozen=True):
+    """A group as of its last reconcile."""
+
+    # May be newer than the stored status. None from the operator's start until its first poll of the scheduler ends.
+    status: WorkerGroupStatus | None
+    sizing: SizingSummary | None = None
 
 
 class Context:

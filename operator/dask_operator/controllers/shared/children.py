@@ -5,9 +5,9 @@ from typing import Any
 
 from dask_autoscaler.kube.api import Api, ApiError
 from dask_autoscaler.kube.cache import Cache
+from dask_autoscaler.kube.objects import Deployment, Json, Key, Object, Pod, Untyped
 from dask_autoscaler.kube.resources import DEPLOYMENTS, PODS, REPLICA_SETS, T
 from dask_autoscaler.kube.workloads import SPEC_HASH, pods_of
-from dask_autoscaler.model.objects import Deployment, Json, Key, Object, Pod, Untyped
 from dask_operator.controllers.shared.conditions import NotAccepted
 from dask_operator.manifests.metadata import CLUSTER_LABEL, COMPONENT_LABEL, adoption_stamp, cluster_of, metadata_change
 from dask_operator.manifests.scheduler import scheduler_key

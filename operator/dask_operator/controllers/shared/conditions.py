@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from dask_autoscaler.kube.api import ApiError
-from dask_autoscaler.model.objects import Condition, find_condition
-from dask_autoscaler.model.problems import Problem
-from dask_autoscaler.model.settings import InvalidSetting
-from dask_autoscaler.model.text import plain
+from dask_autoscaler.kube.objects import Condition, find_condition
+from dask_autoscaler.problems import Problem
 from dask_autoscaler.runtime.queue import RetryLater
+from dask_autoscaler.settings import InvalidSetting
+from dask_autoscaler.text import plain
 
 
 class NotAccepted(Exception):

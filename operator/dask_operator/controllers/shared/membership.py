@@ -8,10 +8,9 @@ from contextlib import suppress
 from typing import TypeVar
 
 from dask_autoscaler.kube.cache import Cache
+from dask_autoscaler.kube.objects import Json, Key, Object, OwnerReference
 from dask_autoscaler.kube.resources import Hpa, hpa_on, reference_to
-from dask_autoscaler.model.objects import Json, Key, Object, OwnerReference
-from dask_autoscaler.model.policy import SizingPolicy
-from dask_autoscaler.model.settings import InvalidSetting
+from dask_autoscaler.settings import InvalidSetting, SizingPolicy
 from dask_operator.controllers.shared.base import Context
 from dask_operator.controllers.shared.children import deletion_waits_for_tasks
 from dask_operator.controllers.shared.conditions import NotAccepted

@@ -1,6 +1,7 @@
 """Keeps a monitor for each cluster, which connects only to the scheduler pod that the cluster owns."""
 
 import logging
+import ssl
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
@@ -9,14 +10,16 @@ from functools import partial
 import anyio
 from anyio.abc import TaskGroup
 
+from dask_autoscaler.kube.api import Api, ApiError
+from dask_autoscaler.kube.objects import Key, Pod
 from dask_autoscaler.kube.portforward import LOOPBACK, forward_port, shares_network_with
-from dask_autoscaler.model.objects import Key, Pod
-from dask_autoscaler.model.snapshot import Transport
+from dask_autoscaler.kube.resources import SECRETS
 from dask_autoscaler.runtime.metrics import Series
+from dask_autoscaler.runtime.tls import client_context
 from dask_autoscaler.scheduler.endpoint import Endpoint
 from dask_autoscaler.scheduler.monitor import Monitor
+from dask_autoscaler.scheduler.snapshot import Transport
 from dask_operator.controllers.shared.base import Context
-from dask_operator.controllers.shared.certificates import NoCertificate, read_client_certificate
 from dask_operator.manifests.scheduler import SchedulerPorts, scheduler_ports, trial_key
 from dask_operator.resources.cluster import Cluster
 
@@ -24,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 RECONNECT_DELAY = 5.0
 CERTIFICATE_CHECK_INTERVAL = 30.0
+_KEYS = ("ca.crt", "tls.crt", "tls.key")
 
 
 @dataclass(frozen=True)
@@ -138,3 +142,21 @@ def _route_to(cluster: Cluster, pod: Pod | None) -> _Route | None:
     scheduler = cluster.spec.scheduler
     secret = scheduler.tls.secret_name if scheduler.tls else ""
     return _Route(pod.key, pod.ips[0], pod.status.host_ip, scheduler_ports(pod.spec, scheduler.service), secret)
+
+
+class NoCertificate(Exception):
+    """The message says what is wrong with the Secret, and the fix."""
+
+
+async def read_client_certificate(api: Api, key: Key) -> ssl.SSLContext:
+    try:
+        secret = await api.get(SECRETS, key)
+    except ApiError as error:
+        detail = "add it to the chart's rbac.tlsSecretNames" if error.status == 403 else str(error)
+        raise NoCertificate(f"the operator cannot read Secret {key.name}: {detail}") from error
+    if secret is None or not secret.data.keys() >= set(_KEYS):
+        raise NoCertificate(f"Secret {key.name} must exist and have the keys {', '.join(_KEYS)}")
+    try:
+        return client_context(*(secret.data[name] for name in _KEYS))
+    except (OSError, ValueError) as error:
+        raise NoCertificate(f"Secret {key.name} does not hold a usable certificate: {error}") from error

@@ -6,9 +6,9 @@ from weakref import WeakValueDictionary
 
 import anyio
 
+from dask_autoscaler.kube.objects import Deployment, Key, Object, instant
 from dask_autoscaler.kube.workloads import GROUP_LABEL, count_charged, size_of
-from dask_autoscaler.model.objects import Deployment, Key, Object, instant
-from dask_autoscaler.model.problems import QUOTA_EXCEEDED, find_problem
+from dask_autoscaler.problems import QUOTA_EXCEEDED, find_problem
 from dask_autoscaler.quota.division import QuotaDivision, SetName
 from dask_autoscaler.runtime.queue import DONE, Result, WorkQueue, for_each
 from dask_operator.controllers.shared.base import Context

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from dask_autoscaler.drain.state_machine import LIFO_AFTER
+from dask_autoscaler.kube.objects import Deployment, Pod, PodSpec, Untyped
 from dask_autoscaler.kube.workloads import SPEC_HASH
-from dask_autoscaler.model.objects import Deployment, Pod, PodSpec, Untyped
-from dask_autoscaler.model.snapshot import Outage, SchedulerView
+from dask_autoscaler.scheduler.snapshot import Outage, SchedulerView
 from dask_operator.manifests.scheduler import (
     SchedulerAddress,
     scheduler_address,

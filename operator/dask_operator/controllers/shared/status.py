@@ -4,13 +4,13 @@ from typing import Generic, NoReturn, TypeVar
 
 from msgspec.structs import replace
 
+from dask_autoscaler.clock import Clock
 from dask_autoscaler.events import warning_of
 from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.events import Recorder
+from dask_autoscaler.kube.objects import Condition, Key, Object, find_condition, instant
 from dask_autoscaler.kube.resources import T
-from dask_autoscaler.model.clock import Clock
-from dask_autoscaler.model.objects import Condition, Key, Object, find_condition, instant
-from dask_autoscaler.model.problems import Problem
+from dask_autoscaler.problems import Problem
 from dask_autoscaler.runtime.queue import DONE, Result, WorkQueue
 from dask_operator.resources.common import Status, as_json
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Iterable
 
 from dask_autoscaler.events import Event
+from dask_autoscaler.kube.objects import Key, Pod
 from dask_autoscaler.kube.resources import NODES
-from dask_autoscaler.model.objects import Key, Pod
 from dask_autoscaler.runtime.queue import Result
 from dask_operator import events
 from dask_operator.controllers.shared.base import Context

@@ -9,8 +9,8 @@ from dask_autoscaler.events import warning_of
 from dask_autoscaler.kube.api import UnreadableError
 from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.decoding import Unreadable
-from dask_autoscaler.model.objects import Condition, Key, Object, find_condition, instant
-from dask_autoscaler.model.problems import Problem
+from dask_autoscaler.kube.objects import Condition, Key, Object, find_condition, instant
+from dask_autoscaler.problems import Problem
 from dask_autoscaler.runtime.queue import DONE, Result, WorkQueue
 from dask_operator.controllers.shared.base import Context
 from dask_operator.controllers.shared.children import set_finalizer

@@ -9,9 +9,9 @@ from typing import NoReturn
 
 from dask_autoscaler.kube.api import ApiError
 from dask_autoscaler.kube.cache import list_objects
-from dask_autoscaler.model.experience import Experience
-from dask_autoscaler.model.objects import Json, Key
+from dask_autoscaler.kube.objects import Json, Key
 from dask_autoscaler.runtime.queue import DONE, Result, WorkQueue
+from dask_autoscaler.sizing.profile import Experience
 from dask_autoscaler.usage.history import NamespaceHistory, compacted_sums, experience_of, sums_of, with_experience
 from dask_autoscaler.usage.record import Record
 from dask_operator.controllers.shared.base import Context

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from dask_autoscaler.kube.api import ApiError
 from dask_autoscaler.kube.cache import Cache, list_objects
-from dask_autoscaler.model.objects import Json, Key, Object, OwnerReference
+from dask_autoscaler.kube.objects import Json, Key, Object, OwnerReference
 from dask_autoscaler.runtime.queue import DONE, Result, WorkQueue, for_each
 from dask_autoscaler.usage.accountant import Accountant
 from dask_autoscaler.usage.history import experience_of

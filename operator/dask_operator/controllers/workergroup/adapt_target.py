@@ -5,17 +5,22 @@ from msgspec.structs import replace
 from dask_autoscaler.drain.causes import ScaleDownTarget
 from dask_autoscaler.kube.api import READ, Permission
 from dask_autoscaler.kube.cache import Cache
+from dask_autoscaler.kube.objects import instant
 from dask_autoscaler.kube.resources import HPAS, SIZING_MANAGER
 from dask_autoscaler.kube.workloads import deployments_of
-from dask_autoscaler.model.fleet import FleetView
-from dask_autoscaler.model.objects import instant
+from dask_autoscaler.observed import FleetView
 from dask_autoscaler.ports import DelegatingFleet
-from dask_autoscaler.sidecar.target import Target, TargetContext, TargetKind
+from dask_autoscaler.sidecar.loop import Target, TargetContext, TargetKind
 from dask_operator.controllers.shared.children import WorkloadCaches
 from dask_operator.controllers.shared.membership import hpa_on_group
+from dask_operator.controllers.workergroup.counts import (
+    MANIFEST_REPLICAS,
+    TARGET_ANNOTATION,
+    PublishedTarget,
+    count_change,
+    count_to_restore,
+)
 from dask_operator.controllers.workergroup.observe import observe_group
-from dask_operator.controllers.workergroup.published_target import TARGET_ANNOTATION, PublishedTarget
-from dask_operator.controllers.workergroup.reapplied import MANIFEST_REPLICAS, count_change, count_to_restore
 from dask_operator.resources.autoscaler import AUTOSCALERS
 from dask_operator.resources.common import API_GROUP
 from dask_operator.resources.workergroup import WORKER_GROUPS, WorkerGroup

@@ -8,9 +8,9 @@ from weakref import WeakKeyDictionary
 from msgspec.structs import replace
 
 from dask_autoscaler.events import Event
+from dask_autoscaler.kube.objects import Key
 from dask_autoscaler.kube.resources import reference_to
 from dask_autoscaler.kube.workloads import deployments_of
-from dask_autoscaler.model.objects import Key
 from dask_autoscaler.plan import Report
 from dask_autoscaler.planner import Planner
 from dask_autoscaler.reconcile import Reconciler
@@ -21,7 +21,14 @@ from dask_autoscaler.scheduler.monitor import Monitor
 from dask_autoscaler.scheduler.port import SchedulerPort
 from dask_autoscaler.usage.accountant import ACCOUNTING_INTERVAL, Accountant
 from dask_operator import events
-from dask_operator.controllers.shared.base import DEBOUNCE, PROBLEM_RECHECK, Context, Controller
+from dask_operator.controllers.shared.base import (
+    DEBOUNCE,
+    PROBLEM_RECHECK,
+    Context,
+    Controller,
+    GroupSummary,
+    SizingSummary,
+)
 from dask_operator.controllers.shared.children import adopt, is_orphan, owned_child, set_finalizer
 from dask_operator.controllers.shared.conditions import NotAccepted, checking_spec
 from dask_operator.controllers.shared.membership import (
@@ -34,18 +41,16 @@ from dask_operator.controllers.shared.monitors import SchedulerMonitors
 from dask_operator.controllers.shared.quotas import NamespaceQuotas
 from dask_operator.controllers.shared.scheduler_update import awaits_scheduler, old_address
 from dask_operator.controllers.shared.stuck_pods import StuckPods
-from dask_operator.controllers.shared.summaries import GroupSummary, SizingSummary
 from dask_operator.controllers.shared.usage_records import UsageRecords
-from dask_operator.controllers.workergroup.fleet import GroupFleet
+from dask_operator.controllers.workergroup.counts import count_to_restore
+from dask_operator.controllers.workergroup.fleet import GroupFleet, GroupWorkers
 from dask_operator.controllers.workergroup.observe import group_config, workload_key_of
-from dask_operator.controllers.workergroup.reapplied import count_to_restore
 from dask_operator.controllers.workergroup.status import (
     describe_group,
     describe_refusal,
     describe_suspension,
     stored_request,
 )
-from dask_operator.controllers.workergroup.workers import GroupWorkers
 from dask_operator.manifests.metadata import identity
 from dask_operator.manifests.scheduler import SchedulerAddress, scheduler_address, scheduler_key
 from dask_operator.manifests.workers import WorkerTemplate, is_worker_of

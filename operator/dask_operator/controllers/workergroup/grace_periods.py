@@ -2,9 +2,9 @@
 
 from typing import NoReturn
 
+from dask_autoscaler.kube.objects import Key, Pod
 from dask_autoscaler.kube.resources import PODS
-from dask_autoscaler.model.objects import Key, Pod
-from dask_autoscaler.model.placement import place_workers
+from dask_autoscaler.placement import place_workers
 from dask_autoscaler.runtime.queue import DONE, Result, WorkQueue
 from dask_autoscaler.sizing.stats import started_at
 from dask_operator.controllers.shared.base import Context

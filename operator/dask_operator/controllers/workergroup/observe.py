@@ -5,21 +5,18 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from dask_autoscaler.dask_command import find_command
+from dask_autoscaler.kube.objects import Key, PodSpec, ResourceRequirements
+from dask_autoscaler.kube.pod_resources import with_default_memory
 from dask_autoscaler.kube.workloads import NO_DEFAULTS, read_default_memory, read_pods
-from dask_autoscaler.model.command import find_command
-from dask_autoscaler.model.declared_shape import shape_from_spec
-from dask_autoscaler.model.fleet import FleetView
-from dask_autoscaler.model.objects import Key, PodSpec, ResourceRequirements
-from dask_autoscaler.model.pod_resources import with_default_memory
-from dask_autoscaler.model.policy import SizingPolicy
-from dask_autoscaler.model.settings import InvalidSetting
-from dask_autoscaler.model.shape import Shape
-from dask_autoscaler.observed import Autoscaling, GroupConfig, Sibling
+from dask_autoscaler.observed import Autoscaling, FleetView, GroupConfig, Sibling
+from dask_autoscaler.settings import InvalidSetting, SizingPolicy
+from dask_autoscaler.sizing.shape import Shape, shape_from_spec
 from dask_operator.controllers.shared.base import Context
 from dask_operator.controllers.shared.children import WorkloadCaches
 from dask_operator.controllers.shared.conditions import NotAccepted
 from dask_operator.controllers.shared.membership import active_autoscalers, check_cluster_unchanged, hpa_on_group
-from dask_operator.controllers.workergroup.published_target import PublishedTarget
+from dask_operator.controllers.workergroup.counts import PublishedTarget
 from dask_operator.manifests.metadata import digest
 from dask_operator.manifests.scheduler import scheduler_key
 from dask_operator.resources.autoscaler import Autoscaler

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 
 from dask_autoscaler.drain.causes import ROLLOUT, SCALE_DOWN, Replica, Request
-from dask_autoscaler.model.objects import Condition, Deployment, find_condition, instant
-from dask_autoscaler.model.problems import GATED
-from dask_autoscaler.model.text import count, format_memory, plain
-from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_autoscaler.kube.objects import Condition, Deployment, find_condition, instant
 from dask_autoscaler.plan import Report
+from dask_autoscaler.pods import WorkerPod
+from dask_autoscaler.problems import GATED
 from dask_autoscaler.sizing.stats import GroupStats
+from dask_autoscaler.text import count, format_memory, plain
 from dask_operator.controllers.shared.conditions import (
     NotAccepted,
     accepted,

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from dask_autoscaler.model.command import find_command
-from dask_autoscaler.model.objects import Pod
-from dask_autoscaler.model.snapshot import Worker
+from dask_autoscaler.dask_command import find_command
+from dask_autoscaler.kube.objects import Pod
+from dask_autoscaler.scheduler.snapshot import Worker
 
 # A worker can join the scheduler this long before its pod's status shows that the pod is running.
 POD_STATUS_LAG = 10.0

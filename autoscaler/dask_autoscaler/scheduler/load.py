@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from dask_autoscaler.model.memory import Need
-from dask_autoscaler.model.problems import Problem
+from dask_autoscaler.problems import Problem
+from dask_autoscaler.scheduler.isolation import Need
 
 
 class Stage(Struct, frozen=True):

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from dask_autoscaler.model.text import plain
+from dask_autoscaler.text import plain
 
 # No parser here looks at longer text, so none can hold up the event loop.
 LONGEST_VALUE = 100

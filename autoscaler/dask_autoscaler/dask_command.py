@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from itertools import takewhile, zip_longest
 from typing import Literal, get_args
 
-from dask_autoscaler.model.objects import Container, EnvVar, PodSpec
-from dask_autoscaler.model.units import parse_quantity
+from dask_autoscaler.kube.objects import Container, EnvVar, PodSpec
+from dask_autoscaler.units import parse_quantity
 
 Role = Literal["worker", "scheduler"]
 

@@ -1,16 +1,49 @@
-"""What is asked of a scheduler, and what comes of it."""
+"""What is asked of a scheduler and its probe, and what comes of it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
 from msgspec import Struct
 
-from dask_autoscaler.model.bulletin import Bulletin
-from dask_autoscaler.model.load import ShuffleVerdict
-from dask_autoscaler.model.memory import Orders
-from dask_autoscaler.model.snapshot import Transport
-from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_autoscaler.kube.objects import Json
+from dask_autoscaler.pods import WorkerPod
+from dask_autoscaler.scheduler.isolation import Orders
+from dask_autoscaler.scheduler.load import ShuffleVerdict
+from dask_autoscaler.scheduler.snapshot import Transport
+from dask_autoscaler.text import plain
+
+_PREFIX = "dask-autoscaler: "
+
+
+class ClientMessages(StrEnum):
+    """The values of `clientMessages`."""
+
+    PROBLEMS = "Problems"
+    ALL = "All"
+    NONE = "None"
+
+
+class Notice(Struct, frozen=True):
+    """Each client gets the `line` once for each `topic`, when that has stood for `after` seconds."""
+
+    topic: str
+    line: str
+    after: float = 0.0
+    # The line for when the topic no longer stands. Without one it is news, which a client that connects later misses.
+    cleared: str = ""
+
+    @classmethod
+    def of(cls, topic: str, message: str, after: float = 0.0, cleared: str = "") -> "Notice":
+        return cls(topic, _PREFIX + plain(message, 700), after, cleared and _PREFIX + plain(cleared, 300))
+
+
+class Bulletin(Struct, frozen=True):
+    """All that one speaker has to say now. A group's `status` has the fields that docs/clients.md lists."""
+
+    speaker: str
+    notices: Sequence[Notice] = ()
+    status: Json | None = None
 
 
 class Action(StrEnum):

@@ -5,11 +5,11 @@ from typing import Annotated
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from dask_autoscaler.model.load import Load, Stage
-from dask_autoscaler.model.objects import Model
-from dask_autoscaler.model.shape import Shape
-from dask_autoscaler.model.units import Amount, Count, Name, Time
-from dask_autoscaler.model.work import SEVERAL_FUNCTIONS
+from dask_autoscaler.kube.objects import Model
+from dask_autoscaler.scheduler.load import Load, Stage
+from dask_autoscaler.scheduler.snapshot import SEVERAL_FUNCTIONS
+from dask_autoscaler.sizing.shape import Shape
+from dask_autoscaler.units import Amount, Count, Name, Time
 
 MOST_DURATIONS, MOST_NEEDS = 150, 20
 # A running task overruns its remembered duration once it has taken twice the longest, and this many seconds more.

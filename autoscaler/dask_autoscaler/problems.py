@@ -2,9 +2,9 @@
 
 from msgspec import Struct
 
-from dask_autoscaler.model.command import old_program_role
-from dask_autoscaler.model.objects import Container, ContainerStatus, Deployment, Pod, StateDetail, find_condition
-from dask_autoscaler.model.text import some_of
+from dask_autoscaler.dask_command import old_program_role
+from dask_autoscaler.kube.objects import Container, ContainerStatus, Deployment, Pod, StateDetail, find_condition
+from dask_autoscaler.text import some_of
 
 UNSCHEDULABLE, GATED, QUOTA_EXCEEDED = "Unschedulable", "SchedulingGated", "QuotaExceeded"
 OOM_REPORTED_FOR = 600.0

@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from dask_autoscaler.model.objects import Container, InitContainer, PodSpec, Quantities, ResourceRequirements
-from dask_autoscaler.model.units import parse_quantity
+from dask_autoscaler.kube.objects import Container, InitContainer, PodSpec, Quantities, ResourceRequirements
+from dask_autoscaler.units import parse_quantity
 
 # By resource name, with CPU in cores and memory in bytes.
 Amounts = dict[str, float]
