@@ -28,7 +28,7 @@ class ClientNotifier:
     def bulletin(self, report: Report, level: ClientMessages) -> Bulletin:
         fresh = [_news_of_event(event) for event in report.news.events if event.tells_clients]
         if level is ClientMessages.ALL:
-            fresh += (_news_of_resize(report.pool.name, each, report.startup) for each in report.news.resizes)
+            fresh += (_news_of_resize(report.pool.name, resize, report.startup) for resize in report.news.resizes)
         known = self._news | {notice.topic: (notice, report.time + _NEWS_LASTS) for notice in fresh}
         current = [(topic, (notice, until)) for topic, (notice, until) in known.items() if report.time < until]
         self._news = dict(current[-_MOST_NEWS:])
@@ -139,14 +139,14 @@ def _standing_notices(report: Report) -> list[Notice]:
 
 def _status_of(report: Report) -> Json:
     problems = {problem.reason: problem for problem, _ in reversed(list(_problems(report)))}
-    problems |= {each.reason: each for each in (report.memory_problem, *report.deaths.values()) if each}
+    problems |= {problem.reason: problem for problem in (report.memory_problem, *report.deaths.values()) if problem}
     return {
         "name": report.pool.name,
         "replicas": report.replicas,
         "joined": report.joined,
         "desired": report.decision.desired if report.decision else None,
         "reason": plain(report.explanation),
-        "problems": [{"reason": each.reason, "message": plain(each.message)} for each in problems.values()],
+        "problems": [{"reason": problem.reason, "message": plain(problem.message)} for problem in problems.values()],
     }
 
 

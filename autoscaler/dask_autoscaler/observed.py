@@ -56,6 +56,10 @@ class FleetView(Struct, frozen=True):
     # What a LimitRange gives a container that states no memory, where the fleet has found that out.
     default_memory: ResourceRequirements = ResourceRequirements()
 
+    @property
+    def objects(self) -> list[Pod]:
+        return [pod_object for pod in self.pods for pod_object in pod.objects]
+
 
 class WorkerPods(NamedTuple):
     """A group's pods with their workers."""
@@ -68,8 +72,7 @@ class WorkerPods(NamedTuple):
 
 
 def with_workers(fleet: FleetView, snapshot: Snapshot | None) -> WorkerPods:
-    objects = [each for pod in fleet.pods for each in pod.objects]
-    placement = place_workers(snapshot.workers if snapshot else (), objects, fleet.foreign)
+    placement = place_workers(snapshot.workers if snapshot else (), fleet.objects, fleet.foreign)
     present = []
     for pod in fleet.pods:
         if workers := placement.workers_in(*pod.objects):

@@ -37,8 +37,14 @@ class Plan(Struct, frozen=True):
     # The size of each larger pod to add.
     larger_pods: Sequence[int]
     replacements: Sequence[Overdue]
-    # What there is to report even if nothing can be done.
-    report: "Report"
+
+    # The rest goes into the `Report`, even if nothing can be done.
+    news: "News"
+    pool: Pool
+    desired: int
+    startup: float
+    memory_problem: Problem | None
+    requeue_at: float
 
 
 @dataclass
@@ -117,9 +123,9 @@ class Report(Struct, frozen=True):
     @property
     def problem(self) -> Problem | None:
         """The gravest problem of the oldest pod that has one, so that it changes seldom."""
-        troubled = [(pod, pod.problem) for pod in self.pods if pod.problem and pod.staying]
-        worst = min(troubled, key=lambda each: (not each[1].blocks_growth, each[0].created, each[0].uid), default=None)
-        return worst[1] if worst else None
+        troubled = (pod for pod in self.pods if pod.problem and pod.staying)
+        problems = [pod.problem for pod in sorted(troubled, key=lambda pod: (pod.created, pod.uid)) if pod.problem]
+        return max(problems, key=lambda problem: problem.blocks_growth, default=None)
 
     @property
     def explanation(self) -> str:

@@ -55,6 +55,10 @@ class _Group:
     def decision(self) -> Decision | None:
         return self.autoscaler.decision if self.autoscaler else None
 
+    @property
+    def shuffle_verdict(self) -> ShuffleVerdict | None:
+        return self.autoscaler.shuffle_verdict if self.autoscaler else None
+
 
 class Planner:
     """One for each cluster. It shares the cluster's work among its groups, and plans for whichever group is due.
@@ -107,52 +111,61 @@ class Planner:
             drains = DrainPlan(group.drains, goal)
 
         replicas = max(goal, drains.replicas)
-        verdict = group.autoscaler.shuffle_verdict if group.autoscaler else None
         timers = (tracked.review_at, recovery.review_at, larger.review_at, decision.review_at if decision else math.inf)
-        report = Report(
-            replicas=observed.fleet.replicas,
-            pods=observed.pods,
-            scheduler=observed.scheduler,
-            stats=group.stats,
-            decision=decision,
-            waits=group.drains.waits,
-            request=group.drains.request,
-            requeue_at=min(timers),
-            pool=pool,
-            desired=target.size if target else goal,
-            deaths=group.recovery.latest_deaths,
-            memory_problem=offer.problem,
-            join_problem=group.pods.join_problem,
-            startup=startup,
-            holds_shuffle=_holds_shuffle(observed, verdict),
-            cluster_adapts=config.cluster_adapts,
-            news=news,
-        )
         return Plan(
             observed=observed,
-            probe=probe_config(observed, verdict, recovery.orders),
+            probe=probe_config(observed, group.shuffle_verdict, recovery.orders),
             new_replicas=replicas if replicas != observed.fleet.replicas else None,
             resize=resize,
+            delegated_target=None if config.drain else target,
             drains=drains,
             larger_pods=larger.to_add if config.drain else (),
             replacements=tracked.overdue,
-            delegated_target=None if config.drain else target,
-            report=report,
+            news=news,
+            pool=pool,
+            desired=target.size if target else goal,
+            startup=startup,
+            memory_problem=offer.problem,
+            requeue_at=min(timers),
         )
 
     def conclude(self, plan: Plan, applied: Applied, now: float) -> Report:
         """Remembers and reports only what was really done."""
-        config = plan.observed.config
+        observed, config = plan.observed, plan.observed.config
         group = self._groups[config.name]
         if applied.went_ahead:
-            report = _after_applying(group, plan, applied, now)
+            _remember(group, plan, applied, now)
+            is_renewing = plan.delegated_target and plan.delegated_target.size < len(observed.pods)
+            renew_at = now + RENEWAL_INTERVAL if is_renewing else math.inf
+            requeue_at = min(plan.requeue_at, group.drains.snapshot_due, renew_at)
         else:
-            report = replace(plan.report, time=now, requeue_at=now + _RETRY_AFTER_REFUSAL)
+            requeue_at = now + _RETRY_AFTER_REFUSAL
+
         affected = self._quotas.take_affected()
-        before, group.pool = group.pool, _after_deciding(report.pool, group, report.pods)
+        before, group.pool = group.pool, _after_deciding(plan.pool, group, observed.pods)
         if group.pool != before and config.is_autoscaled:
             affected.update(name for name, other in self._groups.items() if other.autoscaler and other is not group)
-        return replace(report, affected_groups=affected)
+        return Report(
+            replicas=plan.resize.after if plan.resize and applied.went_ahead else observed.fleet.replicas,
+            pods=observed.pods,
+            scheduler=observed.scheduler,
+            stats=group.stats,
+            decision=group.decision,
+            waits=group.drains.waits,
+            request=group.drains.request,
+            requeue_at=requeue_at,
+            pool=plan.pool,
+            time=now,
+            desired=plan.desired,
+            news=plan.news,
+            deaths=group.recovery.latest_deaths,
+            memory_problem=plan.memory_problem,
+            join_problem=group.pods.join_problem,
+            startup=plan.startup,
+            holds_shuffle=_holds_shuffle(observed, group.shuffle_verdict),
+            cluster_adapts=config.cluster_adapts,
+            affected_groups=affected,
+        )
 
     def snapshot_due(self, group: str) -> float:
         """From when on the group's drains need a fresh snapshot."""
@@ -277,14 +290,14 @@ def _size(group: _Group, pod_set: PodSet, news: News) -> Decision:
     return decision
 
 
-def _after_applying(group: _Group, plan: Plan, applied: Applied, now: float) -> Report:
-    report, news, drains = plan.report, plan.report.news, plan.drains
+def _remember(group: _Group, plan: Plan, applied: Applied, now: float) -> None:
+    """Takes what was done into the group's memory, and into the news."""
+    news, drains = plan.news, plan.drains
     if plan.resize:
         group.replicas = plan.resize.after
         news.note_scaling(plan.resize)
 
-    group.drains = drains.state
-    gone = []
+    group.drains, gone = drains.state, []
     for pod, departure in drains.removals:
         if pod.uid in applied.removed:
             group.drains = group.drains.after_removing(pod, departure.cause)
@@ -292,7 +305,7 @@ def _after_applying(group: _Group, plan: Plan, applied: Applied, now: float) -> 
     for departure in (*drains.departures, *gone):
         news.note_departure(departure)
     news.events += drains.events
-    why = report.decision.claim.why if report.decision else ""
+    why = group.decision.claim.why if group.decision else ""
     if scale_down := scale_down_by(gone, drains, plan.observed.replica_pods, why, now):
         news.note_scaling(scale_down)
     # Even a pod that seems empty gets this warning, since its results show only with its next heartbeat.
@@ -302,18 +315,6 @@ def _after_applying(group: _Group, plan: Plan, applied: Applied, now: float) -> 
     for overdue in applied.replaced:
         group.pods.note_replaced(overdue)
         news.events.append(events.warning_of(overdue.problem))
-
-    target = plan.delegated_target
-    renew_at = now + RENEWAL_INTERVAL if target and target.size < len(report.pods) else math.inf
-    return replace(
-        report,
-        time=now,
-        replicas=plan.resize.after if plan.resize else report.replicas,
-        waits=group.drains.waits,
-        request=group.drains.request,
-        join_problem=group.pods.join_problem,
-        requeue_at=min(report.requeue_at, group.drains.snapshot_due, renew_at),
-    )
 
 
 def _holds_shuffle(observed: Observed, verdict: ShuffleVerdict | None) -> bool:
@@ -329,7 +330,7 @@ def probe_config(observed: Observed, verdict: ShuffleVerdict | None, orders: Ord
         target_duration=(policy and policy.target_duration) or Interest().target_duration,
         verdict=verdict,
         steals=config.is_autoscaled,
-        spared=tuple(each.address for pod in pods for each in pod.workers if each.silent or not pod.staying),
+        spared=tuple(worker.address for pod in pods for worker in pod.workers if worker.silent or not pod.staying),
         arrivals_until=arrivals_expected_until(pods),
     )
     if not config.drain:  # only the process that drains a group gives orders about its workers

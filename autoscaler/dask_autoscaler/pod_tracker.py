@@ -86,7 +86,7 @@ class PodTracker:
     @property
     def join_problem(self) -> Problem | None:
         """Kubernetes sees nothing wrong with a pod that never joins, so this is reported while the next one tries."""
-        return next((each.join_problem for each in self._records.values() if each.join_problem), None)
+        return next((record.join_problem for record in self._records.values() if record.join_problem), None)
 
     def track(self, pods: Sequence[WorkerPod], fleet: FleetView, snapshot: Snapshot | None, now: float) -> Tracked:
         tracked, before, self._records = Tracked(), self._records, {}
@@ -126,7 +126,7 @@ def _with_past(pod: WorkerPod, record: _Record) -> WorkerPod:
     if not record.pauses:
         return pod
     pauses = (record.pauses.get(worker.address) for worker in pod.workers if worker.paused)
-    worst = max((each for each in pauses if each and each.problem), key=lambda each: each.is_leak, default=None)
+    worst = max((pause for pause in pauses if pause and pause.problem), key=lambda pause: pause.is_leak, default=None)
     return replace(pod, problem=worst.problem, leaking=worst.is_leak) if worst else pod
 
 
@@ -251,7 +251,7 @@ def _follow_pauses(
     record: _Record, pod: WorkerPod, snapshot: Snapshot, timeout: float, now: float, tracked: Tracked
 ) -> None:
     before, record.pauses = record.pauses, {}
-    for worker in (each for each in pod.workers if each.paused and pod.staying):
+    for worker in (worker for worker in pod.workers if worker.paused and pod.staying):
         pause = before.get(worker.address) or _Pause(now, worker.running, 0, worker.process_bytes)
         task_seconds = snapshot.meter.task_seconds.get(worker.address, 0) if snapshot.meter else pause.task_seconds
         pause = pause.after_seeing(worker, task_seconds, now)

@@ -207,7 +207,10 @@ class WorkerPod(Struct, frozen=True):
     @property
     def running_tasks(self) -> int:
         """A heartbeat may still show a task that the scheduler knows to have ended."""
-        return sum(each.running if each.assigned is None else min(each.running, each.assigned) for each in self.workers)
+        return sum(
+            worker.running if worker.assigned is None else min(worker.running, worker.assigned)
+            for worker in self.workers
+        )
 
     @property
     def silent(self) -> bool:
@@ -237,8 +240,8 @@ class WorkerPod(Struct, frozen=True):
     def untransferable(self) -> Untransferable | None:
         """For all of its workers together. A result that a new worker might yet load is named first."""
         found = [worker.untransferable for worker in self.workers if worker.untransferable]
-        named = max(found, key=lambda each: each.can_be_pickled, default=None)
-        return named and named._replace(results=sum(each.results for each in found))
+        named = max(found, key=lambda result: result.can_be_pickled, default=None)
+        return named and named._replace(results=sum(result.results for result in found))
 
     @property
     def cancellable(self) -> bool:

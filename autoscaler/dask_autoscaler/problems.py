@@ -65,7 +65,7 @@ def _container_problem(pod: Pod, status: ContainerStatus, now: float) -> Problem
 
 def _old_program_advice(pod: Pod, name: str, ended: StateDetail | None) -> str:
     """This goes first in a message, because the container's own words can be so long that the end is cut off."""
-    container = next((each for each in pod.spec.containers if each.name == name), Container())
+    container = next((container for container in pod.spec.containers if container.name == name), Container())
     is_command_missing = ended is not None and ended.exit_code == _COMMAND_NOT_FOUND
     role = old_program_role(container, is_command_missing, pod.metadata.labels.get("dask.org/component", ""))
     return f"if the pod runs `dask-{role}`, which Dask 2026.6.0 removed, write `dask {role}` instead; " if role else ""

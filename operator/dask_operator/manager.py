@@ -82,7 +82,7 @@ class Manager:
         self._jobs = JobController(context, records)
         self._loops: list[Callable[[], Coroutine[Any, Any, None]]] = [
             context.recorder.run,
-            *(each.run for each in (self._clusters, self._groups, self._autoscalers, self._jobs)),
+            *(controller.run for controller in (self._clusters, self._groups, self._autoscalers, self._jobs)),
             records.run,
             records.history.run,
             GracePeriods(context, monitors).run,
@@ -180,10 +180,10 @@ class Manager:
     def _on_quota(self, quota: Quota) -> None:
         controllers: tuple[Controller[Any], ...] = (self._clusters, self._groups, self._jobs)
         for controller in controllers:
-            for each in controller.cache:
-                refusal = each.namespace == quota.namespace and find_false(each.status.conditions, "Accepted")
+            for target in controller.cache:
+                refusal = target.namespace == quota.namespace and find_false(target.status.conditions, "Accepted")
                 if refusal and refusal.reason == "QuotaExceeded":
-                    controller.queue.debounce(each.key, 10 * DEBOUNCE)
+                    controller.queue.debounce(target.key, 10 * DEBOUNCE)
 
     def _on_child(self, child: Object) -> None:
         labels, owner = child.metadata.labels, child.controller

@@ -25,21 +25,21 @@ _CLOCK_ERROR = 2.0
 
 
 class Excuse(StrEnum):
-    """Why something that was lost could not have been saved."""
+    """Why something that was lost could not have been saved. Each quotes a limit that docs/draining.md states."""
 
-    NO_HOOK = "no time: the pod had no preStop hook, so SIGTERM came at once"
-    NO_NOTICE = "no time: the node went with no notice"
-    NOT_BARRED = "no time: a worker joined from a pod that was stopping, with no hook or no probe to bar it"
-    OUTLASTED = "no time: a task or a shuffle outlasted the deadline"
-    SHUFFLE_AFTER_CORDON = "no time: with no probe, a shuffle began after the cordon, which cannot be undone"
-    UNSEEN_TASK = "no time: without RPC there is no cordon, and a task started as its worker was retired"
-    HUNG = "no time: the worker stayed hung until the deadline"
-    TOO_LATE = "no time: a recipient, the results or the notice came too late for the copy"
-    NO_RECIPIENT = "no recipient: every other worker was leaving or hung"
-    ONLY_PAUSED = "no recipient: the others were paused, and only the operator can push results, over RPC"
-    NO_HEADROOM = "no recipient: the others were full or paused, and the pod was not known to be preemptible"
-    NO_PROBE = "no recipient: with no probe, copying waits for tasks and shuffles, and may go to a hung worker"
-    UNREACHABLE = "no recipient: the scheduler could not be reached, so a requested removal fell back to LIFO"
+    NO_HOOK = "Anything on an evicted pod that has no preStop hook"
+    NO_NOTICE = "Running tasks on a node that fails or whose notice runs out"
+    NOT_BARRED = "a task that a starting worker takes after its pod was deleted"
+    OUTLASTED = "A task or a shuffle that outlasts the deadline"
+    SHUFFLE_AFTER_CORDON = "Without the probe, a shuffle that starts while a busy pod is cordoned"
+    UNSEEN_TASK = "Without RPC, a task that starts just as its worker is retired"
+    HUNG = "The results of a worker that never wakes"
+    TOO_LATE = "Results that take longer to copy than the time that is left"
+    NO_RECIPIENT = "The results of a pod that must go when every other worker is leaving or hung"
+    ONLY_PAUSED = "Results for which only paused workers are left, unless the operator can reach the scheduler by RPC"
+    NO_HEADROOM = "Results that no worker has headroom for, when a pod that is not marked `preemptible` goes"
+    NO_PROBE = "Without the probe: results that Dask sends to a hung worker, and those that appear after the cordon"
+    UNREACHABLE = "Anything on a pod that a requested removal takes by LIFO"
 
 
 class Inquiry:

@@ -14,7 +14,9 @@ from dask_autoscaler.scheduler.isolation import Verdict
 from dask_autoscaler.sizing.decision import decide
 from dask_autoscaler.sizing.limits import Limit
 from dask_autoscaler.sizing.supply import Supply
+from harness.specs import ROOT
 from tests.simulation.capacity_histories import CapacityHistory
+from tests.simulation.excuses import Excuse
 from tests.simulation.histories import SeededHistory, seeds_with_theme
 from tests.simulation.memory_histories import MemoryHistory
 
@@ -134,3 +136,8 @@ def test_the_judge_of_capacity_catches_a_planted_fault(name, monkeypatch):
         seed = next((seed for seed in seeds if promise in broken_promises(seed, CapacityHistory)), None)
     assert seed is not None
     assert promise not in broken_promises(seed, CapacityHistory)
+
+
+def test_each_excuse_of_the_judge_is_a_limit_that_the_docs_state():
+    limits = (ROOT / "docs/draining.md").read_text().partition("## What a drain cannot save")[2]
+    assert [excuse for excuse in Excuse if excuse not in " ".join(limits.split())] == []

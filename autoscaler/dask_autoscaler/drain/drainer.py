@@ -153,7 +153,7 @@ def _has_work(state: DrainState, observed: Observed, counts: ReplicaCounts) -> b
         bool(state.evicted)
         or any(pod.drain for pod in observed.pods)
         or any(drains.pods or drains.expendable for drains in (cause.wanted(counts) for cause in CAUSES))
-        or any(each.delegated and (each.calling or each.retired_by) for each in state.calls.progress.values())
+        or any(pod.delegated and (pod.calling or pod.retired_by) for pod in state.calls.progress.values())
     )
 
 

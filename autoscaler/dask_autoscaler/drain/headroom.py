@@ -51,12 +51,18 @@ class Headroom(Struct, frozen=True, dict=True):
     @cached_property
     def recipients(self) -> dict[str, Worker]:
         """The healthy workers that stay, by address."""
-        return {each.address: each for each in self.workers if each.accepting and each.address not in self.leaving}
+        return {
+            worker.address: worker for worker in self.workers if worker.accepting and worker.address not in self.leaving
+        }
 
     @cached_property
     def _donors(self) -> list[Worker]:
         """Nothing can be fetched from a silent worker, so its results need no headroom."""
-        return [each for each in self.workers if (each.cordoned or each.address in self.leaving) and not each.silent]
+        return [
+            worker
+            for worker in self.workers
+            if (worker.cordoned or worker.address in self.leaving) and not worker.silent
+        ]
 
     def bytes_to_move(self, workers: Sequence[Worker]) -> int:
         """The size of the results that these leaving workers hold and no recipient does."""
@@ -82,7 +88,7 @@ class Headroom(Struct, frozen=True, dict=True):
 
     def can_save(self, pod: WorkerPod) -> bool:
         """Whether anyone at all could take the pod's results, by spilling them if need be."""
-        others = (each for each in self.workers if each.address not in pod.addresses)
+        others = (worker for worker in self.workers if worker.address not in pod.addresses)
         return not pod.holds_results or any(map(_can_receive, others))
 
     def destinations(self, pods: Sequence[WorkerPod]) -> tuple[str, ...]:
@@ -91,15 +97,19 @@ class Headroom(Struct, frozen=True, dict=True):
         Dask chooses the emptiest running worker, even if that is silent, is about to leave, or pauses on the way. It
         also fetches as fast as it can, which kills a donor that must read results back into nearly full memory.
         """
-        up_to_date = [each for each in self.recipients.values() if each.address not in self.outdated]
+        up_to_date = [worker for worker in self.recipients.values() if worker.address not in self.outdated]
         if 0 < len(up_to_date) < len(self.recipients) and self._fits_in(up_to_date, TOLERABLE):
             return tuple(worker.address for worker in up_to_date)
         others_leave = self.leaving - {address for pod in pods for address in pod.addresses}
-        needs_care = any(each.silent for each in self.workers) or any(each.spilled_bytes for each in self._donors)
+        needs_care = any(worker.silent for worker in self.workers) or any(
+            worker.spilled_bytes for worker in self._donors
+        )
         is_being_evacuated = any(pod.terminating for pod in pods)
         if self.fits(TOLERABLE) and not (others_leave or needs_care or is_being_evacuated):
             return ()
-        return tuple(each.address for each in self.workers if _can_receive(each) and each.address not in self.leaving)
+        return tuple(
+            worker.address for worker in self.workers if _can_receive(worker) and worker.address not in self.leaving
+        )
 
     def _is_safe(self, shared: Replicated) -> bool:
         return any(holder in self.recipients for holder in shared.holders)
@@ -117,7 +127,7 @@ class Headroom(Struct, frozen=True, dict=True):
 
 def memory_share_of(pod: WorkerPod) -> float:
     """How full the pod is, counting what it has spilled. A recipient can cope with being as full."""
-    shares = (each.held_bytes / each.memory_limit + _OVERHEAD for each in pod.workers if each.memory_limit)
+    shares = (worker.held_bytes / worker.memory_limit + _OVERHEAD for worker in pod.workers if worker.memory_limit)
     return max(shares, default=0)
 
 

@@ -82,8 +82,10 @@ def with_default_memory(spec: PodSpec, defaults: ResourceRequirements) -> PodSpe
 
     return replace(
         spec,
-        containers=tuple(replace(each, resources=completed(each.resources)) for each in spec.containers),
-        init_containers=tuple(replace(each, resources=completed(each.resources)) for each in spec.init_containers),
+        containers=tuple(replace(container, resources=completed(container.resources)) for container in spec.containers),
+        init_containers=tuple(
+            replace(container, resources=completed(container.resources)) for container in spec.init_containers
+        ),
     )
 
 

@@ -73,7 +73,9 @@ def pods_of(deployment: Deployment, replica_sets: Index[ReplicaSet], pods: Index
 
 def deployments_of(group: Object, workloads: Workloads) -> dict[str, Deployment]:
     """By UID. A `WorkerPod` has its Deployment's UID."""
-    return {each.uid: each for each in workloads.deployments.under(group.uid) if not each.deleting}
+    return {
+        deployment.uid: deployment for deployment in workloads.deployments.under(group.uid) if not deployment.deleting
+    }
 
 
 def read_pods(group: Object, cluster: Key, workloads: Workloads, spec_hash: str | None, now: float) -> GroupPods:
@@ -151,7 +153,9 @@ def read_default_memory(
         pods = pods_of(deployment, workloads.replica_sets, workloads.pods)
         return memory_added(deployment.spec.template.spec, pods[-1].spec) if pods else None
 
-    newest_first = sorted(deployments_of(group, workloads).values(), key=lambda each: each.created, reverse=True)
+    newest_first = sorted(
+        deployments_of(group, workloads).values(), key=lambda deployment: deployment.created, reverse=True
+    )
     for deployment in newest_first:
         if size_of(deployment) == ORDINARY and (shown := shown_by(deployment)):
             return shown

@@ -105,8 +105,7 @@ def _find_pod(death: Death, known: Mapping[str, WorkerPod], fleet: FleetView) ->
     """`known` has the pods of the workers that snapshots have shown. A worker can also live and die between two."""
     if death.address in known:
         return known[death.address]
-    objects = [each for pod in fleet.pods for each in pod.objects]
-    placement = place_workers([Worker(death.address, death.name)], objects, fleet.foreign)
+    placement = place_workers([Worker(death.address, death.name)], fleet.objects, fleet.foreign)
     return next((pod for pod in fleet.pods if placement.workers_in(*pod.objects)), None)
 
 
@@ -114,11 +113,11 @@ def diagnose(death: Death, pod: WorkerPod, fleet: FleetView, now: float) -> Diag
     """Returns None while it is too early to tell."""
     if death.killer in (Killer.NANNY, Killer.KERNEL):
         return Diagnosis(death, pod, death.killer)
-    uids = {each.uid for each in pod.objects}
-    current = [each for each in (*fleet.finished, *(o for p in fleet.pods for o in p.objects)) if each.uid in uids]
+    uids = {pod_object.uid for pod_object in pod.objects}
+    current = [pod_object for pod_object in (*fleet.finished, *fleet.objects) if pod_object.uid in uids]
     is_gone = _is_gone(current, death)
     vanished = not death.closed and (is_gone or (fleet.preemptible and _was_killed(current)))
-    if evicted := next((each.status for each in current if each.status.reason == "Evicted"), None):
+    if evicted := next((pod_object.status for pod_object in current if pod_object.status.reason == "Evicted"), None):
         if "memory" in evicted.message:
             return Diagnosis(death, pod, Killer.KUBELET, evicted.message)
         return Diagnosis(death, pod, Killer.OTHER, evicted.message, vanished)

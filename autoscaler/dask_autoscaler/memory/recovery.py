@@ -168,11 +168,11 @@ def judge(hold: Hold, death: Death, size: int, sizes: Sequence[int]) -> Verdict:
     if hold.suspects > 1 or hold.is_pinned:
         return Verdict(sizes[0], sizes[0])
     share_needed = max(death.process_bytes, hold.input_bytes) / (_KILLED_AT * death.memory_limit or size)
-    larger = [each for each in sizes if each > size]
+    larger = [offered for offered in sizes if offered > size]
     if not larger:
         # At a first death another task, or a leak, may have been to blame.
         return Verdict(2 * size if hold.was_retry else sizes[-1], sizes[-1])
-    raised = next((each for each in larger if each >= share_needed * size), larger[-1])
+    raised = next((offered for offered in larger if offered >= share_needed * size), larger[-1])
     is_lone_outlier = hold.like_tasks_finished and not hold.other_outliers
     return Verdict(raised, sizes[0] if is_lone_outlier else raised)
 

@@ -153,6 +153,8 @@ def _is_best_effort(pod: PodSpec) -> bool:
 
 
 def _crosses_namespaces(affinity: PodAffinity) -> bool:
-    preferred = (each.pod_affinity_term for each in affinity.preferred_during_scheduling_ignored_during_execution)
+    preferred = (
+        weighted.pod_affinity_term for weighted in affinity.preferred_during_scheduling_ignored_during_execution
+    )
     terms = (*affinity.required_during_scheduling_ignored_during_execution, *preferred)
     return any(term.namespaces or term.namespace_selector is not None for term in terms)

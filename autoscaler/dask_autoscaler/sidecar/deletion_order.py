@@ -25,7 +25,7 @@ def tier_of(pod: Pod) -> int:
 def certain_to_go(chosen: Sequence[WorkerPod], pods: Sequence[WorkerPod]) -> list[WorkerPod]:
     """The chosen pods that Kubernetes will remove first, because no other pod is in a lower tier."""
     uids = {pod.uid for pod in chosen}
-    others = (each for each in pods if each.uid not in uids and not each.terminating)
+    others = (pod for pod in pods if pod.uid not in uids and not pod.terminating)
     first_other = min((pod.tier for pod in others), default=math.inf)
     return [pod for pod in chosen if pod.tier <= first_other]
 
@@ -34,7 +34,10 @@ def why_unsettled(
     deployment: Deployment, replica_sets: Sequence[ReplicaSet], pods: Sequence[Pod], failing: bool
 ) -> Problem | None:
     """Why we cannot predict which pod a lower `replicas` would remove. None if we can."""
-    if sum(each.spec.replicas > 0 for each in replica_sets) > 1 or len({pod.controller for pod in pods}) > 1:
+    if (
+        sum(replica_set.spec.replicas > 0 for replica_set in replica_sets) > 1
+        or len({pod.controller for pod in pods}) > 1
+    ):
         return Problem("RollingOut", "a rollout of the Deployment is under way")
     missing = deployment.spec.replicas - len(pods)
     behind = deployment.status.observed_generation < deployment.metadata.generation

@@ -71,7 +71,7 @@ class DeploymentTarget(Target, DrainedFleet):
         if self._written_count != deployment.spec.replicas:
             self._written_count = None
         objects = pods_of(deployment, self._replica_sets, self._pods)
-        live, failure = [each for each in objects if not each.deleting], find_problem(deployment, None, now)
+        live, failure = [pod for pod in objects if not pod.deleting], find_problem(deployment, None, now)
         frozen = why_unsettled(deployment, self._replica_sets.under(deployment.uid), live, failure is not None)
         if not frozen:
             self._check_removals(live)
@@ -79,7 +79,7 @@ class DeploymentTarget(Target, DrainedFleet):
             WorkerPod(f"missing-{index}", deployment.name, now, problem=failure, tier=NO_POD_TIER)
             for index in range(len(live), deployment.spec.replicas)
         ]
-        self._observed = [*(self._worker_pod(each, now) for each in objects), *missing]
+        self._observed = [*(self._worker_pod(pod, now) for pod in objects), *missing]
         return FleetView(
             # Pods above the maximum count as a requested scale-down. `replicas` is lowered as each one is drained.
             replicas=min(deployment.spec.replicas, self._policy.maximum),
@@ -87,7 +87,7 @@ class DeploymentTarget(Target, DrainedFleet):
             pod_spec=deployment.spec.template.spec,
             pods=self._observed,
             frozen=frozen,
-            finished=[each for each in self._pods if each.finished],
+            finished=[pod for pod in self._pods if pod.finished],
         )
 
     async def scale(self, replicas: int) -> bool:
@@ -108,12 +108,12 @@ class DeploymentTarget(Target, DrainedFleet):
             return
         uids = {pod.uid for pod in going}
 
-        async def set_cost(each: Pod) -> None:
-            await self._annotate(each, DELETION_COST, LOWEST_COST if each.uid in uids else None)
+        async def set_cost(pod: Pod) -> None:
+            await self._annotate(pod, DELETION_COST, LOWEST_COST if pod.uid in uids else None)
 
         # Also clear the cost left on other pods by an abandoned removal, or Kubernetes could delete those instead.
-        objects = (each for pod in pods for each in pod.objects if not each.deleting)
-        await for_each((each for each in objects if _is_cheapest(each) != (each.uid in uids)), set_cost)
+        objects = (pod_object for pod in pods for pod_object in pod.objects if not pod_object.deleting)
+        await for_each((pod for pod in objects if _is_cheapest(pod) != (pod.uid in uids)), set_cost)
         if await removal.confirm(going):
             await self._set_count(deployment, deployment.spec.replicas - len(going))
             self._expected_removals |= uids

@@ -73,7 +73,7 @@ def bursts_of(batches: Sequence[Batch]) -> list[Burst]:
         bursts[-1].batches.append(batch)
         bursts[-1].until = max(bursts[-1].until, batch.until)
     for burst in bursts:
-        burst.batches.sort(key=lambda each: (each.until, each.number))
+        burst.batches.sort(key=lambda batch: (batch.until, batch.number))
     return bursts
 
 
@@ -93,7 +93,7 @@ def _tasks_of(batch: Batch, parents: Sequence[Sequence[SimTask]]) -> list[SimTas
     name = "shuffle-barrier" if batch.is_shuffle_barrier else "group"
     tasks: list[SimTask] = []
     for index in range(number):
-        needs = [task for each in parents for task in _share_of(each, index, number)]
+        needs = [task for parent in parents for task in _share_of(parent, index, number)]
         needs += [tasks[index - batch.width]] if 0 < batch.width <= index else []
         seconds = longest if index == number // 2 else usual
         tasks.append(SimTask(str(batch.function), seconds, dependencies=needs, layer=f"{name}-{batch.group}"))
@@ -108,7 +108,7 @@ def _share_of(tasks: Sequence[SimTask], index: int, parts: int) -> Sequence[SimT
 def _depth_first(tasks: Sequence[SimTask]) -> list[SimTask]:
     """Orders tasks as Dask does, so that each result is used before the next is computed."""
     unplaced, ordered = set(tasks), []
-    needed = {each for task in tasks for each in task.dependencies}
+    needed = {dependency for task in tasks for dependency in task.dependencies}
     pending = [(task, False) for task in reversed(tasks) if task not in needed]
     while pending:
         task, has_its_inputs = pending.pop()
@@ -116,7 +116,7 @@ def _depth_first(tasks: Sequence[SimTask]) -> list[SimTask]:
             ordered.append(task)
         elif task in unplaced:
             unplaced.remove(task)
-            pending += [(task, True), *((each, False) for each in reversed(task.dependencies))]
+            pending += [(task, True), *((dependency, False) for dependency in reversed(task.dependencies))]
     return ordered
 
 
@@ -189,8 +189,8 @@ class Replay:
         """Lets a pause go by, in which the workers hold as many bytes as was recorded, and for as long."""
         dask, timeline = group.world.dask, group.world.timeline
         dask.release(held)
-        later = (each for each in self._record.periods if since <= each.since and each.until <= until)
-        holding = list(takewhile(lambda each: each.use.held, later))
+        later = (period for period in self._record.periods if since <= period.since and period.until <= until)
+        holding = list(takewhile(lambda period: period.use.held, later))
         if holding and dask.workers:
             size = holding[0].use.results * 1e6 / (holding[0].until - holding[0].since)
             held[:] = [dask.scatter(worker, max(int(size / len(dask.workers)), 1)) for worker in dask.workers.values()]
@@ -228,7 +228,11 @@ def _submit(world: World, tasks: Sequence[SimTask], burst: Burst) -> None:
     for batch in burst.batches:
         world.dask.remember(str(batch.function), batch.expected if batch.since < burst.since + 1 else -1)
     for task in tasks:  # an input that has been computed and forgotten here is not computed again
-        task.dependencies = [each for each in task.dependencies if not each.starts or each in world.dask.unfinished]
+        task.dependencies = [
+            dependency
+            for dependency in task.dependencies
+            if not dependency.starts or dependency in world.dask.unfinished
+        ]
     world.dask.submit(tasks)
 
 

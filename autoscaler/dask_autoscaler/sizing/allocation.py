@@ -156,7 +156,7 @@ def allocate(
 
     owners = {address: pool.name for pool in pools for address in pool.addresses}
     joined = dict.fromkeys([None, *(pool.name for pool in pools)], 0)
-    for worker in (each for each in workers if each.accepting):
+    for worker in (worker for worker in workers if worker.accepting):
         joined[owners.get(worker.address)] += slots_in(1 if alone else worker.threads, worker.resources, needs)
     fixed = joined[None]
     suited = _suited_pools(pools, needs, has_fixed_workers=fixed > 0)
@@ -192,6 +192,6 @@ def _suited_pools(pools: Sequence[Pool], needs: Resources, has_fixed_workers: bo
         # Tasks that need no resources start no GPU pod if anything else is meant to run them.
         if waste and not needs and (has_fixed_workers or able[0].rank(needs)[0] == 0):
             break
-        if all(each.shortage or each.rank(needs)[0] == waste for each in suited):
+        if all(ahead.shortage or ahead.rank(needs)[0] == waste for ahead in suited):
             suited.append(pool)
     return suited

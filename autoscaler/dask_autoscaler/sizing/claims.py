@@ -223,8 +223,10 @@ def pods_to_keep(pod_set: PodSet, forecast: Forecast) -> int:
 
 def _keep_for_upcoming_work(pod_set: PodSet, forecast: Forecast) -> Claim:
     pods = min(pods_to_keep(pod_set, forecast), sum(pod.staying for pod in pod_set.pods), pod_set.replicas)
-    keep = f"keeping {count(pods, 'pod')}, but not for a new one, with its {format_duration(pod_set.startup)} start-up"
-    return Claim(pods, "Load", f"{_describe_work(pod_set, forecast)}, which calls for {keep}")
+    too_late = f"another would take {format_duration(pod_set.startup)} to start, and find too little left"
+    return Claim(
+        pods, "Load", f"{_describe_work(pod_set, forecast)}, which keeps {count(pods, 'pod')} busy; {too_late}"
+    )
 
 
 def _keep_for_running_tasks(pod_set: PodSet) -> Claim:
@@ -275,9 +277,9 @@ def _for_leaving_holders(pod_set: PodSet) -> Claim:
     """
     pool, pools = pod_set.pool, [pod_set.pool, *pod_set.siblings]
     next_in_line = min((p for p in pools if p.can_start_a_pod_now), key=lambda p: p.rank({}), default=None)
-    for giver in (each for each in pools if each.needs_recipient):
+    for giver in (giver for giver in pools if giver.needs_recipient):
         is_our_turn = giver is pool or (next_in_line is pool and not (giver.can_start_a_pod_now or giver.joined))
-        elsewhere = (each for each in pod_set.workers if each.address not in giver.addresses | pool.addresses)
+        elsewhere = (worker for worker in pod_set.workers if worker.address not in giver.addresses | pool.addresses)
         if is_our_turn and not any(worker.accepting for worker in elsewhere):
             return Claim(1, "HandOver", f"a pod is needed to take over the results of one that is leaving {giver.name}")
     return _NONE
@@ -289,7 +291,7 @@ def _for_costly_holders(pod_set: PodSet) -> Claim:
     for other in pod_set.siblings if pool.is_default else ():
         if other.parked_bytes is None or other.parked_bytes > pool.shape.memory_for_results:
             continue
-        elsewhere = (each for each in pod_set.workers if each.address not in other.addresses | pool.addresses)
+        elsewhere = (worker for worker in pod_set.workers if worker.address not in other.addresses | pool.addresses)
         if other.shape.costs_more_than(pool.shape) and not any(worker.accepting for worker in elsewhere):
             results = f"{format_bytes(other.parked_bytes)} of results from {other.name}, whose pods cost more"
             return Claim(1, "HandOver", f"a pod is needed to take over {results}")

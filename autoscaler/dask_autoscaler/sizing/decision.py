@@ -121,34 +121,38 @@ def decide(
 ) -> tuple[Decision, History]:
     """`data_delays` has each pod's scale-down delay given the results that it holds, in the order of removal."""
     delay = policy.delay(startup)
-    longest_delay = max(delay, policy.data_scale_down_delay or 0, LONGEST_AUTO_DELAY)
     claim, limited_by = _within_limits(claim, limits, policy)
-    draining = min((each for each in limits if each.drains_after < math.inf), key=_most_pods, default=None)
+    # The tightest of the limits for which busy pods are drained too.
+    draining = min((limit for limit in limits if limit.drains_after < math.inf), key=_most_pods, default=None)
+    longest_delay = max(delay, policy.data_scale_down_delay or 0, LONGEST_AUTO_DELAY)
     history = history.after(claim.pods, draining.pods if draining else MOST_REPLICAS, replicas, now, longest_delay)
     size, reason, why = _grow(now, policy, history, replicas, claim, growth_blocker)
     step_floor = history.sizes.highest(now, STEP_SECONDS) - (policy.max_step_down or math.inf)
 
     def floor_within(window: float) -> int:
+        """The size to which pods may go that have a delay of `window`."""
         return int(min(size, max(history.claims.highest(now, window), step_floor, policy.minimum)))
 
-    # Count down through the pods, up to the first whose own delay has not passed yet.
+    # Pods with results: count down through them, up to the first whose own delay has not passed yet.
     remaining, data_delay = len(data_delays), delay
     for data_delay in data_delays:
         if floor_within(data_delay) >= remaining:
             break
         remaining -= 1
-    # Pods that cannot be had go without the delay, down to the few that the limits allow a group to ask for.
-    trimmed = max(min(map(_most_pods, limits), default=math.inf), obtainable, policy.minimum)
+    # Busy pods: they go only for a limit that has held for its whole time.
     drains_after = draining.drains_after if draining else 0
     size_with_tasks = int(max(history.limits.highest(now, drains_after), step_floor, policy.minimum))
+    # Pods that cannot be had: they go without the delay, down to the few that the limits allow a group to ask for.
+    worth_requesting = max(min(map(_most_pods, limits), default=math.inf), obtainable, policy.minimum)
     target = ScaleDownTarget(
-        size=int(min(floor_within(delay), trimmed, size_with_tasks)),
+        size=int(min(floor_within(delay), worth_requesting, size_with_tasks)),
         size_with_results=max(min(remaining, size), floor_within(delay)),
         size_with_tasks=size_with_tasks if size_with_tasks < size else None,
         needed=min(claim.pods, size),
         maximum=policy.maximum,
     )
-    if target.size > claim.pods and size <= replicas and not (draining and draining.pods == claim.pods):
+    is_making_way = draining is not None and draining.pods == claim.pods
+    if target.size > claim.pods and size <= replicas and not is_making_way:
         reason = "Delay"
         if step_floor > history.claims.highest(now, delay):
             why += f"; maxStepDown limits how many pods are removed every {format_duration(STEP_SECONDS)}"
@@ -172,11 +176,11 @@ def _most_pods(limit: Limit) -> float:
 def _within_limits(claim: Claim, limits: Sequence[Limit], policy: SizingPolicy) -> tuple[Claim, Problem | None]:
     """The claim as the limits and the maximum cut it down, and the problem to report if they do."""
     maximum = Limit(policy.maximum, Problem(TOO_MANY_REPLICAS, f"the maximum is {policy.maximum}"))
-    binding = [each for each in limits if min(claim.pods, policy.maximum) > each.pods]
+    binding = [limit for limit in limits if min(claim.pods, policy.maximum) > limit.pods]
     binding += [maximum] if claim.pods > policy.maximum else []
     if not binding:
         return claim, None
-    tightest = min(binding, key=lambda each: each.pods)
+    tightest = min(binding, key=lambda limit: limit.pods)
     pods = int(max(min(claim.pods, *map(_most_pods, binding)), policy.minimum))
     reason = "Maximum" if tightest is maximum else tightest.why.reason
     problem = replace(tightest.why, message=f"{count(claim.pods, 'pod')} wanted, but {tightest.why.message}")

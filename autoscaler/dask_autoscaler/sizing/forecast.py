@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -56,11 +57,22 @@ class Forecast(Struct, frozen=True):
         return self.available + self.outside
 
 
+class _Capacity(NamedTuple):
+    """A set's joined pods, by whether they can take new work."""
+
+    available: int
+    occupied: int
+    # The pods' worth of threads that the occupied ones lend to the tasks which they are already running.
+    lent: float
+
+
 def make_forecast(pod_set: PodSet) -> Forecast:
     pod_set = replace(pod_set, load=with_unmovable_pinned(pod_set.load))
-    stages, startup, objective = pod_set.load.stages, pod_set.startup, objective_for(pod_set.policy, pod_set.startup)
+    stages, startup = pod_set.load.stages, pod_set.startup
+    objective = objective_for(pod_set.policy, startup)
+
+    # Which stages are this set's to run, each with the fraction of a pod that one of its tasks fills.
     shares = [pod_set.share_of(stage.resources, stage.need) for stage in stages]
-    # The fraction of a pod that one task fills, for each stage that is this group's to run.
     weights = {
         index: 1 / share.slots_per_pod
         for index, share in enumerate(shares)
@@ -72,49 +84,40 @@ def make_forecast(pod_set: PodSet) -> Forecast:
         """Stages differ in which outside workers can run them, so this is the mean over all tasks."""
         return sum(stages[i].tasks * slots(shares[i]) * weight for i, weight in weights.items()) / max(tasks, 1)
 
-    outside, joined_outside = in_own_pods(lambda s: s.expected_slots), in_own_pods(lambda s: s.joined_slots)
     # Between two rounds of work, the group's place among the others is that for the tasks that it is made for.
-    usual_needs = {} if pod_set.pool.is_default else pod_set.pool.shape.resources
-    ahead, behind = _neighbours([shares[index] for index in weights] or [pod_set.share_of(usual_needs)])
+    usual_resources = {} if pod_set.pool.is_default else pod_set.pool.shape.resources
+    ahead, behind = _neighbours([shares[index] for index in weights] or [pod_set.share_of(usual_resources)])
 
-    joined = [pod for pod in pod_set.pods if pod.joined and pod.staying]
-    estimates = estimate_stages(stages, objective.assumed, startup, has_workers=bool(joined or joined_outside))
+    # How long their tasks take.
+    joined_elsewhere = in_own_pods(lambda share: share.joined_slots)
+    has_workers = bool(joined_elsewhere) or any(pod.joined and pod.staying for pod in pod_set.pods)
+    estimates = estimate_stages(stages, objective.assumed, startup, has_workers)
     durations = [estimate.at(pod_set.policy.profile.guess) for estimate in estimates]
     high_durations = [estimate.at(Guess.HIGH) for estimate in estimates]
     tasks_by_source: Counter[EstimateSource] = Counter()
     for index in weights:
         tasks_by_source[estimates[index].source] += stages[index].tasks
 
-    full = _full_of_pinned_tasks(pod_set, durations)
-    occupied = [pod for pod in joined if any(each.stalled or each.address in full for each in pod.workers)]
-    # A paused or unresponsive pod still supplies the threads for the tasks that it is already running.
-    stalled = (pod for pod in occupied if full.isdisjoint(pod.addresses))
-    stalled_width = sum(pod.running_tasks / pod_set.pool.shape.slots({}) for pod in stalled)
-    # So does a pod that is full of pinned tasks, for the other tasks that run ahead of those.
+    # What there is to run them on.
     running_width = sum(stages[index].running * weight for index, weight in weights.items())
-    running_pinned = sum(stage.running for stage in stages if stage.pinned) / pod_set.pool.shape.slots({})
-    full_pods = sum(not full.isdisjoint(pod.addresses) for pod in occupied)
-    stalled_width += min(running_width, max(full_pods - running_pinned, 0))
-    outside, joined_outside = outside + stalled_width, joined_outside + stalled_width
-    available, arriving = len(joined) - len(occupied), _arrival_times(pod_set)
+    available, occupied, lent = _capacity(pod_set, durations, running_width)
+    outside, joined_outside = in_own_pods(lambda share: share.expected_slots) + lent, joined_elsewhere + lent
+    arriving = _arrival_times(pod_set)
 
-    limits = [math.inf if i in weights else _slots_elsewhere(pod_set, stages[i], each) for i, each in enumerate(shares)]
-
+    # When they would run, and how many at once.
+    most_at_once = [
+        math.inf if index in weights else _slots_elsewhere(pod_set, stages[index], share)
+        for index, share in enumerate(shares)
+    ]
     running_here = _share_not_running_on(behind, pod_set)
 
-    def spans_for(seconds: Sequence[float]) -> list[Span]:
-        own = (block for block in lay_out(stages, seconds, limits) if block.stage in weights)
-        return [
-            Span(
-                each.start,
-                each.end,
-                each.width * weights[each.stage] * (running_here if each.running else 1),
-                each.running,
-            )
-            for each in own
-        ]
+    def spans_for(seconds: Sequence[float]) -> Iterator[Span]:
+        for block in lay_out(stages, seconds, most_at_once):
+            if block.stage in weights:
+                pods = block.width * weights[block.stage] * (running_here if block.running else 1)
+                yield Span(block.start, block.end, pods, block.running)
 
-    spans = spans_for(durations)
+    spans = list(spans_for(durations))
     demand = Demand.of(spans)
     busy_until_arrival = sum(span.pods for span in spans if span.running and span.end > startup)
     uncertain = (index for index in weights if estimates[index].is_guess)
@@ -132,13 +135,31 @@ def make_forecast(pod_set: PodSet) -> Forecast:
         stand_ins=in_own_pods(lambda share: share.stand_in_slots),
         ahead=ahead,
         fallback=next((pool for pool in behind if not pool.shortage), None),
-        occupied=len(occupied),
+        occupied=occupied,
         can_time_tasks=available + joined_outside > busy_until_arrival + ROUNDING,
         ready_width=sum((stages[index].ready + stages[index].running) * weights[index] for index in weights),
         uncertain_width=sum(stages[index].ready * weights[index] for index in uncertain),
         indispensable=any(stages[index].ready and not shares[index].expected_slots for index in weights),
         unservable=tuple(stage for stage, share in zip(stages, shares, strict=True) if not share.servable),
     )
+
+
+def _capacity(pod_set: PodSet, durations: Sequence[float], running_width: float) -> _Capacity:
+    """A pod is occupied if it is paused, unresponsive or full of pinned tasks."""
+    joined, slots = [pod for pod in pod_set.pods if pod.joined and pod.staying], pod_set.pool.shape.slots({})
+    full_workers = _full_of_pinned_tasks(pod_set, durations)
+    full = [pod for pod in joined if not full_workers.isdisjoint(pod.addresses)]
+    stalled = [
+        pod
+        for pod in joined
+        if any(worker.stalled for worker in pod.workers) and full_workers.isdisjoint(pod.addresses)
+    ]
+    # A pod that is full of pinned tasks may still be running others, which it was given ahead of those.
+    running_pinned = sum(stage.running for stage in pod_set.load.stages if stage.pinned) / slots
+    lent_by_full = min(running_width, max(len(full) - running_pinned, 0))
+    lent_by_stalled = sum(pod.running_tasks / slots for pod in stalled)
+    occupied = len(full) + len(stalled)
+    return _Capacity(len(joined) - occupied, occupied, lent_by_stalled + lent_by_full)
 
 
 def _neighbours(shares: Sequence[Share]) -> tuple[list[Pool], list[Pool]]:

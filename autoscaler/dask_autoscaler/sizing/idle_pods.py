@@ -61,7 +61,7 @@ def _bound_to_present_workers(stages: Sequence[Stage]) -> set[int]:
     while pending:
         if (index := pending.pop()) not in reached:
             reached.add(index)
-            pending += (each for each in dependents[index] if stages[each].waiting)
+            pending += (dependent for dependent in dependents[index] if stages[dependent].waiting)
     return bound - reached
 
 
@@ -89,12 +89,12 @@ class IdlePods(Struct, frozen=True):
             for pod in pod_set.pods
             if pod.joined
             and pod.staying
-            and all(each.accepting and not _is_busy(each, pod_set) for each in pod.workers)
+            and all(worker.accepting and not _is_busy(worker, pod_set) for worker in pod.workers)
         ]
         if not idle or not (cause := _find_cause(pod_set, [worker for pod in idle for worker in pod.workers])):
             return IdlePods()
         since = {pod.uid: self.since.get(pod.uid, now) for pod in idle}
-        if not (pods := sum(now >= each + PATIENCE for each in since.values())):
+        if not (pods := sum(now >= began + PATIENCE for began in since.values())):
             return IdlePods(since, review_at=min(since.values()) + PATIENCE)
         return IdlePods(since, Problem(cause.reason, f"waiting tasks leave {count(pods, 'pod')} idle: {cause.message}"))
 

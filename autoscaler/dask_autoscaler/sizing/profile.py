@@ -1,4 +1,4 @@
-"""What like clusters have learnt, for a new one to begin with. Each figure gives way to the first measurement."""
+"""What similar groups have learnt, for a new one to begin with. Each figure gives way to the first measurement."""
 
 from typing import Annotated
 
@@ -27,7 +27,7 @@ class Duration(Struct, frozen=True, array_like=True):
 class Experience(Model, frozen=True, omit_defaults=True):
     """It is stored: only add to it."""
 
-    # Groups with the same likeness learn from each other.
+    # The workload key. Groups with the same one learn from each other.
     likeness: Name = ""
     until: Time = 0
     startup_seconds: Amount | None = None
@@ -54,7 +54,7 @@ class Experience(Model, frozen=True, omit_defaults=True):
 
     def informing(self, load: Load) -> Load:
         """The load with a remembered duration for each stage that has not been timed, and has not overrun it."""
-        known = {each.function: each for each in self.durations if each.function != SEVERAL_FUNCTIONS}
+        known = {duration.function: duration for duration in self.durations if duration.function != SEVERAL_FUNCTIONS}
 
         def informed(stage: Stage) -> Stage:
             duration = known.get(stage.function) if stage.seconds is None else None

@@ -53,24 +53,24 @@ class StartupTimes(Struct, frozen=True):
     waits_in_a_row: int = 0
     # From getting a node until joining, for pods that were not timed on an existing node.
     inferred: float | None = None
-    # From like groups of earlier runs.
+    # From similar groups of earlier runs.
     remembered: float | None = None
 
     @property
     def measured(self) -> float | None:
         """On a node that is there."""
-        return statistics.median(each.seconds for each in self.on_existing_node) if self.on_existing_node else None
+        return statistics.median(sample.seconds for sample in self.on_existing_node) if self.on_existing_node else None
 
     @property
     def typical(self) -> float:
         """What starts have taken, of whichever kind, for replaying them."""
-        samples = [each.seconds for each in (*self.on_existing_node, *self.on_new_node)]
+        samples = [sample.seconds for sample in (*self.on_existing_node, *self.on_new_node)]
         return min(statistics.median(samples or [self.inferred or DEFAULT_STARTUP]), LONGEST_STARTUP)
 
     def after(self, arrival: Arrival) -> "StartupTimes":
         sample = Sample(arrival.seconds, arrival.joined_at)
         if not arrival.waited_for_node:
-            trusted = (each for each in self.on_existing_node if sample.at < each.at + _HALF_LIFE)
+            trusted = (older for older in self.on_existing_node if sample.at < older.at + _HALF_LIFE)
             return replace(self, on_existing_node=(*trusted, sample)[-_REMEMBERED:], waits_in_a_row=0)
         times = replace(self, inferred=arrival.joined_at - arrival.scheduled_at)
         recent = self._recent_waits(sample.at)
@@ -96,12 +96,12 @@ class StartupTimes(Struct, frozen=True):
         """`stated` is the user's `startupTime`. `waiting_for_node` says that some pod is unschedulable right now."""
         waits = self._recent_waits(now)
         if waits and (waiting_for_node or self.waits_in_a_row > 1):
-            return min(statistics.median_low(each.seconds for each in waits), LONGEST_STARTUP)
+            return min(statistics.median_low(sample.seconds for sample in waits), LONGEST_STARTUP)
         guesses = (self._aged(stated, now), stated, self.inferred, self.remembered, DEFAULT_STARTUP)
-        return min(next(each for each in guesses if each is not None), LONGEST_STARTUP)
+        return min(next(guess for guess in guesses if guess is not None), LONGEST_STARTUP)
 
     def _recent_waits(self, now: float) -> list[Sample]:
-        return [each for each in self.on_new_node if now < each.at + _NEW_NODE_MEMORY]
+        return [sample for sample in self.on_new_node if now < sample.at + _NEW_NODE_MEMORY]
 
     def _aged(self, stated: float | None, now: float) -> float | None:
         if (measured := self.measured) is None:
@@ -141,9 +141,8 @@ def learn(
     elif not stats.seen:
         stats = replace(stats, shape=experience.completing(stats.declared))
     times = stats.startup_times
-    if (
-        times == StartupTimes(remembered=times.remembered) and fleet.stored_startup is not None
-    ):  # only just after a restart
+    has_just_restarted = times == StartupTimes(remembered=times.remembered)
+    if has_just_restarted and fleet.stored_startup is not None:
         times = replace(times, on_existing_node=(Sample(fleet.stored_startup, now),))
     if times.measured is None and times.inferred is None:
         times = replace(times, inferred=_infer_startup(pods))
@@ -169,8 +168,8 @@ def arrivals_expected_until(pods: Sequence[WorkerPod]) -> float:
 def _infer_startup(pods: Sequence[WorkerPod]) -> float | None:
     """What the timestamps of pods that were there before us suggest, leaving out any wait for a node."""
     joined = (pod.objects[0] for pod in pods[:_PODS_SAMPLED] if pod.joined and pod.objects)
-    first_runs = (pod for pod in joined if not any(each.restart_count for each in pod.status.container_statuses))
-    times = [max(started - each.scheduled_at, 0) for each in first_runs if (started := started_at(each))]
+    first_runs = (pod for pod in joined if not any(status.restart_count for status in pod.status.container_statuses))
+    times = [max(started - pod.scheduled_at, 0) for pod in first_runs if (started := started_at(pod))]
     return statistics.median(times) + _JOINING_SECONDS if times else None
 
 

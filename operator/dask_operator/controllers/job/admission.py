@@ -119,13 +119,13 @@ class Admission:
 
     def _check_quotas(self, job: Job) -> None:
         quotas = self._context.quotas.under(job.namespace)
-        others = [each for each in self._jobs.under(job.namespace) if each.uid != job.uid and _is_active(each)]
-        older = [each for each in others if self._rank(each) < self._rank(job) and self._is_queued(each, quotas)]
+        others = [other for other in self._jobs.under(job.namespace) if other.uid != job.uid and _is_active(other)]
+        older = [other for other in others if self._rank(other) < self._rank(job) and self._is_queued(other, quotas)]
         if older and not can_never_fit(self._pods_of(job), quotas):
-            names = some_of([each.name for each in sorted(older, key=self._rank)])
+            names = some_of([other.name for other in sorted(older, key=self._rank)])
             message = f"the job waits for the namespace's quota, behind {count(len(older), 'older job')}: {names}"
             raise NotAccepted("QuotaExceeded", message)
-        admitted = {each.name: self._as_admitted(each) for each in others if self._is_admitted(each)}
+        admitted = {other.name: self._as_admitted(other) for other in others if self._is_admitted(other)}
         if shortage := next(shortages(self._pods_of(job), quotas, list(admitted.values())), None):
             running = f"; running now: {some_of(sorted(admitted))}" if admitted else ""
             raise NotAccepted("QuotaExceeded", f"the job waits for {shortage}{running}")
@@ -143,7 +143,7 @@ class Admission:
     def _is_admitted(self, job: Job) -> bool:
         cluster = owned_child(self._context.clusters, job.key, job)
         runner = owned_child(self._pods, runner_key(job.key), job)
-        return any(each and not each.deleting for each in (cluster, runner))
+        return any(child and not child.deleting for child in (cluster, runner))
 
     def _is_queued(self, job: Job, quotas: list[Quota]) -> bool:
         """A job that could not start even with the quota free is not in the queue, so it holds up no younger job."""

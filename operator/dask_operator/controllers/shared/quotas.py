@@ -71,7 +71,11 @@ class NamespaceQuotas:
     async def _retry_refused(self, key: Key) -> Result:
         """A ReplicaSet backs off for up to 15 minutes. An annotation on its Deployment makes it try again at once."""
         deployments, stamp = self._context.workloads.deployments, instant(self._context.clock()).isoformat()
-        due = [each for each in deployments if each.namespace == key.namespace and self._should_retry(each)]
+        due = [
+            deployment
+            for deployment in deployments
+            if deployment.namespace == key.namespace and self._should_retry(deployment)
+        ]
 
         async def retry(deployment: Deployment) -> None:
             await deployments.patch(deployment, {"metadata": {"annotations": {RETRIED: stamp}}})

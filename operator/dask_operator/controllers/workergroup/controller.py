@@ -191,9 +191,9 @@ class WorkerGroupController(Controller[WorkerGroup]):
 
     async def _adopt_orphans(self, group: WorkerGroup) -> None:
         deployments, labels = self._workloads.deployments, identity(group.spec.cluster, "worker")
-        for each in deployments.under(group.cluster_key):
-            if is_worker_of(group, each) and is_orphan(each, labels):
-                await adopt(deployments, each, reference_to(WORKER_GROUPS, group))
+        for deployment in deployments.under(group.cluster_key):
+            if is_worker_of(group, deployment) and is_orphan(deployment, labels):
+                await adopt(deployments, deployment, reference_to(WORKER_GROUPS, group))
 
     async def _suspend(self, group: WorkerGroup) -> None:
         """Delete the workers without a drain, since the scheduler is gone. `replicas` is kept for resuming."""
@@ -216,7 +216,7 @@ class WorkerGroupController(Controller[WorkerGroup]):
         return old or scheduler_address(cluster.key, cluster.spec.scheduler)
 
     def _awaits_scheduler(self, cluster: Cluster, group: WorkerGroup, policy: WorkerPolicy) -> bool:
-        running = (each.spec.template.spec for each in self._workloads.deployments.under(group.uid))
+        running = (deployment.spec.template.spec for deployment in self._workloads.deployments.under(group.uid))
         return awaits_scheduler(cluster, self._workloads.scheduler_deployment(cluster), policy.pod, running)
 
     def _state_of(self, group: WorkerGroup, monitor: Monitor) -> _GroupState:
@@ -254,7 +254,7 @@ class WorkerGroupController(Controller[WorkerGroup]):
         group, deployments = fleet.group, deployments_of(fleet.group, self._workloads)
         children = [(deployments[pod.uid], pod) for pod in report.pods if pod.uid in deployments]
         next_batch = await fleet.workers.sync(fleet.template, children)
-        pods = (each for _, pod in children for each in pod.objects)
+        pods = (pod_object for _, pod in children for pod_object in pod.objects)
         next_stuck = await self._stuck_pods.replace(pods, partial(self.notify, group))
         # The group has the finalizer only while it has pods to drain, so that it seldom blocks a deletion.
         # The default group never has it: its cluster recreates it at once, and the old pods hand over to the new ones.

@@ -34,7 +34,7 @@ class PublishedTarget(DrainSettings, frozen=True, kw_only=True):
     @property
     def target(self) -> ScaleDownTarget:
         counts = self.size, self.size_with_results, self.needed, self.maximum
-        return ScaleDownTarget(*(max(each, 0) for each in counts))
+        return ScaleDownTarget(*(max(count, 0) for count in counts))
 
     def annotation(self) -> str:
         return msgspec.json.encode(self).decode()
@@ -63,7 +63,7 @@ def count_to_restore(group: WorkerGroup, deployments: Iterable[Deployment]) -> i
     if not group.metadata.count_is_from_manifest:
         return None
     applied, noted = group.spec.worker.replicas, group.metadata.annotations.get(MANIFEST_REPLICAS)
-    drains = (recorded_drain(each) for each in deployments if size_of(each) == ORDINARY)
+    drains = (recorded_drain(deployment) for deployment in deployments if size_of(deployment) == ORDINARY)
     size = sum(drain is None or drain.cause.replica is Replica.RELEASED for drain in drains)
     is_repeat = applied < size if noted is None else noted == str(applied)
     return size if is_repeat and size != applied else None

@@ -63,10 +63,10 @@ class GroupWorkers:
             deployment, pod = entry
             await sync_deployment(self._context.api, workloads.deployments, deployment, template.spec_hash, spec)
             await sync_metadata(workloads.deployments, deployment, wanted)
-            is_pinned = may_pin and pod.node not in interrupted and any(each.runs_long_task for each in pod.workers)
+            is_pinned = may_pin and pod.node not in interrupted and any(worker.runs_long_task for worker in pod.workers)
             of_pod = with_do_not_disrupt(wanted) if is_pinned else wanted
-            for each in pod.objects:
-                await sync_metadata(workloads.pods, each, of_pod, deployment.spec.selector.match_labels)
+            for pod_object in pod.objects:
+                await sync_metadata(workloads.pods, pod_object, of_pod, deployment.spec.selector.match_labels)
 
         with self._noting_refusal("the workers' metadata"):
             await for_each(pods, sync_one)

@@ -56,9 +56,9 @@ class GracePeriods:
     def _may_have_a_worker(self, pod: Pod) -> bool:
         monitor, neighbours = self._monitors.get(cluster_of(pod)), self._pods.under(cluster_of(pod))
         if monitor is None or monitor.view.snapshot is None:
-            schedulers = (each for each in neighbours if each.metadata.labels.get(COMPONENT_LABEL) == "scheduler")
-            return any(each.running and not each.deleting for each in schedulers)
-        others = {ip: each for each in neighbours if each.uid != pod.uid for ip in each.own_ips}
+            schedulers = (other for other in neighbours if other.metadata.labels.get(COMPONENT_LABEL) == "scheduler")
+            return any(scheduler.running and not scheduler.deleting for scheduler in schedulers)
+        others = {ip: other for other in neighbours if other.uid != pod.uid for ip in other.own_ips}
         placement = place_workers(monitor.view.snapshot.workers, [pod], others)
         return bool(placement.workers_in(pod)) or placement.may_have_worker_in(pod)
 

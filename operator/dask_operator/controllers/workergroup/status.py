@@ -132,13 +132,13 @@ def _up_to_date(
     if outdated := sum(pod.outdated for pod in report.pods):
         progress = f"{count(outdated, 'pod')} still to replace"
         problems = [pod.problem for pod in report.pods if pod.problem and not (pod.outdated or pod.joined)]
-        problem = next((each for each in problems if each.reason != GATED), None)
+        problem = next((found for found in problems if found.reason != GATED), None)
         if cause := refusal or (problem and f"{problem.reason}: {problem.message}"):
             return condition("UpToDate", False, "RolloutStalled", f"{progress}; correct or revert the spec: {cause}")
         return condition(
             "UpToDate", False, "RollingOut", f"{progress}; {problems[0].message}" if problems else progress
         )
-    if any(has_ignored_edits(each, template.spec_hash) for each in deployments):
+    if any(has_ignored_edits(deployment, template.spec_hash) for deployment in deployments):
         return ignored_edits("a worker pod")
     return condition("UpToDate", True, "UpToDate")
 
@@ -180,4 +180,4 @@ def _pod_reports(report: Report) -> list[PodReport]:
             )
         return None
 
-    return sorted(filter(None, map(describe, report.pods)), key=lambda each: (each.state, each.name))
+    return sorted(filter(None, map(describe, report.pods)), key=lambda pod: (pod.state, pod.name))
