@@ -1,1 +1,1 @@
-"""The engine: sizes a set of Dask worker pods and drains those that leave. It knows no custom resource."""
+"""Sizes a set of Dask worker pods and drains those that leave. It knows no custom resource."""

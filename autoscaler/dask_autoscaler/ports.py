@@ -37,7 +37,7 @@ class Removal(Protocol):
 
 
 class DrainedFleet(Fleet):
-    """A fleet whose pods the engine drains itself."""
+    """A fleet whose pods this process drains itself."""
 
     @abstractmethod
     async def add(self, pods: int, size: int = ORDINARY) -> None:

@@ -1,4 +1,4 @@
-"""The Events that only the operator posts, each with one constructor. Those of a group's reconcile are the engine's."""
+"""The Events that only the operator posts, each with one constructor. A reconcile has its own."""
 
 from dask_autoscaler.events import Event
 from dask_autoscaler.kube.objects import instant

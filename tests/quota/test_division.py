@@ -2,11 +2,14 @@
 
 from itertools import permutations
 
+import msgspec
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from dask_autoscaler.quota.division import QuotaDemand, QuotaUser, SetName, share_quotas
+from dask_autoscaler.kube.objects import PodSpec
+from dask_autoscaler.quota.costs import PodsToCharge, Quota
+from dask_autoscaler.quota.division import USAGE_LAG, QuotaDemand, QuotaDivision, QuotaUser, SetName, share_quotas
 
 PODS, CPU, GPU = ("team", "pods"), ("team", "requests.cpu"), ("gpus", "requests.nvidia.com/gpu")
 ANY_COST = st.fixed_dictionaries({PODS: st.just(1), CPU: st.sampled_from([0.5, 1, 4])}, optional={GPU: st.just(1)})
@@ -111,3 +114,36 @@ def test_no_pod_is_given_up_for_a_group_that_another_quota_holds_back():
     users = [user("a", 4, 50), user("b", 0, 2, {PODS: 1, GPU: 1})]
     shares = shares_of({PODS: 0, GPU: 0}, users)
     assert (shares["a"].pods, shares["a"].recipients, shares["b"].pods) == (4, (), 0)
+
+
+def team_quota(hard, used):
+    status = {"hard": {"pods": str(hard)}, "used": {"pods": str(used)}}
+    return msgspec.convert({"metadata": {"name": "team"}, "status": status}, Quota)
+
+
+def ask(division, group, pods, needed, now=0):
+    demand = QuotaDemand(pods=pods, needed=needed, wanted=needed)
+    return division.share_for(SetName(group), PodsToCharge(PodSpec(), 1, ()), demand, now).pods
+
+
+def test_a_group_is_reconciled_when_another_groups_demand_changes_its_share_and_only_then():
+    division = QuotaDivision()
+    division.observe([team_quota(4, used=3)], {SetName("a"): 3}, 0)
+    assert (ask(division, "a", 3, 3), ask(division, "b", 0, 1), division.take_affected()) == (3, 1, set())
+    assert (ask(division, "b", 0, 9), division.take_affected()) == (2, {"a"})
+    division.withdraw("b", 0)
+    assert (division.take_affected(), division.take_affected(), ask(division, "a", 3, 3)) == ({"a"}, set(), 3)
+
+
+def test_without_sharing_a_group_gets_only_what_is_free():
+    division = QuotaDivision(is_shared=False)
+    division.observe([team_quota(4, used=3)], {SetName("a"): 3}, 0)
+    assert [ask(division, "a", 3, 3), ask(division, "b", 0, 9)] == [3, 1]
+
+
+def test_a_share_does_not_dip_while_the_quota_still_counts_a_pod_that_has_gone():
+    division, shares = QuotaDivision(), []
+    for now, charged in ((0, 4), (1, 3), (1 + USAGE_LAG, 3)):
+        division.observe([team_quota(4, used=4)], {SetName("a"): charged}, now)
+        shares.append(ask(division, "a", charged, 9, now))
+    assert shares == [4, 4, 3]

@@ -1,4 +1,4 @@
-"""The promises about who gets pods. The judge samples the models once a second, and never the engine's state."""
+"""The promises about who gets pods. The judge samples the models once a second, and never the planner's state."""
 
 import math
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from harness.simulation.world import FaultyWorkerGroup, FaultyWorld
 from tests.simulation.excuses import Excuse
 from tests.simulation.judge import Breach, Judge
 
-# The figures that docs/sizing.md promises. They are not imported, so that a change to the engine's is noticed.
+# The figures that docs/sizing.md promises. They are not imported, so that a change to the planner's is noticed.
 MOST_REFUSED = 2
 _SETTLING_SECONDS = 5.0
 # For polls, reconciles and writes.

@@ -14,7 +14,7 @@ from harness.simulation.records import Ending, Loss, WorkerLog
 from harness.simulation.world import FaultyWorld
 from tests.simulation.requests import UserRequests
 
-# The figures that docs/draining.md promises. They are not imported, so that a change to the engine's is noticed.
+# The figures that docs/draining.md promises. They are not imported, so that a change to the planner's is noticed.
 LIFO_AFTER = 30.0
 SILENT_AFTER = 15.0
 HOOK_WAITS_FOR_RECIPIENT = 30.0

@@ -1,4 +1,4 @@
-"""Checks a history against the product's promises, by what the models recorded, not what the engine believed."""
+"""Checks a history against the product's promises, by what the models recorded, not what the planner believed."""
 
 from collections.abc import Iterator
 from typing import NamedTuple

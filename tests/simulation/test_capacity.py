@@ -5,7 +5,8 @@ import math
 import pytest
 
 from dask_autoscaler.settings import SizingPolicy
-from dask_autoscaler.simulation.kubernetes import SimPodSpec
+from dask_autoscaler.simulation.kubernetes import SimPodSpec, WriteFailed
+from dask_autoscaler.simulation.loop import sleep
 from harness.simulation.dask import GpuTask
 from harness.simulation.kubernetes import GpuPodSpec
 from harness.simulation.statuses import NO_NODES, StartFailure
@@ -288,3 +289,19 @@ def test_a_group_whose_only_pod_is_on_a_bad_node_gets_another():
     group.fleet.bad_nodes = 1
     submit(world, 1, 2)
     assert seconds_to_finish(world) < 400
+
+
+@pytest.mark.parametrize("trouble", ["hang", "fail"])
+def test_a_group_whose_writes_hang_or_fail_holds_up_no_sibling(trouble, monkeypatch):
+    async def write(apply):
+        await sleep(1000 if trouble == "hang" else 0.01)
+        raise WriteFailed
+
+    world = cluster()
+    plain, gpu = autoscaled(world, "plain", 0, 4), autoscaled(world, "gpu", 0, 4, GpuPodSpec(startup=5))
+    monkeypatch.setattr(gpu.fleet, "_write", write)
+    submit(world, 4, 30, GpuTask)
+    world.timeline.run(5)
+    submit(world, 8, 30)
+    assert seconds_until(world, lambda: workers(plain, gpu) == [4, 0]) < 30
+    assert seconds_until(world, lambda: deployments(plain, gpu) == [0, 0]) < 120

@@ -1,4 +1,4 @@
-"""The real engine keeps its promises over seeded histories. `python -m tests.simulation SEED` prints one."""
+"""The real planner keeps its promises over seeded histories. `python -m tests.simulation SEED` prints one."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""The judge fails an engine that has any one of these faults, and names the promise that the fault breaks."""
+"""The judge fails a product that has any one of these faults, and names the promise that the fault breaks."""
 
 from typing import NamedTuple
 

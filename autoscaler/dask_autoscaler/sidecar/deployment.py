@@ -1,4 +1,4 @@
-"""An ordinary Deployment as the engine's fleet. Pods are removed only by lowering its `replicas`."""
+"""An ordinary Deployment as a fleet. Pods are removed only by lowering its `replicas`."""
 
 from collections.abc import Sequence
 

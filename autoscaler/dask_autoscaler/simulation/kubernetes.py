@@ -230,7 +230,7 @@ class SimFleet(DrainedFleet):
         self.replicas, self.count_is_ours, self.revision = 0, False, 0
         self.max_surge, self.max_unavailable = 1, 0
         self.paused_timeout, self.max_memory = 300.0, 0
-        # Of the group's spec: as it is now, and as the engine last read it.
+        # Of the group's spec: as it is now, and as the planner last read it.
         self.generation = self.observed_generation = 0
         self.deployments: dict[str, SimDeployment] = {}
         self.on_change: Callable[[], None] = lambda: None

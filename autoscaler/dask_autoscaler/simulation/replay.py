@@ -212,7 +212,7 @@ def _apply(group: SimWorkerGroup, setup: Setup, changes: Json) -> None:
         group.fleet.set_replicas(setup.replicas)
         return
     policy = settings_of(setup, changes).sizing_policy()
-    # A modelled pod has one process whatever the user declared, and the engine has not timed a pod's start yet.
+    # A modelled pod has one process whatever the user declared, and the planner has not timed a pod's start yet.
     group.autoscale(replace(policy, startup=group.fleet.spec.startup, shape=ShapeOverride(), recommends_only=False))
 
 

@@ -26,7 +26,7 @@ LATENCY = 0.005
 
 
 class SimScheduler:
-    """Stands for the `Monitor`. It polls only after a change, which shows the engine what constant polling would."""
+    """Stands for the `Monitor`. It polls only after a change, which shows the planner what constant polling would."""
 
     def __init__(self, timeline: Timeline, dask: SimDask, clock: Clock) -> None:
         self.view = SchedulerView()
@@ -164,7 +164,7 @@ class SimScheduler:
 
 @dataclass(frozen=True, eq=False)
 class SimSchedulerPort:
-    """One group's access to the scheduler: the engine's `Scheduler`."""
+    """One group's access to the scheduler: the planner's `Scheduler`."""
 
     scheduler: SimScheduler
     # Queues a reconcile of the group.

@@ -1,1 +1,1 @@
-"""DaskWorkerGroup: runs the engine's reconcile over one Deployment for each worker pod."""
+"""DaskWorkerGroup: runs the reconcile over one Deployment for each worker pod."""
