@@ -13,12 +13,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import httpx
-from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
 from dask_autoscaler.runtime.errors import SetupError
 from dask_operator.resources.crds import DEFINITIONS, Definition
 from dask_sandbox.binaries import ensure_kubernetes
+from dask_sandbox.credentials import write_key, write_serving_certificate
 from dask_sandbox.processes import Daemon, free_port, running
 
 Flags = Mapping[str, object]
@@ -27,6 +26,7 @@ Flags = Mapping[str, object]
 _ETCD = "unix://etcd:1"
 _KUBELET = (sys.executable, "-m", "dask_sandbox.kubelet")
 _NETWORK_LOCK_PORT = 47_999
+_CRDS_PATH = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 _CONTROLLERS_OFF = (
     # Nothing here renews the node's lease, and its pods must not be evicted for that.
     "node-lifecycle",
@@ -48,6 +48,8 @@ _API_SERVER_FLAGS = {
     "bind-address": "127.0.0.1",
     "advertise-address": "127.0.0.1",
     "endpoint-reconciler-type": "none",
+    "tls-cert-file": "apiserver.crt",
+    "tls-private-key-file": "apiserver.key",
     "token-auth-file": "tokens.csv",
     "authorization-mode": "RBAC",
     "enable-admission-plugins": "OwnerReferencesPermissionEnforcement",
@@ -103,12 +105,14 @@ class Sandbox:
 class ControlPlane(Sandbox):
     """A sandbox in the process that runs its programs."""
 
-    def __init__(self, directory: Path, network: str, api_server_flags: Flags) -> None:
+    def __init__(self, directory: Path, network: str, api_server_flags: Flags, controller_flags: Flags) -> None:
         super().__init__(directory, network, f"https://127.0.0.1:{free_port()}", secrets.token_hex(16))
-        address = {"secure-port": self.server.rpartition(":")[2], "cert-dir": directory}
+        address = {"secure-port": self.server.rpartition(":")[2]}
         self.etcd = self._daemon("etcd", _ETCD_FLAGS)
         self.api_server = self._daemon("kube-apiserver", {**_API_SERVER_FLAGS, **address, **api_server_flags})
-        self.controllers = self._daemon("kube-controller-manager", {**_CONTROLLER_FLAGS, "kubeconfig": self.kubeconfig})
+        self.controllers = self._daemon(
+            "kube-controller-manager", {**_CONTROLLER_FLAGS, "kubeconfig": self.kubeconfig, **controller_flags}
+        )
 
     def start(self, stack: ExitStack, crds: bool, kubelet: Sequence[str]) -> None:
         self._write_secrets()
@@ -134,16 +138,17 @@ class ControlPlane(Sandbox):
         return Daemon(self._command(program, flags), self.directory / f"{program}.log")
 
     def _install_crds(self) -> None:
-        crds = json.dumps({"apiVersion": "v1", "kind": "List", "items": [each.manifest() for each in DEFINITIONS]})
-        self.kubectl("apply", "--server-side", "--force-conflicts", "-f", "-", stdin=crds)
+        with self.client() as client:
+            for definition in DEFINITIONS:
+                reply = client.post(_CRDS_PATH, json=definition.manifest())
+                if not reply.is_success:
+                    raise SetupError(f"the sandbox refused the CRD {definition.name}: {reply.json()['message']}")
         self.wait_for_crds()
 
     def _write_secrets(self) -> None:
-        key = ec.generate_private_key(ec.SECP256R1()).private_bytes(
-            serialization.Encoding.PEM, serialization.PrivateFormat.TraditionalOpenSSL, serialization.NoEncryption()
-        )
         self.write_kubeconfig(self.kubeconfig, self.token)
-        (self.directory / "accounts.key").write_bytes(key)
+        write_key(self.directory / "accounts.key")
+        write_serving_certificate(self.authority, write_key(self.directory / "apiserver.key"))
         (self.directory / "tokens.csv").write_text(f"{self.token},admin,admin,system:masters\n")
 
     def _is_ready(self) -> bool:
@@ -154,12 +159,16 @@ class ControlPlane(Sandbox):
 
 @contextmanager
 def open_sandbox(
-    *, crds: bool = True, kubelet: Sequence[str] = _KUBELET, api_server_flags: Flags | None = None
+    *,
+    crds: bool = True,
+    kubelet: Sequence[str] = _KUBELET,
+    api_server_flags: Flags | None = None,
+    controller_flags: Flags | None = None,
 ) -> Iterator[ControlPlane]:
     """Start a control plane and a node, and remove all of it afterwards."""
     with ExitStack() as stack:
         directory = stack.enter_context(tempfile.TemporaryDirectory(prefix="dask-sandbox-", ignore_cleanup_errors=True))
-        sandbox = ControlPlane(Path(directory), _claim_network(stack), api_server_flags or {})
+        sandbox = ControlPlane(Path(directory), _claim_network(stack), api_server_flags or {}, controller_flags or {})
         sandbox.start(stack, crds, kubelet)
         yield sandbox
 
