@@ -1,5 +1,6 @@
 """A container, run as a local process. No image is pulled: the command runs in our own Python environment."""
 
+import os
 import re
 import time
 from collections.abc import Callable
@@ -163,6 +164,11 @@ class LocalContainer:
 
 
 async def _exit_of(process: Process) -> int:
+    if process.poll() is None:
+        with suppress(OSError), ExitStack() as at_end:  # kernels before 5.3 have no pidfd
+            descriptor = os.pidfd_open(process.pid)
+            at_end.callback(os.close, descriptor)
+            await anyio.wait_readable(descriptor)
     while (code := process.poll()) is None:  # noqa: ASYNC110
         await anyio.sleep(POLL)
     return code

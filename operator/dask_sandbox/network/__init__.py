@@ -35,9 +35,12 @@ def publish_service(sandbox: Path, service: Untyped, pods: Iterable[Untyped]) ->
         record.unlink(missing_ok=True)
         return
     ports = {port["port"]: port_number(pod.spec, port["targetPort"]) for port in service.spec.get("ports", ())}
+    endpoint = json.dumps({"ip": pod.status["podIP"], "ports": ports})
+    if record.exists() and record.read_text() == endpoint:
+        return
     record.parent.mkdir(exist_ok=True)
     draft = record.with_name(f"{record.name}.new")
-    draft.write_text(json.dumps({"ip": pod.status["podIP"], "ports": ports}))
+    draft.write_text(endpoint)
     draft.replace(record)
 
 
