@@ -18,6 +18,8 @@ from harness.waiting import until
 _GROUPS = {
     "deployments": "apis/apps/v1",
     "replicasets": "apis/apps/v1",
+    "roles": "apis/rbac.authorization.k8s.io/v1",
+    "rolebindings": "apis/rbac.authorization.k8s.io/v1",
     "leases": "apis/coordination.k8s.io/v1",
     "horizontalpodautoscalers": "apis/autoscaling/v2",
     "daskusagerecords": "apis/kubernetes.dask.org/v1",
@@ -42,6 +44,7 @@ class Space(ExitStack):
         self.sandbox, self.name = sandbox, f"t-{uuid.uuid4().hex[:8]}"
         self._http = self.enter_context(sandbox.client())
         self._audit_offset = audit_log(sandbox).stat().st_size
+        self._audit: Objects = []
         self.call("POST", "/api/v1/namespaces", {"metadata": {"name": self.name}})
         if not leave_full:
             self.callback(self._empty)
@@ -87,6 +90,10 @@ class Space(ExitStack):
 
     def kubectl(self, *arguments: str, stdin: str = "") -> str:
         return self.sandbox.kubectl(*arguments, f"--namespace={self.name}", stdin=stdin)
+
+    def token(self, service_account: str) -> str:
+        reply = self.call("POST", self.path("serviceaccounts", f"{service_account}/token"), {"spec": {}})
+        return str(reply["status"]["token"])
 
     def create(self, kind: str, name: str, spec: Json, **metadata: object) -> Json:
         body = {"apiVersion": "kubernetes.dask.org/v1", "kind": kind, "metadata": {"name": name, **metadata}}
@@ -201,10 +208,12 @@ class Space(ExitStack):
 
     def requests(self, for_records: bool = False) -> Objects:
         """Our programs' requests in this namespace, from the audit log: those for usage records, or all others."""
-        with audit_log(self.sandbox).open() as log:
+        with audit_log(self.sandbox).open("rb") as log:
             log.seek(self._audit_offset)
-            entries = [json.loads(line) for line in log if self.name in line and line.endswith("\n")]
-        ours = (each for each in entries if each.get("userAgent") == "dask-autoscaler" and each["verb"] != "watch")
+            complete_lines = log.read().rpartition(b"\n")[0]
+        self._audit_offset += len(complete_lines)
+        self._audit += (json.loads(line) for line in complete_lines.splitlines() if self.name.encode() in line)
+        ours = (each for each in self._audit if each.get("userAgent") == "dask-autoscaler" and each["verb"] != "watch")
         here = (each for each in ours if each.get("objectRef", {}).get("namespace") == self.name)
         return [each for each in here if (each["objectRef"]["resource"] == "daskusagerecords") == for_records]
 
@@ -233,7 +242,10 @@ class Space(ExitStack):
             """Deletes what it finds. Controllers re-create children until the owner has gone, so once is not enough."""
             found = False
             for plural in (*_CUSTOM, "deployments", "replicasets", "pods"):
-                for each in self.call("DELETE", self.path(plural), gracePeriodSeconds=0)["items"] or ():
+                reply = self._http.delete(self.path(plural), params={"gracePeriodSeconds": 0})
+                if reply.status_code == 404:  # this sandbox has no CRDs
+                    continue
+                for each in decode_envelope(reply.raise_for_status().content, Json)["items"] or ():
                     found = True
                     if each["metadata"].get("finalizers"):
                         with suppress(Refused):  # its controller has removed the finalizer first

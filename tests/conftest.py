@@ -5,18 +5,19 @@
 - neither: the shared sandbox that has no operator. `operator` and `start_operator` run one for the test's namespace.
 """
 
+import gc
 import itertools
 import os
+from contextlib import ExitStack
 
 import pytest
 from hypothesis import settings
 
 from harness import program, waiting
-from harness.audit import open_audited_sandbox
 from harness.program import Service
 from harness.space import Space
 from tests.support import chart, forking
-from tests.support.forking_kubelet import KUBELET
+from tests.support.lean_sandbox import open_lean_sandbox
 from tests.support.shared import SandboxHost, assert_no_refusal, shared_sandbox
 from tests.support.work import Gate
 
@@ -24,6 +25,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # Several control planes share the cores. One thread each, and fewer collections, save about a quarter of their CPU.
 os.environ |= {"GOMAXPROCS": "1", "GOGC": "400", "GOMEMLIMIT": "1500MiB"}
+gc.set_threshold(50_000)
 program.spawn_command = forking.spawn
 # Most checks are requests to the API server, and each costs the two sides several milliseconds of CPU.
 waiting.default_interval = 0.25
@@ -33,7 +35,15 @@ SHARED_OPERATOR = pytest.StashKey()
 
 def pytest_configure(config):
     if not hasattr(config, "workerinput"):  # which only xdist's processes have
-        config.add_cleanup(SandboxHost().close)
+        run = ExitStack()
+        config.add_cleanup(run.close)
+        run.enter_context(forking.shared_servers())
+        run.enter_context(SandboxHost())
+
+
+def pytest_collection_finish():
+    """Python's collector would otherwise walk every imported module again and again."""
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)
@@ -56,7 +66,7 @@ def anyio_backend():
 
 @pytest.fixture
 def control_plane():
-    with open_audited_sandbox(kubelet=KUBELET) as opened:
+    with open_lean_sandbox() as opened:
         yield opened
 
 

@@ -9,12 +9,11 @@ import yaml
 from dask_operator.resources.crds import DEFINITIONS
 from dask_sandbox.processes import running
 from harness import incumbent
-from harness.audit import open_audited_sandbox
 from harness.program import Service, complaint, run
 from harness.space import Space
 from harness.specs import ROOT, env_of, pod, scheduler, workers
 from harness.waiting import until
-from tests.support.forking_kubelet import KUBELET
+from tests.support.lean_sandbox import open_lean_sandbox
 from tests.support.work import lost, scatter
 
 REMOVED_FROM_KUBERNETES = (".topologyKeys", ".metadata.clusterName")
@@ -59,7 +58,7 @@ def test_every_field_and_column_of_theirs_is_kept():
 
 
 def test_takeover_restarts_nothing_and_can_be_undone(tmp_path):
-    with open_audited_sandbox(crds=False, kubelet=KUBELET) as sandbox:
+    with open_lean_sandbox(crds=False) as sandbox:
         start = ("operator", f"--kubeconfig={sandbox.kubeconfig}")
         assert "CRDs are not installed: run `dask-autoscaler crds |" in complaint(*start, "--listen=127.0.0.1:0")
         sandbox.kubectl("apply", "--server-side", "-f", str(incumbent.crds()))

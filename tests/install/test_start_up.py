@@ -19,9 +19,7 @@ def test_no_api_server(sandbox, tmp_path):
 
 
 def test_no_permissions(space, tmp_path):
-    kubeconfig = space.sandbox.write_kubeconfig(
-        tmp_path / "config", space.kubectl("create", "token", "default").strip()
-    )
+    kubeconfig = space.sandbox.write_kubeconfig(tmp_path / "config", space.token("default"))
     assert "missing RBAC permission to create daskautoscalers" in complaint(
         "operator", LISTEN, f"--kubeconfig={kubeconfig}"
     )

@@ -13,6 +13,7 @@ from harness import specs
 from harness.outages import api_server_down
 from harness.program import Service, complaint
 from harness.waiting import stays, until
+from tests.support.lean_sandbox import open_lean_sandbox
 from tests.support.marks import in_soak
 from tests.support.work import Churn, finish, lost, scatter
 
@@ -55,11 +56,18 @@ def start_dask(space, size, *scheduler_flags, scheduler_env=None, **container):
 
 
 @pytest.fixture
+def control_plane():
+    """The sidecar needs no CRDs, and they are half of what a control plane costs to start."""
+    with open_lean_sandbox(crds=False) as opened:
+        yield opened
+
+
+@pytest.fixture
 def kubeconfig(space, tmp_path):
-    around = [each for each in yaml.safe_load_all(EXAMPLE.read_text()) if each["kind"] != "Deployment"]
-    space.kubectl("apply", "-f", "-", stdin=yaml.safe_dump_all(around))
-    token = space.kubectl("create", "token", "dask-adapt").strip()
-    return space.sandbox.write_kubeconfig(tmp_path / "kubeconfig", token, space.name)
+    for manifest in yaml.load_all(EXAMPLE.read_text(), yaml.CSafeLoader):
+        if manifest["kind"] != "Deployment":
+            space.post(f"{manifest['kind'].lower()}s", manifest)
+    return space.sandbox.write_kubeconfig(tmp_path / "kubeconfig", space.token("dask-adapt"), space.name)
 
 
 @pytest.fixture

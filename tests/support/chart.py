@@ -19,7 +19,7 @@ def helm(*arguments, values=None):
 def render(namespace="default", **values):
     done = helm("template", RELEASE, CHART, f"--namespace={namespace}", "--kube-version=1.34.0", values=values)
     assert done.returncode == 0, done.stderr
-    return [each for each in yaml.safe_load_all(done.stdout) if each]
+    return [each for each in yaml.load_all(done.stdout, yaml.CSafeLoader) if each]
 
 
 def grant(sandbox, namespace="default", **values):
@@ -27,8 +27,20 @@ def grant(sandbox, namespace="default", **values):
     access = [
         each for each in render(namespace, **values) if each["kind"] == "ServiceAccount" or "Role" in each["kind"]
     ]
-    sandbox.kubectl("apply", "-f", "-", stdin=yaml.safe_dump_all(access))
-    return sandbox.kubectl("create", "token", RELEASE, f"--namespace={namespace}", "--duration=24h").strip()
+    with sandbox.client() as client:  # kubectl would take a second of CPU
+        as_apply = {"params": {"fieldManager": "tests"}, "headers": {"Content-Type": "application/apply-patch+yaml"}}
+        for manifest in access:
+            client.patch(path_of(manifest), json=manifest, **as_apply).raise_for_status()
+        request = {"spec": {"expirationSeconds": 24 * 3600}}
+        reply = client.post(f"/api/v1/namespaces/{namespace}/serviceaccounts/{RELEASE}/token", json=request)
+        return reply.raise_for_status().json()["status"]["token"]
+
+
+def path_of(manifest):
+    version, metadata = manifest["apiVersion"], manifest["metadata"]
+    group = f"apis/{version}" if "/" in version else f"api/{version}"
+    namespace = f"/namespaces/{metadata['namespace']}" if "namespace" in metadata else ""
+    return f"/{group}{namespace}/{manifest['kind'].lower()}s/{metadata['name']}"
 
 
 def grant_operator(sandbox):

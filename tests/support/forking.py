@@ -1,9 +1,11 @@
-"""Starts `dask` and `dask-autoscaler` from a fork server.
+"""Starts `dask` and `dask-autoscaler` from fork servers, which the whole test run shares.
 
 Each takes about a second of CPU to import its modules, and the tests start them several hundred times.
 """
 
+import errno
 import functools
+import hashlib
 import json
 import os
 import select
@@ -11,22 +13,40 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import suppress
+import tempfile
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dask_sandbox import processes
 from harness.program import COMMAND
 
+SERVERS_VARIABLE = "FORK_SERVERS"
 # A module that reads a setting as it is imported would keep the server's value, so `distributed.http.scheduler` is
 # not among these.
 DASK_MODULES = (
-    "dask.cli",
+    "dask.__main__",
     "distributed.cli.dask_scheduler",
+    "distributed.cli.dask_spec",
+    "distributed.cli.dask_ssh",
     "distributed.cli.dask_worker",
+    "distributed.http.health",
+    "distributed.http.statics",
+    "distributed.http.worker.prometheus",
     "distributed.shuffle",
+    "multiprocessing.popen_spawn_posix",
+    "multiprocessing.resource_tracker",
     "prometheus_client",
 )
-OUR_MODULES = ("dask_operator.cli", "dask_operator.manager", "httpcore", "anyio._backends._asyncio")
+OUR_MODULES = (
+    "dask_operator.cli",
+    "dask_operator.manager",
+    # What those import only when they run.
+    "anyio._backends._asyncio",
+    "httpcore",
+    "httpx_ws",
+    "kr8s.asyncio",
+    "uvloop",
+)
 
 
 def spawn(command, log, env, errors=None):
@@ -49,18 +69,34 @@ def fork(argv, modules, log, env, errors=None):
     return ForkedProcess(argv, ours)
 
 
+@contextmanager
+def shared_servers():
+    """While this is entered, this process and all that it starts use the same servers. They exit when it does."""
+    with tempfile.TemporaryDirectory(prefix="fork-servers-") as directory:
+        os.environ[SERVERS_VARIABLE] = f"{os.getpid()}:{directory}"
+        yield
+
+
 @functools.cache
 def _server_for(modules, python_path):
-    """The socket of a new server, which exits when this process does."""
-    # -P keeps this directory off sys.path, where its modules could hide others.
-    command = [sys.executable, "-P", Path(__file__).with_name("fork_server.py"), *modules]
-    env = {"PYTHONPATH": python_path, "OPENBLAS_NUM_THREADS": "1"}  # threads do not survive a fork
-    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    with theirs:
-        os.posix_spawn(
-            sys.executable, command, env, file_actions=[(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0)], setsid=True
-        )
-    return ours
+    """A socket that is connected to the server. The first process to bind the server's address starts it."""
+    owner, _, directory = os.environ[SERVERS_VARIABLE].partition(":")
+    address = f"{directory}/{hashlib.sha256(repr((modules, python_path)).encode()).hexdigest()[:16]}"
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as requests:
+        try:
+            requests.bind(address)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+        else:
+            # -P keeps this directory off sys.path, where its modules could hide others.
+            command = [sys.executable, "-P", Path(__file__).with_name("fork_server.py"), owner, *modules]
+            env = {"PYTHONPATH": python_path, "OPENBLAS_NUM_THREADS": "1"}  # threads do not survive a fork
+            as_stdin = (os.POSIX_SPAWN_DUP2, requests.fileno(), 0)
+            os.posix_spawn(sys.executable, command, env, file_actions=[as_stdin], setsid=True)
+    connection = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+    connection.connect(address)
+    return connection
 
 
 class ForkedProcess:

@@ -17,11 +17,10 @@ import psutil
 
 from dask_sandbox.control_plane import Sandbox
 from dask_sandbox.processes import running
-from harness.audit import open_audited_sandbox
 from harness.program import COMMAND
 from harness.waiting import until
 from tests.support import chart
-from tests.support.forking_kubelet import KUBELET
+from tests.support.lean_sandbox import open_lean_sandbox
 
 ADDRESS_VARIABLE = "SHARED_SANDBOXES"
 
@@ -84,7 +83,7 @@ class SandboxHost(ExitStack):
                 connection.send(self._started[with_operator])
 
     def _start(self, with_operator):
-        plane = self.enter_context(open_audited_sandbox(kubelet=KUBELET))
+        plane = self.enter_context(open_lean_sandbox())
         sandbox = Sandbox(plane.directory, plane.network, plane.server, plane.token)  # processes cannot be pickled
         token = chart.grant_operator(sandbox)
         return SharedSandbox(sandbox, token, self._start_operator(sandbox, token) if with_operator else None)
