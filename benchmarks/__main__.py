@@ -11,6 +11,7 @@ from pathlib import Path
 from benchmarks import comparisons, growth, hardship, resilience, workloads
 from benchmarks.history import history
 from benchmarks.hooks import hook_cost
+from benchmarks.overhead import overhead
 from benchmarks.probe import probe_cost
 from benchmarks.schedulers import live_schedulers
 from benchmarks.stage import OURS, THEIRS, Figures, Stage, open_stage
@@ -49,6 +50,7 @@ BENCHMARKS: dict[str, Callable[[], dict[str, Figures]]] = {
     "tuning": tuning,
     "simulation": simulation_speed,
     "probe": probe_cost,
+    "overhead": overhead,
     "schedulers": live_schedulers,
     "clusters": partial(grow, growth.clusters, 100, 1000),
     "group": partial(grow, growth.group, 200, 2000),
