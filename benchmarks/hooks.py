@@ -14,8 +14,8 @@ from distributed.core import Status
 
 from benchmarks.stage import Figures
 from dask_autoscaler.scheduler.client import SchedulerClient
-from dask_autoscaler.scheduler.endpoint import Endpoint
-from dask_operator.manifests.hand_over import DRAINS_KEY, LeavingPod, SchedulerConnection, hand_over
+from dask_autoscaler.scheduler.transport import Endpoint
+from dask_operator.manifests.prestop_script import DRAINS_KEY, LeavingPod, SchedulerConnection, hand_over
 
 WORKERS, HOOKS, SECONDS = 500, 50, 20
 

@@ -21,8 +21,8 @@ from distributed import Client
 from benchmarks.stage import Figures
 from dask_autoscaler.model.calls import Interest, Site
 from dask_autoscaler.runtime.metrics import Series
-from dask_autoscaler.scheduler.endpoint import Endpoint
 from dask_autoscaler.scheduler.monitor import Monitor
+from dask_autoscaler.scheduler.transport import Endpoint
 from dask_sandbox.processes import free_port, running
 
 TASKS, RESULTS, WORKERS = 100_000, 20_000, 2

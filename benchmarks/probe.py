@@ -18,7 +18,7 @@ from dask_autoscaler.model.calls import Interest
 from dask_autoscaler.model.snapshot import SchedulerView
 from dask_autoscaler.retirement.step import DRAINING_INTERVAL
 from dask_autoscaler.scheduler.client import SchedulerClient
-from dask_autoscaler.scheduler.endpoint import Endpoint
+from dask_autoscaler.scheduler.transport import Endpoint
 
 _LOOPBACK: dict[str, Any] = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "dashboard": False}
 

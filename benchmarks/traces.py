@@ -16,7 +16,7 @@ import msgspec
 from dask_autoscaler.model.experience import Experience
 from dask_autoscaler.model.policy import SizingPolicy
 from dask_autoscaler.model.work import Batch
-from dask_autoscaler.scheduler.probe.tally import short_hash
+from dask_autoscaler.probe.tally import short_hash
 from dask_autoscaler.simulation.kubernetes import SimPodSpec
 from dask_autoscaler.simulation.tasks import SimTask
 from dask_autoscaler.usage.history import experience_of

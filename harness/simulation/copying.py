@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from dask_autoscaler.model.calls import Site
-from dask_autoscaler.scheduler.probe.backups import BYTES_PER_SECOND, LEAST_SECONDS, TAKES_BACKUPS_BELOW
+from dask_autoscaler.probe.backups import BYTES_PER_SECOND, LEAST_SECONDS, TAKES_BACKUPS_BELOW
 from dask_autoscaler.simulation.dask import seconds_to_copy
 from dask_autoscaler.simulation.loop import Timeline, sleep
 from dask_autoscaler.simulation.scheduler import IDLE_PROCESS_BYTES, SPILL_SHARE

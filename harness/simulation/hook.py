@@ -1,10 +1,10 @@
-"""A model of the worker pods' preStop hook, which is `dask_operator/manifests/hand_over.py`."""
+"""A model of the worker pods' preStop hook, which is `dask_operator/manifests/prestop_script.py`."""
 
 from collections.abc import Mapping
 
 from dask_autoscaler.simulation.loop import Timeline, sleep
 from dask_autoscaler.simulation.tasks import SimWorker
-from dask_operator.manifests.hand_over import FIRST_CLAIM, HEARTBEAT_TIMEOUT, NEXT_CLAIM, RECIPIENT_TIMEOUT
+from dask_operator.manifests.prestop_script import FIRST_CLAIM, HEARTBEAT_TIMEOUT, NEXT_CLAIM, RECIPIENT_TIMEOUT
 from harness.simulation.copying import CopyingDask
 from harness.simulation.records import Ending
 

@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from dask_autoscaler.model.memory import Death, Failure, Hold, IsolationReport, Killer, Kind, Orders
-from dask_autoscaler.scheduler.probe.tally import Need, Needs, kind_of
+from dask_autoscaler.probe.tally import Need, Needs, kind_of
 from dask_autoscaler.simulation.loop import Timeline
 from dask_autoscaler.simulation.scheduler import IDLE_PROCESS_BYTES
 from dask_autoscaler.simulation.tasks import SimTask, SimWorker

@@ -16,8 +16,7 @@ from dask_autoscaler.model.load import ShuffleVerdict
 from dask_autoscaler.model.snapshot import SchedulerView, Transport, Worker
 from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.scheduler.client import SchedulerClient
-from dask_autoscaler.scheduler.endpoint import Endpoint
-from dask_autoscaler.scheduler.errors import SchedulerError
+from dask_autoscaler.scheduler.transport import Endpoint, SchedulerError
 from dask_sandbox.processes import free_port, kill_tree
 from harness.specs import LOW_IDLE_CPU, ROOT, ROUTES, other_release
 from harness.waiting import PATIENCE

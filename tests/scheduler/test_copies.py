@@ -11,13 +11,12 @@ from distributed.core import Status
 
 from dask_autoscaler.model.calls import Action, Call
 from dask_autoscaler.model.worker_pod import WorkerPod
+from dask_autoscaler.probe import copies
+from dask_autoscaler.probe.transfers import Transfers
 from dask_autoscaler.scheduler.client import SchedulerClient
-from dask_autoscaler.scheduler.endpoint import Endpoint
-from dask_autoscaler.scheduler.probe import copies
-from dask_autoscaler.scheduler.probe.transfers import Transfers
 from dask_autoscaler.scheduler.probing import Probe
 from dask_autoscaler.scheduler.replies import ProbedWorkers
-from dask_autoscaler.scheduler.rpc import Rpc
+from dask_autoscaler.scheduler.transport import Endpoint, Rpc
 from harness.waiting import PATIENCE
 from tests.support.in_process import LOOPBACK, eventually
 
@@ -136,7 +135,7 @@ async def test_a_recipient_that_blocks_run_still_gets_its_copies(scheduler, clus
 async def test_a_recipient_that_stays_paused_still_takes_the_results_and_keeps_them(
     scheduler, manager, cluster, monkeypatch
 ):
-    monkeypatch.setattr("dask_autoscaler.scheduler.probe.copies._RESUME_WAIT", 0.1)
+    monkeypatch.setattr("dask_autoscaler.probe.copies._RESUME_WAIT", 0.1)
     client, leaving, recipient = cluster
     result = await client.scatter(b"only copy", workers=[leaving.address])
     recipient.status = Status.paused

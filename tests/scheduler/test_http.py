@@ -6,8 +6,7 @@ import json
 import httpx
 import pytest
 
-from dask_autoscaler.scheduler.errors import BadReply, SchedulerError, Unsupported
-from dask_autoscaler.scheduler.http import HttpApi
+from dask_autoscaler.scheduler.transport import BadReply, HttpApi, SchedulerError, Unsupported
 
 pytestmark = pytest.mark.anyio
 BASE = "http://127.0.0.1:8787/prefix"

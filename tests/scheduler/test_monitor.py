@@ -14,9 +14,9 @@ from dask_autoscaler.model.snapshot import Transport, Worker
 from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.runtime.metrics import Series
 from dask_autoscaler.scheduler.client import SchedulerClient
-from dask_autoscaler.scheduler.endpoint import Endpoint
 from dask_autoscaler.scheduler.monitor import Monitor
 from dask_autoscaler.scheduler.port import SchedulerPort
+from dask_autoscaler.scheduler.transport import Endpoint
 from harness.waiting import PATIENCE
 from tests.support.in_process import LOOPBACK, eventually
 

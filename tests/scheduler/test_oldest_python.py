@@ -11,8 +11,7 @@ from dask_autoscaler.model.calls import Interest, Site
 from dask_autoscaler.model.memory import Orders
 from dask_autoscaler.model.snapshot import SchedulerView
 from dask_autoscaler.scheduler.client import SchedulerClient
-from dask_autoscaler.scheduler.endpoint import Endpoint
-from dask_autoscaler.scheduler.errors import SchedulerError
+from dask_autoscaler.scheduler.transport import Endpoint, SchedulerError
 from dask_sandbox.processes import free_port, running
 from harness.specs import LOW_IDLE_CPU, ROOT, other_release
 from harness.waiting import PATIENCE

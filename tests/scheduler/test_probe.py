@@ -15,10 +15,10 @@ from distributed.diagnostics.plugin import SchedulerPlugin
 from dask_autoscaler.model.calls import Interest
 from dask_autoscaler.model.load import Load, ShuffleVerdict
 from dask_autoscaler.model.snapshot import SchedulerView
+from dask_autoscaler.probe.tally import MOST_COHORTS, Tally
 from dask_autoscaler.scheduler.client import SchedulerClient
-from dask_autoscaler.scheduler.endpoint import Endpoint
-from dask_autoscaler.scheduler.probe.tally import MOST_COHORTS, Tally
 from dask_autoscaler.scheduler.probing import SOURCE, Probe, name_of
+from dask_autoscaler.scheduler.transport import Endpoint
 from dask_autoscaler.sizing.graph import lay_out
 from harness.waiting import PATIENCE
 from tests.support.in_process import HOLD_FOR_EVER, LOOPBACK, eventually, probe_constants

@@ -16,12 +16,10 @@ import pytest
 from distributed import Client, Event
 from distributed import Worker as DaskWorker
 
-from dask_autoscaler.scheduler.endpoint import Endpoint
-from dask_autoscaler.scheduler.errors import Unsupported
-from dask_autoscaler.scheduler.probe.contract import NAME_PREFIX
-from dask_autoscaler.scheduler.probe.part import EVENT_TOPIC
+from dask_autoscaler.probe.contract import NAME_PREFIX
+from dask_autoscaler.probe.feature import EVENT_TOPIC
 from dask_autoscaler.scheduler.probing import SOURCE, Probe, name_of
-from dask_autoscaler.scheduler.rpc import Rpc
+from dask_autoscaler.scheduler.transport import Endpoint, Rpc, Unsupported
 from harness.specs import ROOT, other_release
 from harness.waiting import PATIENCE
 from tests.support.in_process import HOLD_FOR_EVER, LOOPBACK, eventually, probe_constants

@@ -11,8 +11,8 @@ from distributed import Client
 from dask_autoscaler.model.calls import Interest
 from dask_autoscaler.model.snapshot import SchedulerView
 from dask_autoscaler.scheduler.client import SchedulerClient
-from dask_autoscaler.scheduler.endpoint import Endpoint
-from dask_autoscaler.scheduler.requests import read_requests
+from dask_autoscaler.scheduler.replies import read_requests
+from dask_autoscaler.scheduler.transport import Endpoint
 
 
 @pytest.mark.anyio

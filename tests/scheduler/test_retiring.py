@@ -14,7 +14,7 @@ from dask_autoscaler.model.calls import Action, Call
 from dask_autoscaler.model.snapshot import Worker
 from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.scheduler.client import SchedulerClient
-from dask_autoscaler.scheduler.endpoint import Endpoint
+from dask_autoscaler.scheduler.transport import Endpoint
 from harness.waiting import PATIENCE
 from tests.support.in_process import LOOPBACK, eventually
 

@@ -12,9 +12,7 @@ from distributed.core import Server, rpc
 from distributed.protocol.serialize import ToPickle
 
 from dask_autoscaler.scheduler.client import SchedulerClient
-from dask_autoscaler.scheduler.endpoint import Endpoint
-from dask_autoscaler.scheduler.errors import BadReply, NotListening, SchedulerError, Slow
-from dask_autoscaler.scheduler.frames import pack_message
+from dask_autoscaler.scheduler.transport import BadReply, Endpoint, NotListening, SchedulerError, Slow, pack_message
 from dask_sandbox.processes import free_port
 
 pytestmark = pytest.mark.anyio

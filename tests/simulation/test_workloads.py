@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from dask_autoscaler.model.experience import Duration, Experience
 from dask_autoscaler.model.policy import SizingPolicy
-from dask_autoscaler.scheduler.probe.tally import short_hash
+from dask_autoscaler.probe.tally import short_hash
 from dask_autoscaler.simulation.kubernetes import SimPodSpec
 from dask_autoscaler.simulation.world import World
 from harness import graphs

@@ -9,8 +9,7 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dask_autoscaler.scheduler.errors import BadReply
-from dask_autoscaler.scheduler.frames import array_length, pack_message, read_message
+from dask_autoscaler.scheduler.transport import BadReply, array_length, pack_message, read_message
 
 SIZES = st.integers(0, 40) | st.integers(0, 2**64 - 1)
 

@@ -13,7 +13,7 @@ from dask_autoscaler.model.load import Load, Stage
 from dask_autoscaler.model.resize import Resize
 from dask_autoscaler.model.shape import Shape
 from dask_autoscaler.model.work import Batch
-from dask_autoscaler.scheduler.probe.tally import short_hash
+from dask_autoscaler.probe.tally import short_hash
 from dask_autoscaler.usage.ageing import aged
 from dask_autoscaler.usage.history import History, experience_of, fitted_sums, having_learnt
 from dask_autoscaler.usage.record import Period, Record, Setup, Use

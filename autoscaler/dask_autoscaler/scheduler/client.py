@@ -15,12 +15,7 @@ from dask_autoscaler.model.load import Load, Stage, probe_unavailable
 from dask_autoscaler.model.memory import IsolationReport, Orders
 from dask_autoscaler.model.snapshot import Exit, Holdings, Replicated, SchedulerView, Snapshot, Transport
 from dask_autoscaler.model.units import LONGEST_DURATION
-from dask_autoscaler.scheduler.endpoint import Endpoint
-from dask_autoscaler.scheduler.errors import NotListening, SchedulerError, Unsupported, either_failed
-from dask_autoscaler.scheduler.frames import array_length
-from dask_autoscaler.scheduler.http import HttpApi
-from dask_autoscaler.scheduler.metering import MeterReader
-from dask_autoscaler.scheduler.probing import Probe
+from dask_autoscaler.scheduler.probing import MeterReader, Probe, Teller
 from dask_autoscaler.scheduler.replies import (
     PER_WORKER,
     Addresses,
@@ -30,11 +25,19 @@ from dask_autoscaler.scheduler.replies import (
     ProbedLoad,
     ProbedWorkers,
     Text,
+    read_requests,
 )
-from dask_autoscaler.scheduler.requests import read_requests
 from dask_autoscaler.scheduler.retiring import Retirement
-from dask_autoscaler.scheduler.rpc import Rpc
-from dask_autoscaler.scheduler.telling import Teller
+from dask_autoscaler.scheduler.transport import (
+    Endpoint,
+    HttpApi,
+    NotListening,
+    Rpc,
+    SchedulerError,
+    Unsupported,
+    array_length,
+    either_failed,
+)
 
 R = TypeVar("R")
 

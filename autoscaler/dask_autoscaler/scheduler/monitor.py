@@ -17,8 +17,7 @@ from dask_autoscaler.model.snapshot import LONG_TASK, Outage, SchedulerView, Sna
 from dask_autoscaler.runtime.alarm import Alarm
 from dask_autoscaler.runtime.metrics import SCHEDULER_ERRORS, Series
 from dask_autoscaler.scheduler.client import SchedulerClient
-from dask_autoscaler.scheduler.endpoint import Endpoint
-from dask_autoscaler.scheduler.errors import NotListening, SchedulerError, Slow
+from dask_autoscaler.scheduler.transport import Endpoint, NotListening, SchedulerError, Slow
 
 logger = logging.getLogger(__name__)
 

@@ -4,16 +4,23 @@ import hashlib
 import math
 import pickle
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib.resources import files
 from typing import Any
 
 import anyio
+import msgspec
+from msgspec.structs import replace
 
-from dask_autoscaler.scheduler.errors import BadReply, Unsupported
-from dask_autoscaler.scheduler.probe.contract import NAME_PREFIX
-from dask_autoscaler.scheduler.replies import Skipped
-from dask_autoscaler.scheduler.rpc import Rpc
+from dask_autoscaler.model.bulletin import Bulletin
+from dask_autoscaler.model.memory import Death
+from dask_autoscaler.model.snapshot import Snapshot
+from dask_autoscaler.model.work import MeterReading
+from dask_autoscaler.probe.clients import BULLETIN_LASTS
+from dask_autoscaler.probe.contract import NAME_PREFIX
+from dask_autoscaler.scheduler.replies import ProbedDeaths, ProbedMeter, Skipped
+from dask_autoscaler.scheduler.transport import BadReply, Rpc, Unsupported
 
 # How long to leave the probe alone after a call has failed even with a fresh install.
 BACKOFF = 10.0
@@ -22,7 +29,7 @@ _TRUSTED_FOR = 0.1
 
 _FILES = (
     "contract",
-    "part",
+    "feature",
     "tally",
     "shuffles",
     "stealing",
@@ -44,9 +51,9 @@ _FILES = (
 )
 _OWN_IMPORT = re.compile(r"^from (__future__|dask_autoscaler\S*) import (\([^)]*\)|.*)$", re.MULTILINE)
 # The probe and the preStop hook send this on to workers.
-RECIPIENT_SOURCE = files(__package__).joinpath("probe", "recipient.py").read_text()
+RECIPIENT_SOURCE = files("dask_autoscaler.probe").joinpath("recipient.py").read_text()
 SOURCE = f"from __future__ import annotations\nRECIPIENT_SOURCE = {RECIPIENT_SOURCE!r}\n" + "".join(
-    _OWN_IMPORT.sub("", files(__package__).joinpath("probe", f"{name}.py").read_text()) for name in _FILES
+    _OWN_IMPORT.sub("", files("dask_autoscaler.probe").joinpath(f"{name}.py").read_text()) for name in _FILES
 )
 
 
@@ -100,3 +107,55 @@ class Probe:
             return bool(await self._rpc.call("get_metadata", float | None, keys=[self._name], default=None))
         except Unsupported:  # `get_metadata` is blocked, so only a call can tell
             return True
+
+
+# The meter closes a batch a moment after its last task, so it is read for this long after the last activity.
+_SETTLING_SECONDS = 3.0
+# The probe removes itself if nobody calls it for five minutes.
+_LONGEST_SILENCE = 120.0
+
+
+class MeterReader:
+    """Reads an idle scheduler's meter only now and then. In between, snapshots carry the latest reading."""
+
+    def __init__(self, probe: Probe) -> None:
+        self._probe = probe
+        self._meter: MeterReading | None = None
+        self._deaths: tuple[Death, ...] = ()
+        self._activity: object = None
+        self._active_at = self._read_at = 0.0
+
+    async def add_to(self, snapshot: Snapshot) -> Snapshot:
+        now, meter = snapshot.taken_at, self._meter
+        activity = snapshot.idle_since, [worker.address for worker in snapshot.workers]
+        if snapshot.busy or activity != self._activity:
+            self._activity, self._active_at = activity, now
+        if self._read_at < self._active_at + _SETTLING_SECONDS or now > self._read_at + _LONGEST_SILENCE:
+            self._read_at = now
+            with suppress(Unsupported):
+                seen = meter and (meter.started, meter.last_batch)
+                probed: ProbedMeter = await self._probe.call("meter", ProbedMeter, seen=seen)
+                self._meter = probed.as_meter(meter, now)
+                deaths: ProbedDeaths = await self._probe.call("deaths", ProbedDeaths)
+                self._deaths = deaths.as_deaths(self._deaths, now)
+        return replace(snapshot, meter=self._meter, deaths=self._deaths)
+
+
+class Teller:
+    """For one scheduler process."""
+
+    def __init__(self, probe: Probe) -> None:
+        self._probe = probe
+        self._sent: Sequence[Bulletin] = []
+        self._due = 0.0
+
+    async def tell(self, bulletins: Sequence[Bulletin]) -> None:
+        now = anyio.current_time()
+        if bulletins == self._sent and (now < self._due or not bulletins):
+            return
+        withdrawn = list({each.speaker for each in self._sent} - {each.speaker for each in bulletins})
+        with suppress(Unsupported):
+            is_pending = await self._probe.call(
+                "tell", bool, bulletins=msgspec.to_builtins(bulletins), withdrawn=withdrawn
+            )
+            self._sent, self._due = bulletins, now if is_pending else now + BULLETIN_LASTS / 3

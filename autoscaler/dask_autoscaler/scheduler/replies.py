@@ -1,5 +1,6 @@
 """The shapes and limits that a scheduler's replies must keep to. Decoding skips every other field."""
 
+import math
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
@@ -9,11 +10,14 @@ from msgspec.structs import replace
 
 from dask_autoscaler.model.load import CapacityRequest, Load, Stage
 from dask_autoscaler.model.memory import Death, Need
+from dask_autoscaler.model.settings import MOST_REPLICAS
 from dask_autoscaler.model.snapshot import Untransferable, Worker
+from dask_autoscaler.model.text import format_duration, plain
+from dask_autoscaler.model.units import parse_duration
 from dask_autoscaler.model.work import Batch, MeteredBatch, MeterReading
-from dask_autoscaler.scheduler.probe.contract import MOST_DEATHS, MOST_EXITS, MOST_HOLDER_SETS
-from dask_autoscaler.scheduler.probe.meter import MOST_BATCHES, WORKERS_SAMPLED
-from dask_autoscaler.scheduler.probe.tally import MOST_COHORTS, MOST_DEPENDENCIES
+from dask_autoscaler.probe.contract import MOST_DEATHS, MOST_EXITS, MOST_HOLDER_SETS
+from dask_autoscaler.probe.meter import MOST_BATCHES, WORKERS_SAMPLED
+from dask_autoscaler.probe.tally import MOST_COHORTS, MOST_DEPENDENCIES
 
 MOST_BYTES = 32 * 2**20
 MOST_WORKERS = 50_000
@@ -252,3 +256,32 @@ class HandlerStatus(Struct):
 
     status: Text = ""
     exception_text: str = ""
+
+
+LONGEST_REQUEST = 3600.0
+# The probe dates each request by the scheduler's clock, which may have been set back a little since.
+_CLOCK_STEP = 1.0
+_EXAMPLE = '{"pods": 10, "for": "10m"}'
+
+
+class _RequestedCapacity(Struct, forbid_unknown_fields=True):
+    pods: Annotated[int, Meta(ge=0, le=MOST_REPLICAS)]
+    since: float
+    duration: str | float = msgspec.field(default="10m", name="for")
+    group: Annotated[str, Meta(max_length=253)] = ""
+
+
+def read_requests(text: str, scheduler_time: float, now: float) -> tuple[tuple[CapacityRequest, ...], str]:
+    """The requests that have not expired, and a message for the user if the metadata is invalid."""
+    unexpired = []
+    try:
+        for request in msgspec.json.decode(text, type=list[_RequestedCapacity]):
+            if (seconds := parse_duration(request.duration)) > LONGEST_REQUEST:
+                raise ValueError(f"{request.duration!r} is longer than {format_duration(LONGEST_REQUEST)}")
+            if request.since > scheduler_time + _CLOCK_STEP:
+                raise ValueError("its `since` is in the future")
+            if (left := seconds - max(scheduler_time - request.since, 0)) > 0:
+                unexpired.append(CapacityRequest(request.pods, math.ceil(now + left), request.group))
+    except (msgspec.DecodeError, RecursionError, ValueError) as error:
+        return (), plain(f'the "dask-autoscaler" metadata is ignored ({error}): write it like {_EXAMPLE}', 400)
+    return tuple(unexpired), ""

@@ -10,12 +10,17 @@ from msgspec.structs import replace
 
 from dask_autoscaler.model.calls import Action, Call, Reply
 from dask_autoscaler.model.snapshot import Transport
-from dask_autoscaler.scheduler.endpoint import Endpoint
-from dask_autoscaler.scheduler.errors import BadReply, SchedulerError, Unsupported, either_failed
-from dask_autoscaler.scheduler.http import HttpApi
 from dask_autoscaler.scheduler.probing import Probe
 from dask_autoscaler.scheduler.replies import MOST_WORKERS, Addresses, Retired
-from dask_autoscaler.scheduler.rpc import Rpc
+from dask_autoscaler.scheduler.transport import (
+    BadReply,
+    Endpoint,
+    HttpApi,
+    Rpc,
+    SchedulerError,
+    Unsupported,
+    either_failed,
+)
 
 COPY_INTERVAL = 0.5
 COPY_ATTEMPTS = 3

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from dask_autoscaler.runtime.errors import SetupError
 from dask_autoscaler.runtime.tls import client_context
-from dask_autoscaler.scheduler.endpoint import Endpoint
+from dask_autoscaler.scheduler.transport import Endpoint
 
 DEFAULT_PORT = 8786
 

@@ -21,9 +21,9 @@ from dask_autoscaler.report import GroupReporter
 from dask_autoscaler.runtime.metrics import Series
 from dask_autoscaler.runtime.queue import DONE, Result, WorkQueue
 from dask_autoscaler.runtime.service import Health
-from dask_autoscaler.scheduler.endpoint import Endpoint
 from dask_autoscaler.scheduler.monitor import Monitor
 from dask_autoscaler.scheduler.port import SchedulerPort
+from dask_autoscaler.scheduler.transport import Endpoint
 from dask_autoscaler.sidecar.target import TargetContext, TargetKind
 from dask_autoscaler.sizing.decision import Decision
 

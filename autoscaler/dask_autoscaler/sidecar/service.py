@@ -15,7 +15,7 @@ from dask_autoscaler.model.objects import Key, Object
 from dask_autoscaler.model.settings import AutoscalerSettings
 from dask_autoscaler.runtime.errors import SetupError
 from dask_autoscaler.runtime.service import Health
-from dask_autoscaler.scheduler.endpoint import Endpoint
+from dask_autoscaler.scheduler.transport import Endpoint
 from dask_autoscaler.sidecar.loop import Loop
 from dask_autoscaler.sidecar.target import TargetKind
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from dask_autoscaler.model.calls import Interest
 from dask_autoscaler.model.load import Load, Stage
-from dask_autoscaler.scheduler.probe.tally import Tally
+from dask_autoscaler.probe.tally import Tally
 from dask_autoscaler.simulation.dask import SimDask
 from dask_autoscaler.simulation.loop import Timeline
 from dask_autoscaler.simulation.tasks import SimTask

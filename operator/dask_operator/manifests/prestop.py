@@ -61,8 +61,8 @@ def _shell(ports: Iterable[int]) -> str:
 
 @functools.cache
 def _script() -> str:
-    """hand_over.py, with the text that it imports from us written in."""
-    script = files(__package__).joinpath("hand_over.py").read_text()
+    """prestop_script.py, with the text that it imports from us written in."""
+    script = files(__package__).joinpath("prestop_script.py").read_text()
     assignment = f"RECIPIENT_SOURCE = {_minified(RECIPIENT_SOURCE)!r}"
     return _minified(re.sub(r"(?m)^from \S+ import RECIPIENT_SOURCE.*$", lambda _: assignment, script))
 

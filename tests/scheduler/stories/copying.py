@@ -14,7 +14,7 @@ from dask_autoscaler.model.calls import Action, Call, Interest, Site
 from dask_autoscaler.model.snapshot import Worker as Described
 from dask_autoscaler.model.worker_pod import WorkerPod
 from dask_autoscaler.scheduler.probing import SOURCE, Probe
-from dask_operator.manifests.hand_over import LeavingPod, OwnDrain, SchedulerConnection
+from dask_operator.manifests.prestop_script import LeavingPod, OwnDrain, SchedulerConnection
 from tests.scheduler.stories.cluster import ERRORS, LOOPBACK, gated, main, story
 
 # The workers share a process, so the memory manager must go by their results. It runs when a story says so.

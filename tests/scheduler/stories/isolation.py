@@ -8,7 +8,7 @@ from distributed import KilledWorker
 
 from dask_autoscaler.model.calls import Interest
 from dask_autoscaler.model.memory import Orders, Verdict
-from dask_autoscaler.scheduler.probe.reservations import WRAPPED_METHODS
+from dask_autoscaler.probe.reservations import WRAPPED_METHODS
 from tests.scheduler.stories.cluster import ERRORS, gated, main, story
 
 ORDINARY, LARGER, CEILING = 10, 20, 40

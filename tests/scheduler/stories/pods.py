@@ -24,9 +24,9 @@ from dask_autoscaler.observed import Autoscaling, GroupConfig
 from dask_autoscaler.ports import DrainedFleet
 from dask_autoscaler.reconcile import Reconciler
 from dask_autoscaler.runtime.metrics import Series
-from dask_autoscaler.scheduler.endpoint import Endpoint
 from dask_autoscaler.scheduler.monitor import Monitor
 from dask_autoscaler.scheduler.port import SchedulerPort
+from dask_autoscaler.scheduler.transport import Endpoint
 from tests.support import values
 
 # Every worker reports this whole process as its memory, so the limits are far above that.

@@ -20,8 +20,8 @@ from distributed import Client, KilledWorker, Scheduler
 from distributed.shuffle._exceptions import P2PConsistencyError
 
 from dask_autoscaler.model.policy import SizingPolicy
-from dask_autoscaler.scheduler.probe.part import EVENT_TOPIC
-from dask_autoscaler.scheduler.probe.tally import BARRIER
+from dask_autoscaler.probe.feature import EVENT_TOPIC
+from dask_autoscaler.probe.tally import BARRIER
 from dask_autoscaler.scheduler.probing import SOURCE, name_of
 from tests.scheduler.stories.cluster import LOOPBACK
 from tests.scheduler.stories.pods import ORDINARY, Group, Node, hungry, operate

@@ -6,7 +6,7 @@ from dask_autoscaler.model.command import find_command
 from dask_autoscaler.model.objects import Condition, ContainerStatus, Pod, StateDetail, instant
 from dask_autoscaler.model.snapshot import Snapshot
 from dask_autoscaler.model.text import count, format_bytes
-from dask_autoscaler.scheduler.probe.clients import SHUTDOWN_MESSAGE
+from dask_autoscaler.probe.clients import SHUTDOWN_MESSAGE
 from dask_operator.controllers.shared.conditions import condition
 from dask_operator.resources.cluster import SchedulerInstance
 

@@ -13,8 +13,8 @@ from dask_autoscaler.kube.portforward import LOOPBACK, forward_port, shares_netw
 from dask_autoscaler.model.objects import Key, Pod
 from dask_autoscaler.model.snapshot import Transport
 from dask_autoscaler.runtime.metrics import Series
-from dask_autoscaler.scheduler.endpoint import Endpoint
 from dask_autoscaler.scheduler.monitor import Monitor
+from dask_autoscaler.scheduler.transport import Endpoint
 from dask_operator.controllers.shared.base import Context
 from dask_operator.controllers.shared.certificates import NoCertificate, read_client_certificate
 from dask_operator.manifests.ports import SchedulerPorts, scheduler_ports

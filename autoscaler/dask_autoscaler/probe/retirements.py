@@ -10,9 +10,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from dask_autoscaler.scheduler.probe.part import Part, wrapping_method
-from dask_autoscaler.scheduler.probe.spares import is_responsive, is_retiring
-from dask_autoscaler.scheduler.probe.transfers import Transfers, has_other_copy
+from dask_autoscaler.probe.feature import Feature, wrapping_method
+from dask_autoscaler.probe.spares import is_responsive, is_retiring
+from dask_autoscaler.probe.transfers import Transfers, has_other_copy
 
 _WATCH_INTERVAL = 0.2
 # For how long the retirement that `abandon` is meant for may take to begin.
@@ -20,7 +20,7 @@ _ABANDONMENT_LASTS = 10.0
 _RETIREMENT_STIMULUS = "dask-autoscaler-retirement"
 
 
-class Retirements(Part):
+class Retirements(Feature):
     """Dask still chooses the recipients, but the copies are ours, so we learn of those that cannot be made.
 
     Once all else has been copied, the retirement is refused, as it is for an actor, and the worker runs again.

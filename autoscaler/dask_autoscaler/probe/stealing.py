@@ -15,7 +15,7 @@ from typing import Any
 
 from distributed.core import Status
 
-from dask_autoscaler.scheduler.probe.part import Part
+from dask_autoscaler.probe.feature import Feature
 
 # One call stops after this many seconds, and considers this many of a worker's tasks. The next call goes on.
 _STEALING_BUDGET = 0.01
@@ -45,7 +45,7 @@ def sample_assignments(scheduler: Any) -> Iterator[tuple[Any, bool]]:
                 yield task, stealing is not None and (task in stealing.in_flight or _is_movable(task, stealing))
 
 
-class Stealing(Part):
+class Stealing(Feature):
     """Acts only when it is called, so there is nothing to undo. A victim gives up a task only if it has not begun."""
 
     handlers = ("steal",)

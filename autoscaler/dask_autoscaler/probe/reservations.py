@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 
 from distributed.collections import HeapSet
 
-from dask_autoscaler.scheduler.probe.contract import ANY_SIZE
-from dask_autoscaler.scheduler.probe.deaths import input_bytes
-from dask_autoscaler.scheduler.probe.part import Part, wrapping_method
-from dask_autoscaler.scheduler.probe.tally import is_barrier
+from dask_autoscaler.probe.contract import ANY_SIZE
+from dask_autoscaler.probe.deaths import input_bytes
+from dask_autoscaler.probe.feature import Feature, wrapping_method
+from dask_autoscaler.probe.tally import is_barrier
 
 WRAPPED_METHODS = ("is_rootish", "decide_worker_non_rootish", "check_idle_saturated")
 STIMULUS = "dask-autoscaler-isolation"
@@ -44,7 +44,7 @@ class Reservations:
     """A reserved worker gets no ordinary task. Once those that it had have ended, it gets one task that runs alone."""
 
     def __init__(
-        self, part: Part, requirement_of: Callable[[Any], Requirement | None], diverts: Callable[[Any, Any], bool]
+        self, part: Feature, requirement_of: Callable[[Any], Requirement | None], diverts: Callable[[Any, Any], bool]
     ) -> None:
         """`diverts(task, worker)` is the last check before a task is given to a worker. If True, the task waits."""
         # By address: the memory of the pod of each worker that may be reserved.

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from dask_autoscaler.scheduler.probe.spares import is_responsive, unsafe_workers
-from dask_autoscaler.scheduler.probe.transfers import (
+from dask_autoscaler.probe.spares import is_responsive, unsafe_workers
+from dask_autoscaler.probe.transfers import (
     BATCH_KEYS,
     BATCH_WAIT,
     Transfers,

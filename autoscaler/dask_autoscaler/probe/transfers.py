@@ -14,9 +14,9 @@ from typing import Any
 
 from distributed.core import ConnectionPool
 
-from dask_autoscaler.scheduler.probe.exposure import memory_limit_of
-from dask_autoscaler.scheduler.probe.part import Part
-from dask_autoscaler.scheduler.probe.spares import is_responsive
+from dask_autoscaler.probe.exposure import memory_limit_of
+from dask_autoscaler.probe.feature import Feature
+from dask_autoscaler.probe.spares import is_responsive
 from dask_autoscaler.scheduler.probing import RECIPIENT_SOURCE
 
 BATCH_KEYS = 1000
@@ -70,7 +70,7 @@ class _TransferFailure:
         self.tries_by_kind: Counter[Any] = Counter()
 
 
-class Transfers(Part):
+class Transfers(Feature):
     """Backups, evacuations, drains and Dask's own retirements all copy through `request`.
 
     A result that is on its way is not asked for again, so a caller may repeat itself as often as it likes.

@@ -11,10 +11,10 @@ from typing import Any
 
 from distributed.core import rpc
 
-from dask_autoscaler.scheduler.probe.contract import MOST_DEATHS
-from dask_autoscaler.scheduler.probe.exposure import Exposure
-from dask_autoscaler.scheduler.probe.meter import UNASKED, Meter
-from dask_autoscaler.scheduler.probe.part import Part
+from dask_autoscaler.probe.contract import MOST_DEATHS
+from dask_autoscaler.probe.exposure import Exposure
+from dask_autoscaler.probe.feature import Feature
+from dask_autoscaler.probe.meter import UNASKED, Meter
 
 MOST_FUNCTIONS = 20
 LONGEST_NAME = 200
@@ -65,7 +65,7 @@ def input_bytes(task: Any) -> int:
     return sum(each.get_nbytes() for each in task.dependencies)
 
 
-class Deaths(Part):
+class Deaths(Feature):
     """Each record has the fields of `model.memory.Death`."""
 
     handlers = ("deaths",)

@@ -9,7 +9,7 @@ import statistics
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from dask_autoscaler.scheduler.probe.contract import ANY_SIZE
+from dask_autoscaler.probe.contract import ANY_SIZE
 
 # How the key of a P2P shuffle's barrier task begins.
 BARRIER = "shuffle-barrier"

@@ -7,16 +7,16 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from dask_autoscaler.scheduler.probe.backups import Backups
-from dask_autoscaler.scheduler.probe.contract import MOST_EXITS, MOST_HOLDER_SETS
-from dask_autoscaler.scheduler.probe.copies import copy_results
-from dask_autoscaler.scheduler.probe.evacuation import Evacuation
-from dask_autoscaler.scheduler.probe.exposure import Exposure
-from dask_autoscaler.scheduler.probe.part import Part, wrapping
-from dask_autoscaler.scheduler.probe.retirements import Retirements
-from dask_autoscaler.scheduler.probe.shuffles import SHUFFLE_HANDLER
-from dask_autoscaler.scheduler.probe.spares import restore_memory_policies
-from dask_autoscaler.scheduler.probe.transfers import Transfers
+from dask_autoscaler.probe.backups import Backups
+from dask_autoscaler.probe.contract import MOST_EXITS, MOST_HOLDER_SETS
+from dask_autoscaler.probe.copies import copy_results
+from dask_autoscaler.probe.evacuation import Evacuation
+from dask_autoscaler.probe.exposure import Exposure
+from dask_autoscaler.probe.feature import Feature, wrapping
+from dask_autoscaler.probe.retirements import Retirements
+from dask_autoscaler.probe.shuffles import SHUFFLE_HANDLER
+from dask_autoscaler.probe.spares import restore_memory_policies
+from dask_autoscaler.probe.transfers import Transfers
 
 # The preStop hook reads this, to learn whether anyone else is draining its worker.
 DRAINS_KEY = "dask-autoscaler-drains"
@@ -24,7 +24,7 @@ _MOST_REPLICATED_TASKS = 2000
 _MOST_REPLICAS = 20_000
 
 
-class Drains(Part):
+class Drains(Feature):
     """What these handlers leave on the scheduler is shared by all versions, so a drain outlasts a change of probe."""
 
     handlers = ("workers", "copy", "prepare")
@@ -84,7 +84,7 @@ class Drains(Part):
             self._restarts -= 1
 
 
-def copying_parts(scheduler: Any, exposure: Exposure) -> list[Part]:
+def copying_parts(scheduler: Any, exposure: Exposure) -> list[Feature]:
     transfers = Transfers(scheduler)
     evacuation, backups = Evacuation(scheduler, exposure, transfers), Backups(scheduler, exposure, transfers)
     retirements = Retirements(scheduler, transfers)

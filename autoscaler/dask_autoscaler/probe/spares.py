@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from dask_autoscaler.scheduler.probe.part import report_failure
+from dask_autoscaler.probe.feature import report_failure
 
 # The scheduler's attributes with the addresses of leaving and silent workers, with each task's backup holder, and with
 # a function that gives the workers whose copies of a task's result must stay.

@@ -15,7 +15,7 @@ EVENT_TOPIC = "dask-autoscaler"
 _RESTART_AFTER = 60.0
 
 
-class Part:
+class Feature:
     """One feature of the probe. It may define any of the `SchedulerPlugin` hooks that `plugin.py` lists."""
 
     # The methods that the autoscaler can call as RPC handlers.
@@ -53,7 +53,7 @@ def report_failure(scheduler: Any, part: str, error: BaseException) -> None:
 
 
 @contextmanager
-def wrapping(part: Part, name: str, around: Callable[..., Awaitable[Any]]) -> Iterator[None]:
+def wrapping(part: Feature, name: str, around: Callable[..., Awaitable[Any]]) -> Iterator[None]:
     """Has `around(proceed, arguments)` serve one of Dask's handlers, where `await proceed()` runs that handler.
 
     If `around` itself raises, the part fails, and the caller gets what Dask's handler alone would have given.
@@ -83,7 +83,7 @@ def wrapping(part: Part, name: str, around: Callable[..., Awaitable[Any]]) -> It
 
 
 @contextmanager
-def wrapping_method(part: Part, owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
+def wrapping_method(part: Feature, owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
     """Has `around(proceed, *arguments)` stand in for a method of one object of Dask's. Its class is left alone.
 
     If `around` raises, the part fails and Dask's method is called by itself, so that must be safe to call twice.
@@ -108,7 +108,7 @@ def wrapping_method(part: Part, owner: Any, name: str, around: Callable[..., Any
 
 
 @contextmanager
-def noticing_scatters(part: Part, notice: Callable[[Iterable[Any]], None]) -> Iterator[None]:
+def noticing_scatters(part: Feature, notice: Callable[[Iterable[Any]], None]) -> Iterator[None]:
     """Calls `notice` with the keys of scattered data, which reaches memory with no transition, and so with no hook."""
 
     async def around(argument: str, proceed: Callable[[], Awaitable[Any]], arguments: dict[str, Any]) -> Any:

@@ -7,7 +7,7 @@ import weakref
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from dask_autoscaler.scheduler.probe.spares import is_responsive
+from dask_autoscaler.probe.spares import is_responsive
 
 # What the autoscaler says of a worker holds for this long, unless it is said again.
 EXPOSURE_LASTS = 30.0

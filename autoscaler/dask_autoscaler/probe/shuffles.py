@@ -9,8 +9,8 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from dask_autoscaler.scheduler.probe.part import Part, wrapping
-from dask_autoscaler.scheduler.probe.tally import BARRIER, Tally
+from dask_autoscaler.probe.feature import Feature, wrapping
+from dask_autoscaler.probe.tally import BARRIER, Tally
 
 SHUFFLE_HANDLER = "shuffle_get_or_create"
 # A shuffle waits this long for the autoscaler's verdict, and a verdict lasts this long unless it is repeated.
@@ -21,7 +21,7 @@ _VERDICT_LIFETIME = 3.0
 class ShuffleGate:
     """Dask assigns a shuffle's output to the workers that are there when its first transfer calls `SHUFFLE_HANDLER`."""
 
-    def __init__(self, part: Part, tally: Tally, on_change: Callable[[], None]) -> None:
+    def __init__(self, part: Feature, tally: Tally, on_change: Callable[[], None]) -> None:
         # The number of the current hold, or 0. A verdict names it, so a late verdict cannot apply to the next hold.
         self.waiting = 0
         self._part, self._scheduler, self._tally, self._on_change = part, part.scheduler, tally, on_change

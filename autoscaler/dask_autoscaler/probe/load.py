@@ -12,11 +12,11 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any
 
-from dask_autoscaler.scheduler.probe.meter import Meter
-from dask_autoscaler.scheduler.probe.part import Part, noticing_scatters, wrapping
-from dask_autoscaler.scheduler.probe.shuffles import ShuffleGate
-from dask_autoscaler.scheduler.probe.stealing import may_need_stealing, sample_assignments, work_stealing
-from dask_autoscaler.scheduler.probe.tally import MOST_COHORTS, Tally
+from dask_autoscaler.probe.feature import Feature, noticing_scatters, wrapping
+from dask_autoscaler.probe.meter import Meter
+from dask_autoscaler.probe.shuffles import ShuffleGate
+from dask_autoscaler.probe.stealing import may_need_stealing, sample_assignments, work_stealing
+from dask_autoscaler.probe.tally import MOST_COHORTS, Tally
 
 REQUEST_KEY = "dask-autoscaler"
 _TASKS_PER_SLICE = 500
@@ -24,7 +24,7 @@ _SHUFFLE_INTERVAL = 0.05
 _UNRUNNABLE_SAMPLED = 10
 
 
-class LoadCounter(Part):
+class LoadCounter(Feature):
     """Feeds each transition to the tally and the usage meter."""
 
     handlers = ("load",)
@@ -206,7 +206,7 @@ class LoadCounter(Part):
             return "?"
 
 
-class Metering(Part):
+class Metering(Feature):
     """Serves the meter, and tells it how workers left. Recovery from a death needs both, even if the counter fails."""
 
     handlers = ("meter",)

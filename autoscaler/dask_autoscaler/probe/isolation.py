@@ -16,11 +16,11 @@ from typing import Any
 import dask.config
 from distributed.scheduler import KilledWorker
 
-from dask_autoscaler.scheduler.probe.contract import ANY_SIZE
-from dask_autoscaler.scheduler.probe.deaths import LONGEST_NAME, departing_worker, input_bytes, possibly_running
-from dask_autoscaler.scheduler.probe.meter import Meter
-from dask_autoscaler.scheduler.probe.part import Part
-from dask_autoscaler.scheduler.probe.reservations import (
+from dask_autoscaler.probe.contract import ANY_SIZE
+from dask_autoscaler.probe.deaths import LONGEST_NAME, departing_worker, input_bytes, possibly_running
+from dask_autoscaler.probe.feature import Feature
+from dask_autoscaler.probe.meter import Meter
+from dask_autoscaler.probe.reservations import (
     STIMULUS,
     WRAPPED_METHODS,
     Requirement,
@@ -28,7 +28,7 @@ from dask_autoscaler.scheduler.probe.reservations import (
     limit_of,
     reschedule,
 )
-from dask_autoscaler.scheduler.probe.tally import Need, Needs, is_barrier, is_pinned, kind_of, larger
+from dask_autoscaler.probe.tally import Need, Needs, is_barrier, is_pinned, kind_of, larger
 
 MOST_KINDS = 100
 MOST_USES = 48
@@ -67,7 +67,7 @@ class _Hold:
         self.is_pinned = len(self.suspects) == 1 and is_pinned(self.suspects[0])
 
 
-class Isolation(Part):
+class Isolation(Feature):
     """It changes nothing in the scheduler except while some group's orders have a ceiling."""
 
     handlers = ("isolate",)

@@ -11,11 +11,11 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from dask_autoscaler.scheduler.probe.copies import worth
-from dask_autoscaler.scheduler.probe.exposure import EXPOSURE_LASTS, Exposure, Site, headroom_below
-from dask_autoscaler.scheduler.probe.part import Part, noticing_scatters, wrapping_method
-from dask_autoscaler.scheduler.probe.spares import existing_backups, is_responsive, is_retiring, protecting_backups
-from dask_autoscaler.scheduler.probe.transfers import Transfers, within
+from dask_autoscaler.probe.copies import worth
+from dask_autoscaler.probe.exposure import EXPOSURE_LASTS, Exposure, Site, headroom_below
+from dask_autoscaler.probe.feature import Feature, noticing_scatters, wrapping_method
+from dask_autoscaler.probe.spares import existing_backups, is_responsive, is_retiring, protecting_backups
+from dask_autoscaler.probe.transfers import Transfers, within
 
 MOST_BACKUPS = 10_000
 # A computed result is backed up if it took this long, and a second more for each so many bytes.
@@ -33,7 +33,7 @@ _RECIPIENTS_CONSIDERED = 16
 _STEADY, _OTHER_NODE, _OTHER_POD, _UNLISTED, _USELESS = 4, 3, 2, 1, 0
 
 
-class Backups(Part):
+class Backups(Feature):
     """It changes nothing in the scheduler except while some worker is said to be preemptible.
 
     A backup is moved by making the new copy first. Until that has arrived, every copy of the result stays.

@@ -12,16 +12,16 @@ from typing import Any
 from distributed.core import Status
 from distributed.diagnostics.plugin import SchedulerPlugin
 
-from dask_autoscaler.scheduler.probe.clients import Clients
-from dask_autoscaler.scheduler.probe.contract import NAME_PREFIX
-from dask_autoscaler.scheduler.probe.deaths import Deaths
-from dask_autoscaler.scheduler.probe.drains import copying_parts, forget_drains
-from dask_autoscaler.scheduler.probe.exposure import Exposure
-from dask_autoscaler.scheduler.probe.isolation import Isolation
-from dask_autoscaler.scheduler.probe.load import LoadCounter, Metering
-from dask_autoscaler.scheduler.probe.meter import Meter
-from dask_autoscaler.scheduler.probe.part import EVENT_TOPIC, Part
-from dask_autoscaler.scheduler.probe.stealing import Stealing
+from dask_autoscaler.probe.clients import Clients
+from dask_autoscaler.probe.contract import NAME_PREFIX
+from dask_autoscaler.probe.deaths import Deaths
+from dask_autoscaler.probe.drains import copying_parts, forget_drains
+from dask_autoscaler.probe.exposure import Exposure
+from dask_autoscaler.probe.feature import EVENT_TOPIC, Feature
+from dask_autoscaler.probe.isolation import Isolation
+from dask_autoscaler.probe.load import LoadCounter, Metering
+from dask_autoscaler.probe.meter import Meter
+from dask_autoscaler.probe.stealing import Stealing
 
 _LONGEST_SILENCE = 300.0
 # A version counts as in use for this long after a call. Its long polls last half as long.
@@ -71,7 +71,7 @@ def _probes_in(scheduler: Any) -> dict[str, ProbePlugin]:
 class ProbePlugin(SchedulerPlugin):
     """Runs the parts. Other versions use `name`, `replaced`, `is_in_use`, `hand_over_meter` and `stop`: keep them."""
 
-    def __init__(self, scheduler: Any, name: str, parts: list[Part]) -> None:
+    def __init__(self, scheduler: Any, name: str, parts: list[Feature]) -> None:
         self.name = name
         # The versions that this one took over from, directly or not.
         self.replaced: set[str] = set()
@@ -145,7 +145,7 @@ class ProbePlugin(SchedulerPlugin):
             self.stop("unregistered")
         return self._stopped
 
-    def _handler(self, part: Part, method: str) -> Callable[..., Any]:
+    def _handler(self, part: Feature, method: str) -> Callable[..., Any]:
         """A probe that has stopped replies None, on which the caller installs it again."""
 
         async def handle(**arguments: Any) -> Any:

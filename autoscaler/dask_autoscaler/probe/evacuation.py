@@ -14,11 +14,11 @@ from typing import Any
 
 from distributed.comm.addressing import get_address_host
 
-from dask_autoscaler.scheduler.probe.copies import copy_results, send_batch, takers_of_next, worth
-from dask_autoscaler.scheduler.probe.exposure import EXPOSURE_LASTS, Exposure, headroom_below
-from dask_autoscaler.scheduler.probe.part import Part, wrapping
-from dask_autoscaler.scheduler.probe.spares import unsafe_workers
-from dask_autoscaler.scheduler.probe.transfers import Transfers, most_bytes_at_once, next_batch
+from dask_autoscaler.probe.copies import copy_results, send_batch, takers_of_next, worth
+from dask_autoscaler.probe.exposure import EXPOSURE_LASTS, Exposure, headroom_below
+from dask_autoscaler.probe.feature import Feature, wrapping
+from dask_autoscaler.probe.spares import unsafe_workers
+from dask_autoscaler.probe.transfers import Transfers, most_bytes_at_once, next_batch
 
 # A preStop hook logs events on this topic. Under this metadata key it reads whether a worker's first pass has ended.
 LEAVING_TOPIC = "dask-autoscaler-leaving"
@@ -28,7 +28,7 @@ _FULLEST_RECIPIENT = 0.75
 _PASS_INTERVAL = 0.1
 
 
-class Evacuation(Part):
+class Evacuation(Feature):
     """Results that no recipient has headroom for are left to the drain, which can wait for a new pod.
 
     A preemptible worker has no time for that, so its results go to whoever can spill them.

@@ -7,7 +7,7 @@ import time
 from collections import deque
 from typing import Any
 
-from dask_autoscaler.scheduler.probe.tally import Cohort, short_hash
+from dask_autoscaler.probe.tally import Cohort, short_hash
 
 MOST_BATCHES = 500
 MOST_PARENTS = 8
@@ -19,7 +19,7 @@ _JUST_STARTED = 300.0
 UNASKED = ("handle-worker-cleanup", "nanny-close", "send-all-comm-fail", "worker-send-comm-fail")
 
 
-class _Batch:
+class _BatchCounter:
     """Tasks that entered one cohort at about one time. Tasks are assumed to leave a cohort in the order of entry."""
 
     def __init__(self, cohort: Cohort, since: float, now: float) -> None:
@@ -29,7 +29,7 @@ class _Batch:
         self.seconds = self.longest = 0.0
         self.workers: deque[str] = deque(maxlen=WORKERS_SAMPLED)
 
-    def split_off_finished(self) -> _Batch:
+    def split_off_finished(self) -> _BatchCounter:
         finished = copy.copy(self)
         self.computed = self.timed = 0
         self.seconds = self.longest = 0.0
@@ -46,8 +46,8 @@ class Meter:
         self._closing: set[str] = set()
         # For each worker that has left: whether it died.
         self._departed: dict[str, bool] = {}
-        self._open: dict[Any, deque[_Batch]] = {}
-        self._ended: deque[_Batch] = deque(maxlen=MOST_BATCHES)
+        self._open: dict[Any, deque[_BatchCounter]] = {}
+        self._ended: deque[_BatchCounter] = deque(maxlen=MOST_BATCHES)
         # For each batch that readers can have: its task group and level, its row, and its last few workers.
         self._numbered: deque[tuple[Any, list[Any], list[str]]] = deque(maxlen=MOST_BATCHES)
         if inherited:
@@ -119,7 +119,7 @@ class Meter:
         if not batches or now > batches[-1].opened + _BATCH_SECONDS * len(batches):
             if batches and batches[0].left == batches[0].entered:
                 self._ended.append(batches.popleft())
-            batches.append(_Batch(cohort, since, now))
+            batches.append(_BatchCounter(cohort, since, now))
         batches[-1].entered += 1
 
     def _leave(self, cohort: Cohort, seconds: float | None, worker: str, now: float) -> float:
@@ -151,7 +151,7 @@ class Meter:
             latest[stage] = number
 
 
-def _row(batch: _Batch, number: int, latest: dict[Any, int], last_active: dict[Any, float]) -> list[Any]:
+def _row(batch: _BatchCounter, number: int, latest: dict[Any, int], last_active: dict[Any, float]) -> list[Any]:
     """The fields of `model.work.Batch`, in their order. `latest` has the last batch number of each group and level."""
     cohort, name = batch.cohort, batch.cohort.name
     parents = {each.name for each in cohort.group.dependencies} if name else set()

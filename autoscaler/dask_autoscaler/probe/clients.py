@@ -8,7 +8,7 @@ import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
-from dask_autoscaler.scheduler.probe.part import Part, wrapping
+from dask_autoscaler.probe.feature import Feature, wrapping
 
 STATUS_KEY = "dask-autoscaler-status"
 # The kubelet copies this file into the status of a container that has ended.
@@ -27,7 +27,7 @@ class _Topic:
         self.there_at_first, self.told = clients, set[str]()
 
 
-class Clients(Part):
+class Clients(Feature):
     """Who has been told what is kept here, so that a restart of the operator repeats nothing."""
 
     handlers = ("tell",)
