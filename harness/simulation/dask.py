@@ -19,8 +19,8 @@ PAUSE_SHARE = 0.8
 _SPILLED_BYTES_PER_SECOND = 50e6
 # A worker that has been hung for this long is no place for a result's only other copy.
 _LONG_HUNG = 40.0
-# As in the probe's `copies.py`.
-_BATCH_BYTES, _BATCH_WAIT, _RESUME_WAIT = 100e6, 10.0, 3.0
+# How much a retirement copies before it looks at the workers again.
+_BATCH_BYTES = 100e6
 
 
 GPU = {"GPU": 1.0}
@@ -115,34 +115,6 @@ class FaultyDask(SimDask):
         for output in outputs:
             self._schedule(output)
         self._fill_threads()
-
-    async def copy_results(
-        self, sources: Sequence[SimWorker], recipients: Sequence[str], silent: Sequence[str]
-    ) -> None:
-        """As the probe does: what only `sources` and `silent` workers hold goes to the emptiest of `recipients`."""
-        unsafe = {*(source.address for source in sources), *silent}
-
-        def is_safe_on(holder: SimWorker) -> bool:
-            return holder.address not in unsafe and (self._is_running(holder) or holder.address in recipients)
-
-        def present() -> list[SimWorker]:
-            return [self.workers[each] for each in recipients if each in self.workers]
-
-        has_waited = False
-        for source in sources:
-            remaining = list(source.results)
-            while remaining := [t for t in remaining if source in t.holders and not any(map(is_safe_on, t.holders))]:
-                if not has_waited and not any(map(self._is_running, present())):
-                    has_waited = True
-                    await sleep(_RESUME_WAIT)
-                if not present():
-                    return
-                recipient = min(present(), key=lambda each: (not self._is_running(each), each.held_bytes))
-                batch = first_batch(remaining)
-                del remaining[: len(batch)]
-                await sleep(seconds_to_copy(batch))
-                if not all(self._transfer(task, source, recipient) for task in batch):
-                    await sleep(_BATCH_WAIT)
 
     def last_heartbeat(self, worker: SimWorker) -> float:
         now = self._timeline.now

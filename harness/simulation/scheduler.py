@@ -31,7 +31,7 @@ class FaultyScheduler(SimScheduler):
         self._rpc, self._transport = rpc, Transport.RPC if rpc else Transport.HTTP
         # Rises with each operator process that ends, whose calls then get no further.
         self._process = 0
-        dask.needs, dask.has_probe = self._probe.tally.needs, rpc
+        self._probe.tally.needs, dask.has_probe = dask.needs, rpc
 
     def cut_off(self, seconds: float) -> None:
         if not self.outages.ongoing:
@@ -124,7 +124,8 @@ class FaultyScheduler(SimScheduler):
             return replace(snapshot, detailed=detailed, transport=Transport.HTTP)
         for worker in self._workers_at([address for each in self._interests.values() for address in each.going]):
             self._dask.evacuate(worker)
-        self._dask.back_up({a: site for each in self._interests.values() for a, site in each.preemptible.items()})
+        spot = {a: site for each in self._interests.values() for a, site in each.preemptible.items()}
+        self._dask.back_up(spot, [address for each in self._interests.values() for address in each.steady])
         orders = [each.orders for each in self._interests.values() if each.orders]
         isolation = self._dask.isolate(orders) if orders else None
         snapshot = replace(super()._take_snapshot(detailed), deaths=self._dask.recent_deaths, isolation=isolation)

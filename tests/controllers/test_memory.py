@@ -199,7 +199,7 @@ def test_a_kill_that_is_reported_as_an_error_gets_a_pod_above_the_limit_ranges_d
 def test_a_task_gets_its_larger_pod_although_the_probe_cannot_count_the_load(space, gate):
     def break_the_counter(dask_scheduler):
         probe = next(each for name, each in dask_scheduler.plugins.items() if name.startswith("dask-autoscaler"))
-        type(probe).stop.__globals__["Tally"].note = lambda *_: 1 / 0
+        probe.counter._tally.note = lambda *_: 1 / 0
 
     space.cluster(bounded(1, maxMemory="1G"))
     space.autoscale(1, 2)

@@ -1,9 +1,11 @@
 """Copies of a leaving worker's results, made while Dask's Active Memory Manager makes and drops copies too."""
 
 import asyncio
+import time
 from contextlib import aclosing
 
 import anyio
+import msgspec
 import pytest
 from distributed import Client
 from distributed import Worker as DaskWorker
@@ -11,7 +13,7 @@ from distributed.core import Status
 
 from dask_autoscaler.model.calls import Action, Call
 from dask_autoscaler.model.worker_pod import WorkerPod
-from dask_autoscaler.probe import copies
+from dask_autoscaler.probe.replicator import Replicator
 from dask_autoscaler.probe.transfers import Transfers
 from dask_autoscaler.scheduler.client import SchedulerClient
 from dask_autoscaler.scheduler.probing import Probe
@@ -54,7 +56,7 @@ async def copy_results(scheduler, sources, recipients, silent):
     transfers = Transfers(scheduler)
     with transfers.on_stop:
         transfers.start()
-        await copies.copy_results(transfers, sources, recipients, silent)
+        await Replicator(transfers, time.monotonic).drain(sources, recipients, silent)
 
 
 async def test_a_result_outlives_its_worker_though_the_recipient_reads_its_orders_late(scheduler, manager, cluster):
@@ -135,7 +137,7 @@ async def test_a_recipient_that_blocks_run_still_gets_its_copies(scheduler, clus
 async def test_a_recipient_that_stays_paused_still_takes_the_results_and_keeps_them(
     scheduler, manager, cluster, monkeypatch
 ):
-    monkeypatch.setattr("dask_autoscaler.probe.copies._RESUME_WAIT", 0.1)
+    monkeypatch.setattr("dask_autoscaler.probe.replicator._RESUME_WAIT", 0.1)
     client, leaving, recipient = cluster
     result = await client.scatter(b"only copy", workers=[leaving.address])
     recipient.status = Status.paused
@@ -163,12 +165,12 @@ async def test_a_recipient_that_misses_its_heartbeats_is_asked_only_once(schedul
     recipient.stream_handlers["acquire-replicas"] = lambda **request: asked.append(request)
     handler, arguments = {
         "drain": ("copy", {"sources": [leaving.address], "recipients": [recipient.address], "silent": []}),
-        "evacuation": ("evacuate", {"workers": [leaving.address]}),
-        "backups": ("backups", {"workers": {leaving.address: ["pod", "node"]}}),
+        "evacuation": ("sync", {"terminating": [leaving.address]}),
+        "backups": ("sync", {"spot": {leaving.address: ["pod", "node"]}}),
     }[copier]
     async with aclosing(Rpc(Endpoint("127.0.0.1", scheduler.port), PATIENCE)) as rpc:
         if copier == "evacuation":  # a preemptible worker's results go to whoever is there
-            await Probe(rpc).call("backups", object, workers={leaving.address: ["pod", "node"]})
+            await Probe(rpc).call("sync", object, spot={leaving.address: ["pod", "node"]})
         copying = asyncio.create_task(Probe(rpc).call(handler, object, **arguments))
         await eventually(lambda: asked)
         recipient.periodic_callbacks["heartbeat"].stop()
@@ -211,6 +213,7 @@ async def test_replicated_results_are_reported_by_their_holders_and_only_copies_
     client, *workers = cluster
     results = await client.scatter([bytes(100), bytes(200)], broadcast=True)
     async with aclosing(Rpc(Endpoint("127.0.0.1", scheduler.port), PATIENCE)) as rpc:
-        probed = await Probe(rpc).call("workers", ProbedWorkers, draining=[])
+        reply = await Probe(rpc).call("sync", dict, draining=[])
+    probed = msgspec.convert(reply["workers"], ProbedWorkers)
     size = sum(scheduler.tasks[each.key].nbytes for each in results)
     assert probed.replicated == [(tuple(sorted(each.address for each in workers)), 2, size)]

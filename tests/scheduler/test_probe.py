@@ -3,6 +3,7 @@
 import ast
 import asyncio
 import math
+import sys
 from contextlib import aclosing
 
 import anyio
@@ -17,15 +18,16 @@ from dask_autoscaler.model.load import Load, ShuffleVerdict
 from dask_autoscaler.model.snapshot import SchedulerView
 from dask_autoscaler.probe.tally import MOST_COHORTS, Tally
 from dask_autoscaler.scheduler.client import SchedulerClient
-from dask_autoscaler.scheduler.probing import SOURCE, Probe, name_of
+from dask_autoscaler.scheduler.probing import SOURCES, Probe
 from dask_autoscaler.scheduler.transport import Endpoint
 from dask_autoscaler.sizing.graph import lay_out
 from harness.waiting import PATIENCE
-from tests.support.in_process import HOLD_FOR_EVER, LOOPBACK, eventually, probe_constants
+from tests.scheduler.versions import HOLD_FOR_EVER, probe_globals, version_with
+from tests.support.in_process import LOOPBACK, eventually
 
 pytestmark = pytest.mark.anyio
 # With smaller slices, fewer tasks take the same paths. A shuffle waits for its verdict, however slow the machine is.
-SCALED_DOWN = SOURCE + HOLD_FOR_EVER + "_TASKS_PER_SLICE, _VERDICT_TIMEOUT = 20, 3600\n"
+SCALED_DOWN = version_with(load="_TASKS_PER_SLICE = 20", shuffles=HOLD_FOR_EVER + "_VERDICT_TIMEOUT = 3600")
 
 
 @pytest.fixture
@@ -77,7 +79,7 @@ async def test_tasks_from_before_it_came_are_counted_while_others_come_and_go(sc
         await submitted(scheduler, sum(map(len, tasks.values())))
     stuck, doomed = tasks[abs], tasks[str]
     first = asyncio.ensure_future(read())
-    await eventually(lambda: name_of(SCALED_DOWN) in scheduler.plugins, every=0)
+    await eventually(lambda: SCALED_DOWN.name in scheduler.plugins, every=0)
     for _ in range(2):  # a slice from each end
         await asyncio.sleep(0)
     for task in doomed:
@@ -122,13 +124,12 @@ async def test_nothing_is_kept_of_ended_chains_while_another_task_is_unfinished(
     assert (len(tally.cohorts), tally._chain_seconds, tally._levels) == (1, {}, {})
 
 
-def test_its_files_make_one_module_for_python_3_9():
-    statements = ast.parse(SOURCE, feature_version=(3, 9)).body
-    names = [each.name for each in statements if isinstance(each, ast.ClassDef | ast.FunctionDef)]
-    targets = (target for each in statements if isinstance(each, ast.Assign) for target in each.targets)
-    names += [node.id for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)]
-    assert len(names) == len(set(names))
-    assert "dask_autoscaler.scheduler" not in SOURCE
+@pytest.mark.parametrize("module", sorted(SOURCES))
+def test_a_module_is_for_python_3_9_and_imports_only_what_a_scheduler_has(module):
+    nodes = list(ast.walk(ast.parse(SOURCES[module], feature_version=(3, 9))))
+    imported = [alias.name for each in nodes if isinstance(each, ast.Import) for alias in each.names]
+    imported += [each.module for each in nodes if isinstance(each, ast.ImportFrom) and not each.level]
+    assert {name.partition(".")[0] for name in imported} <= {*sys.stdlib_module_names, "dask", "distributed"}
 
 
 async def test_slightly_different_amounts_count_as_one(scheduler, read, client):
@@ -220,7 +221,7 @@ async def test_a_held_shuffle_spreads_over_a_worker_that_joins_meanwhile(schedul
             while len(scheduler.running) < 2:
                 await read(True, ShuffleVerdict(shuffle, 60))
             # A transfer that comes just as this hold ends begins another, which nobody here will judge.
-            probe_constants(scheduler, name_of(SCALED_DOWN))["_VERDICT_TIMEOUT"] = 0
+            probe_globals(scheduler, "shuffles")["_VERDICT_TIMEOUT"] = 0
             await read(verdict=ShuffleVerdict(shuffle, 0))
 
         holding = asyncio.ensure_future(hold())
@@ -236,7 +237,7 @@ async def test_a_held_shuffle_goes_on_once_nobody_is_asking(scheduler, read, cli
         array = rechunk(client)
         while not (await read(True, ShuffleVerdict(1, 3600))).waiting_shuffle:
             pass
-        probe_constants(scheduler, name_of(SCALED_DOWN))["_VERDICT_LIFETIME"] = 0.2
+        probe_globals(scheduler, "shuffles")["_VERDICT_LIFETIME"] = 0.2
         assert await client.compute(array.sum()) == 64
 
 

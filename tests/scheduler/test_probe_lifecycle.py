@@ -16,30 +16,64 @@ import pytest
 from distributed import Client, Event
 from distributed import Worker as DaskWorker
 
+from dask_autoscaler.model.calls import Interest
+from dask_autoscaler.model.memory import Orders
 from dask_autoscaler.probe.contract import NAME_PREFIX
 from dask_autoscaler.probe.feature import EVENT_TOPIC
-from dask_autoscaler.scheduler.probing import SOURCE, Probe, name_of
+from dask_autoscaler.scheduler.client import SchedulerClient
+from dask_autoscaler.scheduler.probing import Probe
 from dask_autoscaler.scheduler.transport import Endpoint, Rpc, Unsupported
 from harness.specs import ROOT, other_release
 from harness.waiting import PATIENCE
-from tests.support.in_process import HOLD_FOR_EVER, LOOPBACK, eventually, probe_constants
+from tests.scheduler.versions import HOLD_FOR_EVER, probe_globals, version_with
+from tests.support.in_process import LOOPBACK, eventually
 
 pytestmark = pytest.mark.anyio
 LAST_RELEASE = "ad8616e"
+BULLETINS = [{"speaker": "g", "notices": [], "status": {"name": "g"}}]
+
+
+def orders_for(*workers):
+    return {"g": {"ceiling": 1, "workers": dict.fromkeys(workers, 1), "verdicts": {}, "eased": {}}}
 
 
 class Autoscaler:
     """An operator or a sidecar of one version. Each call has its own connection, so calls can overlap."""
 
-    def __init__(self, scheduler, source):
-        self.endpoint, self.source, self.name = Endpoint("127.0.0.1", scheduler.port), source, name_of(source)
+    def __init__(self, scheduler, version):
+        self.endpoint, self.version, self.name = Endpoint("127.0.0.1", scheduler.port), version, version.name
 
     async def call(self, handler, **arguments):
         async with aclosing(Rpc(self.endpoint, PATIENCE)) as rpc:
-            return await Probe(rpc, self.source).call(handler, dict | bool | int, **arguments)
+            return await Probe(rpc, self.version).call(handler, dict | bool | int, **arguments)
 
-    async def load(self, seen=None, verdict=None):
-        return await self.call("load", seen=seen, interval=0.05, timeout=3600, verdict=verdict)
+    async def load(self, seen=None, verdict=None, **more):
+        return await self.call("load", seen=seen, interval=0.05, timeout=3600, verdict=verdict, **more)
+
+    async def meter(self):
+        return (await self.call("sync", meter_seen=()))["meter"]
+
+    async def workers(self):
+        return (await self.call("sync", draining=[]))["workers"]
+
+    async def use_everything(self, scheduler):
+        leaving, staying = scheduler.workers
+        await self.load(verdict=(0, 0), spared=[])
+        await self.call("copy", sources=[leaving], recipients=[staying], silent=[])
+        wanted = {"terminating": [leaving], "draining": [leaving], "spot": {staying: ["pod", "node"]}}
+        reply = await self.call("sync", **wanted, orders=orders_for(staying), bulletins=BULLETINS, meter_seen=())
+        assert reply["failures"] == {}
+
+    async def hold_a_shuffle(self, client):
+        await self.load(verdict=(1, 3600))
+        shuffle = asyncio.ensure_future(shuffled(client))
+        while not (await self.load(verdict=(1, 3600)))["waiting_shuffle"]:  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        return shuffle
+
+
+class LastRelease(Autoscaler):
+    """It has a handler for each feature."""
 
     async def meter(self):
         return await self.call("meter", seen=None)
@@ -52,17 +86,22 @@ class Autoscaler:
         await self.call("copy", sources=[leaving], recipients=[staying], silent=[])
         await self.call("steal", spared=[])
         await self.call("deaths")
-        await self.call("tell", bulletins=[{"speaker": "g", "notices": [], "status": {"name": "g"}}], withdrawn=[])
+        await self.call("tell", bulletins=BULLETINS, withdrawn=[])
         await self.call("backups", workers={staying: ["pod", "node"]})
         await self.call("evacuate", workers=[leaving])
-        await self.call("isolate", orders={"g": {"ceiling": 1, "workers": {staying: 1}, "verdicts": {}, "eased": {}}})
+        await self.call("isolate", orders=orders_for(staying))
 
-    async def hold_a_shuffle(self, client):
-        await self.load(verdict=(1, 3600))
-        shuffle = asyncio.ensure_future(shuffled(client))
-        while not (await self.load(verdict=(1, 3600)))["waiting_shuffle"]:  # noqa: ASYNC110
-            await asyncio.sleep(0.01)
-        return shuffle
+
+class ReleasedProbe:
+    """Unpickles to a function that runs one piece of source text, as the last release's installer does."""
+
+    name = NAME_PREFIX + LAST_RELEASE
+
+    def __init__(self, source):
+        self._script = f"{source}\ninstall(scheduler, {self.name!r})"
+
+    def __reduce__(self):
+        return eval, (f"lambda dask_scheduler: exec({self._script!r}, dict(scheduler=dask_scheduler))",)
 
 
 @pytest.fixture
@@ -85,12 +124,12 @@ async def client(scheduler, caplog):
 
 @pytest.fixture
 def ours(scheduler):
-    return Autoscaler(scheduler, SOURCE + HOLD_FOR_EVER)
+    return Autoscaler(scheduler, version_with(shuffles=HOLD_FOR_EVER))
 
 
 @pytest.fixture
 def later(scheduler):
-    return Autoscaler(scheduler, SOURCE + HOLD_FOR_EVER + "# another version\n")
+    return Autoscaler(scheduler, version_with(shuffles=HOLD_FOR_EVER, plugin="# another version"))
 
 
 @pytest.fixture
@@ -105,7 +144,7 @@ def last_release(scheduler):
     files = re.findall(r'^    "(\w+)",$', released("probing.py"), re.MULTILINE)
     source = "".join(released(f"probe/{name}.py") for name in files)
     source = re.sub(r"^from (__future__|dask_autoscaler\S*) import (\([^)]*\)|.*)$", "", source, flags=re.MULTILINE)
-    return Autoscaler(scheduler, f"from __future__ import annotations\n{source}{HOLD_FOR_EVER}")
+    return LastRelease(scheduler, ReleasedProbe(f"from __future__ import annotations\n{source}{HOLD_FOR_EVER}"))
 
 
 @pytest.fixture(params=["last_release", "later"])
@@ -123,6 +162,7 @@ def state_of(scheduler):
         "plugins": dict(scheduler.plugins),
         "policies": {policy: dict(vars(policy)) for policy in scheduler.extensions["amm"].policies},
         "metadata": dict(scheduler.task_metadata),
+        "imports": [*sys.meta_path, *(name for name in sys.modules if name.startswith("dask_autoscaler_probe"))],
         # The last release leaves this inert attribute behind when it is replaced.
         "attributes": set(vars(scheduler)) - {"dask_autoscaler_watches"},
     }
@@ -162,7 +202,7 @@ async def test_its_end_releases_a_shuffle_and_leaves_the_scheduler_as_it_was(sch
     elif how == "closed":
         await scheduler.plugins[ours.name].close()
     else:
-        probe_constants(scheduler, ours.name)["_LONGEST_SILENCE"] = 0
+        probe_globals(scheduler, "plugin")["_LONGEST_SILENCE"] = 0
     assert await shuffle
     assert state_of(scheduler) == before
     assert scheduler.get_events(EVENT_TOPIC)[-1][1]["reason"] == how
@@ -187,12 +227,12 @@ async def test_a_closing_scheduler_is_left_as_it_was_and_takes_no_new_probe(sche
 
 async def test_open_connections_install_it_again_with_no_traceback(scheduler, client, ours):
     async with aclosing(Rpc(ours.endpoint, PATIENCE)) as rpc:
-        probe = Probe(rpc, ours.source)
-        await probe.call("meter", dict, seen=None)
+        probe = Probe(rpc, ours.version)
+        await probe.call("sync", dict)
         scheduler.remove_plugin(ours.name)
         await eventually(lambda: ours.name not in scheduler.task_metadata)
         await anyio.sleep(0.1)  # the time for which a caller assumes that the probe is still there
-        await probe.call("meter", dict, seen=None)
+        await probe.call("sync", dict)
 
     task = client.submit(abs, -1, resources={"GPU": 1})
     await eventually(lambda: task.key in scheduler.tasks)
@@ -227,7 +267,7 @@ async def test_a_replaced_version_is_refused_until_its_successor_is_no_longer_ca
         await ours.load()
     assert probes(scheduler) == {later.name}
 
-    probe_constants(scheduler, later.name)["_IN_USE_FOR"] = 0
+    probe_globals(scheduler, "plugin")["_IN_USE_FOR"] = 0
     await ours.load()
     assert probes(scheduler) == {ours.name}
 
@@ -293,35 +333,73 @@ async def test_it_outlasts_a_restart(scheduler, client, ours):
 
 async def test_a_failing_hook_logs_once_and_stops_only_its_own_part_for_a_while(scheduler, client, ours, caplog):
     await ours.load()
-    constants = probe_constants(scheduler, ours.name)
-    note, constants["Tally"].note = constants["Tally"].note, lambda *_: 1 / 0
+    tally = probe_globals(scheduler, "tally")["Tally"]
+    note, tally.note = tally.note, lambda *_: 1 / 0
     assert await shuffled(client)
     with pytest.raises(Unsupported, match="ZeroDivisionError"):
         await ours.load()
-    assert len((await ours.call("workers", draining=[]))["workers"]) == 2
+    assert len((await ours.workers())["workers"]) == 2
     assert set(tracebacks(caplog.records)) == {"A part of the dask-autoscaler probe failed"}
     assert len({id(each) for each in caplog.records if each.exc_info}) == 1
     caplog.clear()
 
     task = client.submit(abs, -1, resources={"GPU": 1})
     await eventually(lambda: task.key in scheduler.tasks)
-    constants["Tally"].note, constants["_RESTART_AFTER"] = note, 0
+    tally.note, probe_globals(scheduler, "feature")["_RESTART_AFTER"] = note, 0
     assert [stage["ready"] for stage in (await ours.load())["stages"]] == [1]
+
+
+BROKEN_SECTIONS = {
+    "isolation": ("verdicts", "Verdicts.apply"),
+    "holdings": ("backups", "Backups.counts"),
+    "workers": ("drains", "_replicated_results"),
+    "meter": ("meter", "Meter.read"),
+    "deaths": ("exits", "WorkerExits.deaths"),
+    "has_lines_pending": ("clients", "ClientNotifier.tell"),
+}
+
+
+@pytest.mark.parametrize("section", BROKEN_SECTIONS)
+async def test_a_feature_that_fails_in_a_sync_costs_only_its_own_section(scheduler, section):
+    module, function = BROKEN_SECTIONS[section]
+    ours = Autoscaler(scheduler, version_with(**{module: f"{function} = lambda *_: 1 / 0"}))
+    for _ in range(2):
+        reply = await ours.call("sync", orders=orders_for(), spot={}, draining=[], meter_seen=(), bulletins=BULLETINS)
+        assert "ZeroDivisionError" in reply["failures"].pop(section)
+        assert (reply.pop("failures"), set(reply)) == ({}, set(BROKEN_SECTIONS) - {section})
+    assert [event["action"] for _, event in scheduler.get_events(EVENT_TOPIC)] == ["add-probe", "probe-failed"]
+
+
+async def test_an_unreadable_section_costs_a_snapshot_only_that_section(scheduler, client, monkeypatch):
+    monkeypatch.setattr(Probe.__init__, "__defaults__", (version_with(verdicts="Verdicts.report = lambda _: 7"),))
+    async with aclosing(SchedulerClient(Endpoint("127.0.0.1", scheduler.port))) as ours:
+        snapshot = await ours.snapshot(True, [Interest(orders=Orders("g", 1))])
+    assert "unreadable reply" in snapshot.isolation.unsupported
+    assert snapshot.meter
+    assert [worker.longest_task for worker in snapshot.workers] == [0, 0]
+
+
+async def test_what_went_with_a_worker_is_still_known_after_a_takeover(scheduler, client, ours, later):
+    await ours.load()
+    address, _ = scheduler.workers
+    lost = await client.scatter(7, workers=[address])
+    await scheduler.remove_worker(address, stimulus_id="test")
+    for autoscaler in (ours, later):
+        assert (await autoscaler.workers())["exits"] == {address: [0, 1, 0]}, lost
 
 
 @pytest.mark.parametrize("method", ["is_rootish", "decide_worker_non_rootish", "check_idle_saturated"])
 async def test_a_method_with_one_more_argument_is_left_to_dask_and_reported(scheduler, client, ours, caplog, method):
-    orders = {"g": {"ceiling": 1, "workers": {}, "verdicts": {}, "eased": {}}}
     dasks = getattr(scheduler, method)
     setattr(scheduler, method, lambda *arguments, new=None, **more: dasks(*arguments, **more))
-    await ours.call("isolate", orders=orders)
+    await ours.call("sync", orders=orders_for())
     wrapper = getattr(scheduler, method)
     setattr(scheduler, method, functools.wraps(wrapper)(lambda *arguments: wrapper(*arguments, new=True)))
 
     assert await client.gather(client.map(abs, [-1, -2])) == [1, 2]
     if method != "check_idle_saturated":  # whose wrapper passes on any arguments
-        with pytest.raises(Unsupported, match="unexpected keyword argument 'new'"):
-            await ours.call("isolate", orders=orders)
+        reply = await ours.call("sync", orders=orders_for())
+        assert "unexpected keyword argument 'new'" in reply["failures"]["isolation"]
         assert scheduler.get_events(EVENT_TOPIC)[-1][1]["part"] == "Isolation"
     caplog.clear()
 
@@ -336,7 +414,7 @@ async def test_dasks_handler_runs_once_if_our_code_before_or_after_it_fails(sche
         return await scatter(*comm, **arguments)
 
     scheduler.handlers["scatter"] = counted
-    ours = Autoscaler(scheduler, f"{SOURCE}{broken} = lambda *_: 1 / 0\n")
+    ours = Autoscaler(scheduler, version_with(load=f"{broken} = lambda *_: 1 / 0"))
     await ours.load()
     assert await (await client.scatter(7, direct=False)) == 7
     assert len(calls) == 1
@@ -347,8 +425,8 @@ async def test_dasks_handler_runs_once_if_our_code_before_or_after_it_fails(sche
 
 async def test_the_memory_manager_drops_spare_copies_by_itself_if_our_steering_fails(scheduler, client, ours, caplog):
     data = await client.scatter(7, broadcast=True)
-    await ours.call("copy", sources=[], recipients=[], silent=[])
-    probe_constants(scheduler, ours.name)["is_responsive"] = lambda *_: 1 / 0
+    await ours.call("copy", sources=[], recipients=["tcp://127.0.0.1:1"], silent=[])
+    probe_globals(scheduler, "spares")["is_responsive"] = lambda *_: 1 / 0
     scheduler.extensions["amm"].run_once()
     await eventually(lambda: len(scheduler.tasks[data.key].who_has) == 1)
     assert "ZeroDivisionError" in scheduler.get_events(EVENT_TOPIC)[-1][1]["error"]
@@ -369,7 +447,7 @@ async def test_a_shuffle_leaves_out_a_cordoned_worker_that_still_runs_a_task(sch
     await eventually(lambda: task.key in scheduler.tasks and scheduler.tasks[task.key].processing_on)
     cordoned = scheduler.tasks[task.key].processing_on
     await scheduler.retire_workers([cordoned.address], close_workers=False, remove=False)
-    assert (await ours.call("workers", draining=[]))["shuffles_avoid_cordons"]
+    assert (await ours.workers())["shuffles_avoid_cordons"]
     assert await shuffled(client)
     assert not task.done()
     await Event("never").set()
@@ -379,7 +457,7 @@ async def test_a_version_that_cannot_start_leaves_the_running_one_alone(schedule
     await ours.load()
     before = state_of(scheduler)
     with pytest.raises(Unsupported, match="ZeroDivisionError"):
-        await Autoscaler(scheduler, SOURCE + "Drains.start = lambda _: 1 / 0\n").load()
+        await Autoscaler(scheduler, version_with(drains="Drains.start = lambda _: 1 / 0")).load()
     assert state_of(scheduler) == before
 
 

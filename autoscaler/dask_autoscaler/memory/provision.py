@@ -11,10 +11,11 @@ from msgspec.structs import replace
 from dask_autoscaler.memory.inputs import MemoryInputs
 from dask_autoscaler.memory.larger_pods import can_begin, needs_by_size, pods_for_tasks, spare_pods, within_budget
 from dask_autoscaler.model.load import Load
-from dask_autoscaler.model.memory import ANY_SIZE, Need
+from dask_autoscaler.model.memory import Need
 from dask_autoscaler.model.policy import SizingPolicy
 from dask_autoscaler.model.problems import QUOTA_EXCEEDED
 from dask_autoscaler.model.worker_pod import PodPhase, WorkerPod
+from dask_autoscaler.probe.contract import ANY_SIZE
 from dask_autoscaler.retirement.causes.rebalance import REBALANCE
 from dask_autoscaler.sizing.history import Peaks
 from dask_autoscaler.sizing.inputs import SizingInputs

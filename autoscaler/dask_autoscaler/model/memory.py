@@ -12,8 +12,6 @@ from msgspec import Meta, Struct
 # These values are decoded straight from a scheduler's replies, so they carry their own limits.
 _Name = Annotated[str, Meta(max_length=1000)]
 _Count = Annotated[int, Meta(ge=0, le=2**62)]
-# The need of a task that must run alone, but for which a pod of any size will do. The probe has the same constant.
-ANY_SIZE = 1
 
 
 class Killer(StrEnum):

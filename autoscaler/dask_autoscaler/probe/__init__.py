@@ -1,5 +1,8 @@
-"""The probe: a plugin that runs inside the scheduler, and reports what no standard handler does. See docs/probe.md.
+"""The probe: a plugin that runs inside the scheduler, counts, and carries out what it is told. See docs/probe.md.
 
-`probing.py` sends these files as one piece of source text. So they may use only `distributed` and the standard library
-of Python 3.9, each import from this package must fit on one line, and no two files may define the same name.
+These modules are sent to the scheduler as text, and imported there under a package name that includes their hash. So
+they import each other relatively, and use nothing else but `distributed` and the standard library of Python 3.9.
+
+`tally`, `needs`, `verdicts`, `replicator` and `backups` make the choices. They have no I/O and no clock of their own,
+so the simulation runs them too. The other modules connect them to Dask.
 """

@@ -1,305 +1,268 @@
-"""Keeps a second copy of the results on preemptible workers that would be costly to lose. See docs/spot.md."""
+"""The replicator's rule for workers that stay for now: which results have a backup, and where. See docs/spot.md.
+
+A backup is moved by making the new copy first. Until that has arrived, every copy of the result stays.
+"""
 
 from __future__ import annotations
 
-import asyncio
 import math
-import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
-from functools import partial
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from dask_autoscaler.probe.copies import worth
-from dask_autoscaler.probe.exposure import EXPOSURE_LASTS, Exposure, Site, headroom_below
-from dask_autoscaler.probe.feature import Feature, noticing_scatters, wrapping_method
-from dask_autoscaler.probe.spares import existing_backups, is_responsive, is_retiring, protecting_backups
-from dask_autoscaler.probe.transfers import Transfers, within
+from .replicator import PAUSED, SPOT, STEADY, UNLISTED, Replicator, Results
 
 MOST_BACKUPS = 10_000
-# A computed result is backed up if it took this long, and a second more for each so many bytes.
-LEAST_SECONDS, BYTES_PER_SECOND = 1.0, 10e6
-# Shares of a worker's memory limit. It takes backups up to the first, and gives them up above the second, which is
-# where Dask begins to spill.
-TAKES_BACKUPS_BELOW, SHEDS_BACKUPS_ABOVE = 0.5, 0.6
-_REVIEW_INTERVAL = 0.5
-# How long after its backups were replaced a draining worker is expected to be cordoned.
-_CORDON_FOLLOWS_WITHIN = 3.0
-_TASKS_PER_REVIEW_SLICE = 500
+# A computed result is precious if it took this long, and a second more for each so many bytes.
+LEAST_SECONDS, _BYTES_PER_SECOND = 1.0, 10e6
+# A worker gives up backups above this share of its memory limit, which is where Dask begins to spill.
+_SHEDS_ABOVE = 0.6
+# A review is skipped while the workers look the same, with their memory rounded to this share of their limit. It is
+# not skipped for longer than this, since a result that could not travel may be tried again.
+_MEMORY_STEP, _LONGEST_SKIP = 0.05, 120.0
+_TASKS_PER_SLICE = 500
 _RECIPIENTS_CONSIDERED = 16
-# How well a backup on some worker protects a result on a preemptible one. A worker that the operator has not listed
-# may be preemptible too, and even in the same pod.
-_STEADY, _OTHER_NODE, _OTHER_POD, _UNLISTED, _USELESS = 4, 3, 2, 1, 0
+# How well a backup on some worker protects a result.
+_ON_STEADY, _OTHER_NODE, _OTHER_POD, _ON_UNLISTED, _USELESS = 4, 3, 2, 1, 0
 
 
-class Backups(Feature):
-    """It changes nothing in the scheduler except while some worker is said to be preemptible.
+def is_precious(seconds_to_recompute: float, nbytes: int) -> bool:
+    return seconds_to_recompute >= LEAST_SECONDS + nbytes / _BYTES_PER_SECOND
 
-    A backup is moved by making the new copy first. Until that has arrived, every copy of the result stays.
-    """
 
-    handlers = ("backups",)
+class BackupCounts(NamedTuple):
+    """By worker: the backups that it holds, their bytes, and the bytes of its results that have two copies to trust."""
 
-    def __init__(self, scheduler: Any, exposure: Exposure, transfers: Transfers) -> None:
-        super().__init__(scheduler)
-        self._exposure, self._transfers, self._active = exposure, transfers, ExitStack()
-        # The results that deserve a backup, wherever they are now, with the worth of each.
-        self._precious: dict[Any, float] = {}
+    backups: Counter[Any]
+    backup_bytes: Counter[Any]
+    protected_bytes: Counter[Any]
+
+
+class Backups:
+    """`consider` each new result, and `review` now and then. While nothing changes, a review visits no result."""
+
+    def __init__(self, replicator: Replicator) -> None:
+        self._replicator, self._cluster = replicator, replicator.cluster
         # The worker that has each task's backup, and the source and the recipient of each new one that is on its way.
-        self._holders: dict[Any, Any] = {}
-        self._moves: dict[Any, tuple[Any, Any]] = {}
-        # The workers that a drain is about to cordon.
-        self._draining_until: dict[Any, float] = {}
-        self._is_active, self._active_until = False, 0.0
-        # When the last complete review began.
-        self._reviewed_at = 0.0
+        self.holders: dict[Any, Any] = {}
+        self.moves: dict[Any, tuple[Any, Any]] = {}
+        # The precious results, wherever they are now, with the worth of each.
+        self._precious: dict[Any, float] = {}
+        # Rises with each new precious result, and each move that ends.
+        self._changes = 0
+        self._reviewed: tuple[object, float] = None, 0.0
+        self._counted: tuple[object, BackupCounts] | None = None
 
-    def start(self) -> None:
-        self.on_stop.callback(self._active.close)
-        if inherited := existing_backups(self.scheduler):
-            self._holders.update(inherited)
-            self._precious.update({task: worth(task) for task in inherited if task.who_has})
-            self._keep_active()
+    def inherit(self, holders: dict[Any, Any]) -> None:
+        """Goes on with the backups of the probe before this one."""
+        self.holders.update(holders)
+        self._precious.update({task: self._replicator.worth(task) for task in holders if self._cluster.holders(task)})
 
-    def backups(self, workers: Mapping[str, Sequence[str]], steady: Sequence[str] = ()) -> dict[str, list[Any]]:
-        """`workers` has each preemptible one's pod and node. Returns `model.snapshot.Holdings` for every worker."""
-        sites, steady_until = self._exposure.sites, self._exposure.steady_until
-        until, is_present = time.monotonic() + EXPOSURE_LASTS, self.scheduler.workers.__contains__
-        for address in filter(is_present, steady):
-            steady_until[address] = until
-            sites.pop(address, None)
-        for address in filter(is_present, workers):
-            self._keep_active()
-            if address not in sites:
-                self._consider(self.scheduler.workers[address].has_what)
-            pod, node = workers[address]
-            sites[address] = Site(pod, node, until)
-            steady_until.pop(address, None)
-        self._finish_moves()
-        return self._holdings()
-
-    async def replace_copies_on(self, addresses: Sequence[str], seconds: float) -> None:
-        """Returns once the results on these draining workers have a backup without them, or no place for one."""
-        workers = list(filter(None, map(self.scheduler.workers.get, addresses)))
-        tasks = [task for task in self._precious if any(task in each.has_what for each in workers)]
-        if not tasks:
-            return
-        began = time.monotonic()
-
-        def is_done() -> bool:
-            return not self._is_active or (self._reviewed_at > began and self._moves.keys().isdisjoint(tasks))
-
-        self._draining_until.update(dict.fromkeys(workers, began + seconds))
-        await within(seconds, is_done)
-        self._draining_until.update(dict.fromkeys(workers, time.monotonic() + _CORDON_FOLLOWS_WITHIN))
-
-    def original_holders(self, task: Any) -> set[Any]:
-        return set(task.who_has) - {self._holders.get(task)} or set(task.who_has)
-
-    def transition(self, key: Any, start: Any, finish: Any, *args: Any, **kwargs: Any) -> None:
-        if self._is_active and finish == "memory" and (task := self.scheduler.tasks.get(key)):
-            computing = (each for each in kwargs.get("startstops") or () if each["action"] == "compute")
-            self._consider([task], sum(each["stop"] - each["start"] for each in computing))
-
-    def _keep_active(self) -> None:
-        self._active_until = time.monotonic() + EXPOSURE_LASTS
-        if self._is_active:
-            return
-        self._is_active = True
-        self._active.enter_context(protecting_backups(self.scheduler, self._holders, self._copies_to_keep))
-        self._active.callback(self._forget_everything)
-        self._active.callback(asyncio.ensure_future(self._keep_reviewing()).cancel)
-        self._active.enter_context(noticing_scatters(self, self._consider_scattered))
-        self._active.enter_context(
-            wrapping_method(self, self.scheduler, "request_remove_replicas", self._remove_replicas)
-        )
-
-    def _forget_everything(self) -> None:
-        """Dask's memory manager then drops the backups, as it does any spare copy."""
-        self._is_active = False
-        for each in (self._precious, self._holders, self._moves, self._draining_until, self._exposure.sites):
+    def clear(self) -> None:
+        for each in (self._precious, self.holders, self.moves):
             each.clear()
+        self._changes += 1
 
-    def _consider_scattered(self, keys: Iterable[Any]) -> None:
-        self._consider(filter(None, map(self.scheduler.tasks.get, keys)))
-
-    def _consider(self, tasks: Iterable[Any], seconds: float | None = None) -> None:
+    def consider(self, tasks: Iterable[Any], measured: float | None = None) -> None:
         for task in tasks:
-            size, value = max(task.get_nbytes(), 1), worth(task, seconds)
-            if value * size >= LEAST_SECONDS + size / BYTES_PER_SECOND and not task.actor:
-                self._precious[task] = value
+            seconds = self._cluster.seconds_to_recompute(task, measured)
+            if is_precious(seconds, task.nbytes) and not self._cluster.is_actor(task):
+                self._precious[task] = seconds / max(task.nbytes, 1)
+                self._changes += 1
         if len(self._precious) > 2 * MOST_BACKUPS:
-            self._precious = {task: self._precious[task] for task in self._most_precious()}
+            self._keep_most_precious()
 
-    def _most_precious(self) -> list[Any]:
-        in_memory = (task for task in self._precious if task.who_has)
-        return sorted(in_memory, key=self._precious.__getitem__, reverse=True)[:MOST_BACKUPS]
+    def precious_on(self, workers: Sequence[Any]) -> list[Any]:
+        results = [self._cluster.results(each) for each in workers]
+        return [task for task in self._precious if any(task in each for each in results)]
 
-    async def _keep_reviewing(self) -> None:
-        sites = self._exposure.sites
-        try:
-            while time.monotonic() < self._active_until:
-                await self._review()
-                await asyncio.sleep(_REVIEW_INTERVAL * (1 + len(self._precious) / 2000))
-                for address in [each for each, site in sites.items() if time.monotonic() > site.until]:
-                    del sites[address]
-        except Exception as error:
-            self.fail(error)
-        self._active.close()
+    def review(self) -> Iterator[None]:
+        """Orders the copies and the drops that are due. It yields between slices, so that the scheduler can run."""
+        state, now = self._state(), self._replicator.clock()
+        if not self.moves and state == self._reviewed[0] and now < self._reviewed[1] + _LONGEST_SKIP:
+            return
+        self._keep_most_precious()
+        self.finish_moves()
+        self.forget_spent()
+        tasks, to_shed = list(self._precious), self._to_shed()
+        used_bytes = {each: self._cluster.used_bytes(each) for each in self._replicator.recipients()}
+        for task, (_, recipient) in self.moves.items():
+            if recipient in used_bytes:
+                used_bytes[recipient] += task.nbytes
+        for start in range(0, len(tasks), _TASKS_PER_SLICE):
+            self._place(tasks[start : start + _TASKS_PER_SLICE], used_bytes, to_shed)
+            yield
+        self._reviewed, self._counted = (state, now), None
 
-    async def _review(self) -> None:
-        began, tasks = time.monotonic(), self._most_precious()
-        self._precious = {task: self._precious[task] for task in tasks}
-        self._draining_until = {each: until for each, until in self._draining_until.items() if began < until}
-        self._finish_moves()
-        for task, holder in list(self._holders.items()):
-            if not self._is_backup(task, holder):
-                del self._holders[task]
-        recipients = filter(self._will_stay, self._exposure.recipients())
-        headroom = {each: headroom_below(TAKES_BACKUPS_BELOW, each) for each in recipients}
-        for task, (_, recipient) in self._moves.items():
-            if recipient in headroom:
-                headroom[recipient] -= task.get_nbytes()
-        to_shed = self._to_shed()
-        for start in range(0, len(tasks), _TASKS_PER_REVIEW_SLICE):
-            self._place(tasks[start : start + _TASKS_PER_REVIEW_SLICE], headroom, to_shed)
-            await asyncio.sleep(0)
-        self._reviewed_at = began
-
-    def _finish_moves(self) -> None:
+    def finish_moves(self) -> None:
         """A move that is getting nowhere is forgotten, so that the next review can choose other workers for it."""
-        for task, (source, recipient) in list(self._moves.items()):
-            if task in recipient.has_what:
-                del self._moves[task]
-                old, self._holders[task] = self._holders.get(task), recipient
+        before = len(self.moves)
+        for task, (source, recipient) in list(self.moves.items()):
+            if recipient in self._cluster.holders(task):
+                del self.moves[task]
+                old, self.holders[task] = self.holders.get(task), recipient
                 if old is not recipient:
-                    self._drop_copy(task, old, must_remain=1 if self._exposure.is_steady(recipient) else 2)
+                    self._drop(task, old, must_remain=1 if self._is_enough_alone(recipient, task) else 2)
             elif not self._is_getting_there(task, source, recipient):
-                del self._moves[task]
+                del self.moves[task]
+        self._changes += len(self.moves) != before
 
-    def _is_getting_there(self, task: Any, source: Any, recipient: Any) -> bool:
-        both_answer = self._is_sound(recipient) and is_responsive(self.scheduler, source)
-        return both_answer and self._transfers.is_under_way(task, source, recipient)
-
-    def _will_stay(self, worker: Any) -> bool:
-        return self._exposure.will_stay(worker) and worker not in self._draining_until
-
-    def _is_sound(self, worker: Any) -> bool:
-        return self._will_stay(worker) and is_responsive(self.scheduler, worker)
-
-    def _is_backup(self, task: Any, holder: Any) -> bool:
+    def forget_spent(self) -> None:
         """Once the original has gone, or is about to, the backup takes its place, and may need one itself."""
-        return task in self._precious and task in holder.has_what and bool(self._exposed_originals(task, holder))
+        for task, holder in list(self.holders.items()):
+            is_there = task in self._precious and holder in self._cluster.holders(task)
+            if not (is_there and self._exposed_originals(task, holder)):
+                del self.holders[task]
 
-    def _exposed_originals(self, task: Any, backup: Any) -> list[Any]:
-        """The result's other holders that are staying, or none if one of them is steady."""
-        staying = [each for each in task.who_has or () if each is not backup and self._will_stay(each)]
-        return [] if any(map(self._exposure.is_steady, staying)) else staying
-
-    def _copies_to_keep(self, task: Any) -> set[Any]:
+    def copies_to_keep(self, task: Any) -> set[Any]:
         """Dask's memory manager asks at the moment of each drop, since workers come and go between two reviews."""
-        sites, backup, holders = self._exposure.sites, self._holders.get(task), set(task.who_has)
-        if task not in self._precious or not (backup or any(each.address in sites for each in holders)):
+        backup, holders = self.holders.get(task), set(self._cluster.holders(task))
+        if task not in self._precious or not (backup or any(self._needs_backup(each, task) for each in holders)):
             return set()
         sound = set(filter(self._is_sound, holders))
         originals = sound - {backup}
-        if steady := set(filter(self._exposure.is_steady, originals)):
-            return steady
-        if task in self._moves or len(sound) < 2 or (backup and backup not in sound):
+        if enough := {each for each in originals if self._is_enough_alone(each, task)}:
+            return enough
+        if task in self.moves or len(sound) < 2 or (backup and backup not in sound):
             return holders
         if backup is None:
             return set()
-        site = sites.get(backup.address)
-        return {backup, max(originals, key=lambda each: (site and self._protection(site, each), each.address))}
+        return {backup, max(originals, key=lambda each: (self._protection(backup, each), each.address))}
 
-    def _remove_replicas(self, proceed: Callable[..., None], addr: str, keys: list[Any], **options: Any) -> None:
-        """A cordon has Dask drop the worker's spare copies at once, though it may go on running tasks for long."""
-        worker, tasks = self.scheduler.workers[addr], self.scheduler.tasks
-        if is_retiring(worker):
-            keys = [key for key in keys if worker not in self._copies_to_keep(tasks[key])]
-        proceed(addr, keys, **options)
+    def counts(self) -> BackupCounts:
+        state = self._state()
+        if self._counted is None or self._counted[0] != state:
+            self._counted = state, self._count()
+        return self._counted[1]
+
+    def _count(self) -> BackupCounts:
+        counts = BackupCounts(Counter(), Counter(), Counter())
+        for task, holder in self.holders.items():
+            holders = self._cluster.holders(task)
+            if holder in holders and len(holders) > 1:
+                counts.backups[holder] += 1
+                counts.backup_bytes[holder] += task.nbytes
+                for each in holders if self._replicator.listing(holder).rule is not UNLISTED else ():
+                    counts.protected_bytes[each] += task.nbytes
+        return counts
+
+    def _state(self) -> object:
+        """All that a review goes by, in a form that takes no visit to any result."""
+        cluster, replicator = self._cluster, self._replicator
+
+        def state_of(worker: Any) -> object:
+            fullness = cluster.used_bytes(worker) // (_MEMORY_STEP * cluster.memory_limit(worker))
+            health = replicator.rule_for(worker), cluster.status(worker), cluster.is_responsive(worker)
+            contents = len(cluster.results(worker)), cluster.held_bytes(worker), fullness
+            return worker.address, replicator.listing(worker), health, contents
+
+        return self._changes, list(map(state_of, cluster.workers().values()))
+
+    def _keep_most_precious(self) -> None:
+        in_memory = [each for each in self._precious.items() if self._cluster.holders(each[0])]
+        self._precious = dict(sorted(in_memory, key=lambda each: each[1], reverse=True)[:MOST_BACKUPS])
+
+    def _place(self, tasks: Sequence[Any], used_bytes: dict[Any, int], to_shed: set[Any]) -> None:
+        """Finds each result that needs one a backup, or a safer place for the one that it has."""
+        cluster, replicator = self._cluster, self._replicator
+        limits = self._likely_recipients(used_bytes)
+        best_to_be_had = _ON_STEADY if any(map(replicator.is_steady, limits)) else _OTHER_NODE
+        batches: dict[tuple[Any, Any], list[Any]] = defaultdict(list)
+
+        def best_recipient(task: Any, original: Any, source: Any) -> Any:
+            share = replicator.listing(original).rule.fills_to
+            headroom = {each: share * limit - used_bytes[each] for each, limit in limits.items()}
+            able = (each for each in limits if headroom[each] >= task.nbytes and cluster.may_take(each, task))
+
+            def preference(worker: Any) -> tuple[float, ...]:
+                # Among equally safe workers, one that already fetches from this source saves a transfer.
+                return self._protection(original, worker), (source, worker) in batches, headroom[worker]
+
+            return max(able, key=preference, default=None)
+
+        for task in tasks:
+            backup = self.holders.get(task)
+            backup_may_stay = backup is not None and replicator.stays(backup) and task not in to_shed
+            if task in self.moves or (backup_may_stay and replicator.is_steady(backup)):
+                continue
+            exposed = (each for each in self._exposed_originals(task, backup) if self._needs_backup(each, task))
+            if (original := next(exposed, None)) is None:
+                continue
+            present = self._protection(original, backup) if backup_may_stay else _USELESS
+            if present >= best_to_be_had:
+                continue
+            # If the original's worker does not answer, the old backup's may.
+            if (source := next(filter(cluster.is_responsive, (original, *cluster.holders(task))), None)) is None:
+                continue
+            best = best_recipient(task, original, source)
+            if best and self._protection(original, best) > present:
+                used_bytes[best] += task.nbytes
+                self.moves[task] = source, best
+                replicator.note_copies(original, [task])
+                batches[source, best].append(task)
+            elif backup and (task in to_shed or self._protection(original, backup) == _USELESS):
+                self._drop(task, self.holders.pop(task), must_remain=1)
+        for (source, recipient), batch in batches.items():
+            cluster.request(batch, source, recipient)
+
+    def _likely_recipients(self, used_bytes: dict[Any, int]) -> dict[Any, int]:
+        """The emptiest few steady workers and the emptiest few others, each with its memory limit."""
+        replicator, limit_of = self._replicator, self._cluster.memory_limit
+
+        def listed_then_emptiest(worker: Any) -> tuple[bool, float]:
+            return replicator.listing(worker).rule is UNLISTED, used_bytes[worker] - SPOT.fills_to * limit_of(worker)
+
+        ranked = sorted(used_bytes, key=listed_then_emptiest)
+        steady = [each for each in ranked if replicator.is_steady(each)][:_RECIPIENTS_CONSIDERED]
+        others = [each for each in ranked if not replicator.is_steady(each)][:_RECIPIENTS_CONSIDERED]
+        return {each: limit_of(each) for each in steady + others}
 
     def _to_shed(self) -> set[Any]:
         """The tasks whose backup takes memory that its holder needs. The least precious go first."""
-        by_holder = defaultdict(list)
-        for task, holder in self._holders.items():
+        cluster, by_holder = self._cluster, defaultdict(list)
+        for task, holder in self.holders.items():
             by_holder[holder].append(task)
         to_shed = set()
         for holder, tasks in by_holder.items():
-            excess = math.inf if holder.status.name == "paused" else -headroom_below(SHEDS_BACKUPS_ABOVE, holder)
+            excess = cluster.used_bytes(holder) - _SHEDS_ABOVE * cluster.memory_limit(holder)
+            if cluster.status(holder) == PAUSED:
+                excess = math.inf
             for task in sorted(tasks, key=self._precious.__getitem__) if excess > 0 else ():
                 if excess > 0:
-                    excess -= task.get_nbytes()
+                    excess -= task.nbytes
                     to_shed.add(task)
         return to_shed
 
-    def _drop_copy(self, task: Any, holder: Any, must_remain: int) -> None:
-        """The copy stays if too few sound ones would be left, or if its holder needs it for a task of its own."""
-        if holder not in task.who_has or any(each.processing_on is holder for each in task.waiters or ()):
-            return
-        if sum(map(self._is_sound, task.who_has - {holder})) >= must_remain:
-            self.scheduler.request_remove_replicas(holder.address, [task.key], stimulus_id="dask-autoscaler-backups")
+    def _drop(self, task: Any, holder: Any, must_remain: int) -> None:
+        """The copy stays if too few sound ones would be left."""
+        holders = self._cluster.holders(task)
+        if holder in holders and sum(self._is_sound(each) for each in holders if each is not holder) >= must_remain:
+            self._cluster.drop(task, holder)
 
-    def _place(self, tasks: Sequence[Any], headroom: dict[Any, float], to_shed: set[Any]) -> None:
-        sites, is_steady = self._exposure.sites, self._exposure.is_steady
-        by_preference = sorted(headroom, key=lambda each: (each.address not in sites, -headroom[each]))
-        steady = [each for each in by_preference if is_steady(each)]
-        others = [each for each in by_preference if not is_steady(each)]
-        recipients = steady[:_RECIPIENTS_CONSIDERED] + others[:_RECIPIENTS_CONSIDERED]
-        batches: dict[tuple[Any, Any], list[Any]] = defaultdict(list)
-        for task in tasks:
-            backup, size = self._holders.get(task), task.get_nbytes()
-            backup_may_stay = backup is not None and self._will_stay(backup) and task not in to_shed
-            if task in self._moves or (backup_may_stay and is_steady(backup)):
-                continue
-            original = next((each for each in self._exposed_originals(task, backup) if each.address in sites), None)
-            if original is None or (source := self._source_for(task, original)) is None:
-                continue
-            protection = partial(self._protection, sites[original.address])
-            able = (each for each in recipients if headroom[each] >= size and self._transfers.may_take(each, task))
-            # Among equally safe workers, one that already fetches from this source saves a transfer.
-            best = max(
-                able, key=lambda each: (protection(each), (source, each) in batches, headroom[each]), default=None
-            )
-            if best and protection(best) > (protection(backup) if backup_may_stay else _USELESS):
-                headroom[best] -= size
-                self._moves[task] = source, best
-                self._exposure.copied_from[original.address].add(task)
-                batches[source, best].append(task)
-            elif backup and (task in to_shed or protection(backup) == _USELESS):
-                self._drop_copy(task, self._holders.pop(task), must_remain=1)
-        for (source, recipient), batch in batches.items():
-            self._transfers.request(batch, source, recipient)
+    def _needs_backup(self, holder: Any, task: Any) -> bool:
+        """Whether the holder's row asks for a second copy of this precious result."""
+        grade = Results.IRREPLACEABLE if self._precious.get(task) == math.inf else Results.PRECIOUS
+        return grade <= self._replicator.listing(holder).rule.copies
 
-    def _source_for(self, task: Any, original: Any) -> Any:
-        """If the original's worker does not answer, the old backup's may."""
-        return next((each for each in (original, *task.who_has) if is_responsive(self.scheduler, each)), None)
+    def _is_enough_alone(self, holder: Any, task: Any) -> bool:
+        return self._replicator.is_steady(holder) and not self._needs_backup(holder, task)
 
-    def _protection(self, original: Site, worker: Any) -> int:
-        if (site := self._exposure.sites.get(worker.address)) is None:
-            return _STEADY if self._exposure.is_steady(worker) else _UNLISTED
-        return _OTHER_NODE if site.node != original.node else _OTHER_POD if site.pod != original.pod else _USELESS
+    def _exposed_originals(self, task: Any, backup: Any) -> list[Any]:
+        """The result's other holders that stay, or none if one of them is enough by itself."""
+        staying = [each for each in self._cluster.holders(task) if each is not backup and self._replicator.stays(each)]
+        return [] if any(self._is_enough_alone(each, task) for each in staying) else staying
 
-    def _holdings(self) -> dict[str, list[Any]]:
-        sites, untransferable = self._exposure.sites, self._transfers.untransferable()
-        backups: Counter[Any] = Counter()
-        backup_bytes: Counter[Any] = Counter()
-        protected_bytes: Counter[Any] = Counter()
-        for task, holder in self._holders.items():
-            if holder in (task.who_has or ()) and len(task.who_has) > 1:
-                backups[holder] += 1
-                backup_bytes[holder] += task.get_nbytes()
-                is_listed = holder.address in sites or self._exposure.is_steady(holder)
-                for each in task.who_has if is_listed else ():
-                    protected_bytes[each] += task.get_nbytes()
-        return {
-            address: [
-                len(worker.has_what) - backups[worker],
-                worker.nbytes - backup_bytes[worker],
-                backup_bytes[worker],
-                worker.nbytes - protected_bytes[worker] if address in sites else 0,
-                untransferable.get(address),
-            ]
-            for address, worker in self.scheduler.workers.items()
-        }
+    def _is_getting_there(self, task: Any, source: Any, recipient: Any) -> bool:
+        both_answer = self._is_sound(recipient) and self._cluster.is_responsive(source)
+        return both_answer and self._cluster.is_under_way(task, source, recipient)
+
+    def _is_sound(self, worker: Any) -> bool:
+        return self._replicator.stays(worker) and self._cluster.is_responsive(worker)
+
+    def _protection(self, original: Any, worker: Any) -> int:
+        there, here = self._replicator.listing(original), self._replicator.listing(worker)
+        if worker is original:
+            return _USELESS
+        if here.rule is not SPOT:
+            return _ON_STEADY if here.rule is STEADY else _ON_UNLISTED
+        return _OTHER_NODE if here.node != there.node else _OTHER_POD if here.pod != there.pod else _USELESS

@@ -8,15 +8,16 @@ import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
-from dask_autoscaler.probe.feature import Feature, wrapping
+from .feature import Feature, wrapping
 
 STATUS_KEY = "dask-autoscaler-status"
 # The kubelet copies this file into the status of a container that has ended.
 TERMINATION_LOG = "/dev/termination-log"
 SHUTDOWN_MESSAGE = "dask-autoscaler: a client shut the scheduler down"
-# A bulletin lapses unless it is repeated. A problem is over only once it has been absent for a while: a pod that
-# crashes looks well between crashes, and an operator that has just started knows of no problem yet.
+# A bulletin outlasts the lease, since it orders nothing, and an idle scheduler then needs no call to keep it.
 BULLETIN_LASTS = 300.0
+# A problem is over only once it has been absent for a while: a pod that crashes looks well between crashes, and an
+# operator that has just started knows of no problem yet.
 _CLEARED_AFTER = 8.0
 
 
@@ -27,10 +28,8 @@ class _Topic:
         self.there_at_first, self.told = clients, set[str]()
 
 
-class Clients(Feature):
+class ClientNotifier(Feature):
     """Who has been told what is kept here, so that a restart of the operator repeats nothing."""
-
-    handlers = ("tell",)
 
     def __init__(self, scheduler: Any) -> None:
         super().__init__(scheduler)

@@ -1,4 +1,4 @@
-"""The handlers that a drain uses."""
+"""What a drain needs from the probe: the workers' exact state, and the copies that come before a cordon."""
 
 from __future__ import annotations
 
@@ -7,16 +7,15 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from dask_autoscaler.probe.backups import Backups
-from dask_autoscaler.probe.contract import MOST_EXITS, MOST_HOLDER_SETS
-from dask_autoscaler.probe.copies import copy_results
-from dask_autoscaler.probe.evacuation import Evacuation
-from dask_autoscaler.probe.exposure import Exposure
-from dask_autoscaler.probe.feature import Feature, wrapping
-from dask_autoscaler.probe.retirements import Retirements
-from dask_autoscaler.probe.shuffles import SHUFFLE_HANDLER
-from dask_autoscaler.probe.spares import restore_memory_policies
-from dask_autoscaler.probe.transfers import Transfers
+from .contract import MOST_HOLDER_SETS
+from .copying import BackupKeeper, Evacuations
+from .exits import WorkerExits
+from .feature import Feature, wrapping
+from .replicator import Replicator
+from .retirements import Retirements
+from .shuffles import SHUFFLE_HANDLER
+from .spares import restore_memory_policies
+from .transfers import Transfers
 
 # The preStop hook reads this, to learn whether anyone else is draining its worker.
 DRAINS_KEY = "dask-autoscaler-drains"
@@ -25,29 +24,28 @@ _MOST_REPLICAS = 20_000
 
 
 class Drains(Feature):
-    """What these handlers leave on the scheduler is shared by all versions, so a drain outlasts a change of probe."""
-
-    handlers = ("workers", "copy", "prepare")
+    """What this leaves on the scheduler is shared by all versions, so a drain outlasts a change of probe."""
 
     def __init__(
         self,
-        exposure: Exposure,
+        replicator: Replicator,
         transfers: Transfers,
-        evacuation: Evacuation,
-        backups: Backups,
+        evacuations: Evacuations,
+        backups: BackupKeeper,
         retirements: Retirements,
+        exits: WorkerExits,
     ) -> None:
         super().__init__(transfers.scheduler)
-        self._exposure, self._transfers, self._evacuation = exposure, transfers, evacuation
-        self._backups, self._retirements = backups, retirements
+        self._replicator, self._transfers, self._evacuations = replicator, transfers, evacuations
+        self._backups, self._retirements, self._exits = backups, retirements, exits
         self._restarts = 0
 
     def start(self) -> None:
         for handler in self.scheduler.handlers.keys() & {"restart", "restart_workers"}:
             self.on_stop.enter_context(wrapping(self, handler, self._restart))
 
-    def workers(self, draining: Sequence[str]) -> dict[str, Any]:
-        """Unlike the standard `processing` handler, this costs no more when there are more tasks."""
+    def describe_workers(self, draining: Sequence[str]) -> dict[str, Any]:
+        """Also claims the `draining` workers. Unlike Dask's `processing`, it costs no more with more tasks."""
         workers, metadata = self.scheduler.workers, self.scheduler.task_metadata
         if draining or DRAINS_KEY in metadata:
             claims = metadata.get(DRAINS_KEY, {}) | dict.fromkeys(draining, time.time())
@@ -58,21 +56,31 @@ class Drains(Feature):
                 for address, ws in workers.items()
             },
             "replicated": _replicated_results(self.scheduler, self._backups.original_holders),
-            "exits": _exits(self.scheduler, self._exposure.saved),
+            "exits": self._exits.losses(),
             "untransferable": self._transfers.untransferable(),
             "restarting": self._restarts > 0,
             "shuffles_avoid_cordons": hasattr(self.scheduler.handlers.get(SHUFFLE_HANDLER), "__wrapped__"),
         }
 
-    async def copy(self, sources: Sequence[str], recipients: Sequence[str], silent: Sequence[str]) -> bool:
-        for address in sources:
-            await self._evacuation.first_pass(address)
-        await copy_results(self._transfers, sources, recipients, silent)
-        return True
+    async def copy(
+        self,
+        sources: Sequence[str],
+        recipients: Sequence[str],
+        silent: Sequence[str] = (),
+        abandoned: Sequence[str] = (),
+        backup_wait: float = 0,
+    ) -> bool:
+        """Makes the sources ready for a cordon or a retirement. With no `recipients`, Dask will choose them.
 
-    async def prepare(self, workers: Sequence[str], abandoned: Sequence[str], seconds: float) -> bool:
-        """Comes just before a cordon or a retirement, and waits so many seconds at most for new backups."""
-        await self._backups.replace_copies_on([each for each in workers if each not in abandoned], seconds)
+        It waits `backup_wait` seconds at most for their backups to be made again elsewhere. Those that are `abandoned`
+        may then be retired without the results that cannot travel.
+        """
+        if recipients:
+            for address in sources:
+                await self._evacuations.first_pass(address)
+            await self._replicator.drain(sources, recipients, silent)
+        if backup_wait:
+            await self._backups.replace_copies_on([each for each in sources if each not in abandoned], backup_wait)
         self._retirements.abandon(abandoned)
         return True
 
@@ -84,30 +92,10 @@ class Drains(Feature):
             self._restarts -= 1
 
 
-def copying_parts(scheduler: Any, exposure: Exposure) -> list[Feature]:
-    transfers = Transfers(scheduler)
-    evacuation, backups = Evacuation(scheduler, exposure, transfers), Backups(scheduler, exposure, transfers)
-    retirements = Retirements(scheduler, transfers)
-    return [transfers, evacuation, backups, retirements, Drains(exposure, transfers, evacuation, backups, retirements)]
-
-
 def forget_drains(scheduler: Any) -> None:
     """For the last probe that leaves the scheduler."""
     scheduler.task_metadata.pop(DRAINS_KEY, None)
     restore_memory_policies(scheduler)
-
-
-def _exits(scheduler: Any, saved: dict[str, int]) -> dict[str, tuple[int, int, int]]:
-    """How many tasks and results went with each worker that left. Schedulers of early 2024 do not log that."""
-    return {
-        event["worker"]: (
-            len(event["processing-tasks"]),
-            len(event["lost-computed-tasks"] | event["lost-scattered-tasks"]),
-            saved.get(event["worker"], 0),
-        )
-        for _, event in scheduler.get_events("all")[-MOST_EXITS:]
-        if isinstance(event, dict) and "lost-scattered-tasks" in event
-    }
 
 
 def _replicated_results(scheduler: Any, holders_of: Callable[[Any], set[Any]]) -> list[tuple[list[str], int, int]]:

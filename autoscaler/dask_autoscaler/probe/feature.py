@@ -7,56 +7,91 @@ import functools
 import inspect
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 EVENT_TOPIC = "dask-autoscaler"
 _RESTART_AFTER = 60.0
 
 
 class Feature:
-    """One feature of the probe. It may define any of the `SchedulerPlugin` hooks that `plugin.py` lists."""
+    """One feature of the probe. It may define any of these hooks, which are not called while it has failed:
 
-    # The methods that the autoscaler can call as RPC handlers.
-    handlers: tuple[str, ...] = ()
+    - `add_worker`, `add_client`, `remove_client`, `update_graph`, `log_event` and `restart`, as a `SchedulerPlugin`;
+    - `worker_leaving(worker, running)` and `worker_left(record)`, from `exits.py`;
+    - `tick()`, ten times a second.
+    """
 
     def __init__(self, scheduler: Any) -> None:
         self.scheduler = scheduler
         self.on_stop = ExitStack()
         self.failure, self._failed_at = "", 0.0
+        self.hears_transitions = False
 
     def start(self) -> None:
-        """Makes the part's changes to the scheduler, and registers with `on_stop` how to undo each."""
+        """Makes the feature's changes to the scheduler, and registers with `on_stop` how to undo each."""
+
+    def transition(self, task: Any, start: str, finish: str, details: Mapping[str, Any]) -> None:
+        """Called only within `hearing_transitions`. It runs about six times for each task, so it must be quick."""
+
+    @contextmanager
+    def hearing_transitions(self) -> Iterator[None]:
+        self.hears_transitions = True
+        try:
+            yield
+        finally:
+            self.hears_transitions = False
+
+    def attempt(self, step: Callable[..., T], *arguments: Any, **keywords: Any) -> T | None:
+        """The step's result, or None if the feature has failed, now or before."""
+        try:
+            return None if self.failure else step(*arguments, **keywords)
+        except Exception as error:
+            self.fail(error)
+            return None
 
     def fail(self, error: BaseException) -> None:
-        """Stops the part for a while. A broken hook would otherwise log a traceback for every task."""
+        """Stops the feature for a while. A broken hook would otherwise log a traceback for every task."""
         if self.failure:
             return
-        self.failure, self._failed_at = repr(error), time.monotonic()
-        # Undoing the part may move tasks, which has to wait if Dask is in the middle of a transition.
+        self.failure, self._failed_at, self.hears_transitions = repr(error), time.monotonic(), False
+        # Undoing the feature may move tasks, which has to wait if Dask is in the middle of a transition.
         asyncio.get_running_loop().call_soon(self._stop_after_failure, error)
 
     def restart_if_due(self) -> None:
         if self.failure and time.monotonic() > self._failed_at + _RESTART_AFTER:
             self.failure = ""
-            self.start()
+            self.attempt(self.start)
 
     def _stop_after_failure(self, error: BaseException) -> None:
         report_failure(self.scheduler, type(self).__name__, error)
         self.on_stop.close()
 
 
-def report_failure(scheduler: Any, part: str, error: BaseException) -> None:
+def compute_seconds(details: Mapping[str, Any]) -> float | None:
+    """For how long a task ran, if the details of its transition say."""
+    if not (startstops := details.get("startstops")):
+        return None
+    seconds = 0.0
+    for each in startstops:
+        if each["action"] == "compute":
+            seconds += each["stop"] - each["start"]
+    return seconds if seconds > 0 else 0.0
+
+
+def report_failure(scheduler: Any, feature: str, error: BaseException) -> None:
     logging.getLogger("distributed.scheduler").error("A part of the dask-autoscaler probe failed", exc_info=error)
-    scheduler.log_event(EVENT_TOPIC, {"action": "probe-failed", "part": part, "error": repr(error)})
+    scheduler.log_event(EVENT_TOPIC, {"action": "probe-failed", "part": feature, "error": repr(error)})
 
 
 @contextmanager
-def wrapping(part: Feature, name: str, around: Callable[..., Awaitable[Any]]) -> Iterator[None]:
+def wrapping(feature: Feature, name: str, around: Callable[..., Awaitable[Any]]) -> Iterator[None]:
     """Has `around(proceed, arguments)` serve one of Dask's handlers, where `await proceed()` runs that handler.
 
-    If `around` itself raises, the part fails, and the caller gets what Dask's handler alone would have given.
+    If `around` itself raises, the feature fails, and the caller gets what Dask's handler alone would have given.
     """
 
     async def wrapper(*comm: Any, **arguments: Any) -> Any:
@@ -71,32 +106,32 @@ def wrapping(part: Feature, name: str, around: Callable[..., Awaitable[Any]]) ->
             return dasks_call.result()
 
         try:
-            if not part.failure:
+            if not feature.failure:
                 return await around(proceed, {**arguments, "comm": comm[0]} if comm else arguments)
         except Exception as error:
             if not dasks_call.done() or dasks_call.exception() is not error:
-                part.fail(error)
+                feature.fail(error)
         return dasks_call.result() if dasks_call.done() else await proceed()
 
-    with _standing_in(wrapper, part.scheduler.handlers[name], part.scheduler.handlers, name):
+    with _standing_in(wrapper, feature.scheduler.handlers[name], feature.scheduler.handlers, name):
         yield
 
 
 @contextmanager
-def wrapping_method(part: Feature, owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
+def wrapping_method(feature: Feature, owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
     """Has `around(proceed, *arguments)` stand in for a method of one object of Dask's. Its class is left alone.
 
-    If `around` raises, the part fails and Dask's method is called by itself, so that must be safe to call twice.
+    If `around` raises, the feature fails and Dask's method is called by itself, so that must be safe to call twice.
     """
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         proceed = vars(wrapper)["__wrapped__"]
-        if part.failure:
+        if feature.failure:
             return proceed(*args, **kwargs)
         try:
             return around(proceed, *args, **kwargs)
         except Exception as error:
-            part.fail(error)
+            feature.fail(error)
         return proceed(*args, **kwargs)
 
     try:
@@ -108,7 +143,7 @@ def wrapping_method(part: Feature, owner: Any, name: str, around: Callable[..., 
 
 
 @contextmanager
-def noticing_scatters(part: Feature, notice: Callable[[Iterable[Any]], None]) -> Iterator[None]:
+def noticing_scatters(feature: Feature, notice: Callable[[Iterable[Any]], None]) -> Iterator[None]:
     """Calls `notice` with the keys of scattered data, which reaches memory with no transition, and so with no hook."""
 
     async def around(argument: str, proceed: Callable[[], Awaitable[Any]], arguments: dict[str, Any]) -> Any:
@@ -117,8 +152,8 @@ def noticing_scatters(part: Feature, notice: Callable[[Iterable[Any]], None]) ->
         finally:
             notice(arguments.get(argument) or ())
 
-    through_scheduler = wrapping(part, "scatter", functools.partial(around, "data"))
-    with through_scheduler, wrapping(part, "update_data", functools.partial(around, "who_has")):
+    through_scheduler = wrapping(feature, "scatter", functools.partial(around, "data"))
+    with through_scheduler, wrapping(feature, "update_data", functools.partial(around, "who_has")):
         yield
 
 

@@ -9,14 +9,16 @@ import json
 import math
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from dask_autoscaler.probe.feature import Feature, noticing_scatters, wrapping
-from dask_autoscaler.probe.meter import Meter
-from dask_autoscaler.probe.shuffles import ShuffleGate
-from dask_autoscaler.probe.stealing import may_need_stealing, sample_assignments, work_stealing
-from dask_autoscaler.probe.tally import MOST_COHORTS, Tally
+from .contract import MOST_EXITS
+from .exits import WorkerExit, WorkerExits
+from .feature import Feature, compute_seconds, noticing_scatters, wrapping
+from .meter import Meter
+from .shuffles import ShuffleGate
+from .stealing import may_need_stealing, sample_assignments, work_stealing
+from .tally import MOST_COHORTS, Tally
 
 REQUEST_KEY = "dask-autoscaler"
 _TASKS_PER_SLICE = 500
@@ -26,8 +28,6 @@ _UNRUNNABLE_SAMPLED = 10
 
 class LoadCounter(Feature):
     """Feeds each transition to the tally and the usage meter."""
-
-    handlers = ("load",)
 
     def __init__(self, scheduler: Any, usage: Meter) -> None:
         super().__init__(scheduler)
@@ -44,6 +44,7 @@ class LoadCounter(Feature):
     def start(self) -> None:
         self._is_counting, self._first_count = True, asyncio.ensure_future(self._count_or_fail())
         self.on_stop.callback(self._stop_counting)
+        self.on_stop.enter_context(self.hearing_transitions())
         self.on_stop.enter_context(self._gate.installed())
         self.on_stop.enter_context(noticing_scatters(self, self._note_scattered))
         self.on_stop.enter_context(wrapping(self, "scatter", self._count_if_waiting))
@@ -65,16 +66,19 @@ class LoadCounter(Feature):
                 await asyncio.wait_for(self._announced.wait(), seconds_left)
         return None
 
-    def transition(self, key: Any, start: Any, finish: Any, *args: Any, **kwargs: Any) -> None:
+    def transition(self, task: Any, start: str, finish: str, details: Mapping[str, Any]) -> None:
         self._transitions += 1
-        self._forgotten += finish == "forgotten"
-        if (task := self.scheduler.tasks.get(key)) is None:
-            return
-        seconds, now = None, 0.0
-        if startstops := kwargs.get("startstops"):
-            seconds = max(sum(each["stop"] - each["start"] for each in startstops if each["action"] == "compute"), 0)
-            now = time.time()
-        self.usage.moved(*self._tally.note(task, seconds, now), seconds, str(kwargs.get("worker")))
+        if start == "memory" and finish == "released":
+            return  # it was counted out when it finished
+        seconds = compute_seconds(details) if details else None
+        if seconds is None:
+            self._forgotten += finish == "forgotten"
+            before, after = self._tally.note(task)
+            if before or after:
+                self.usage.moved(before, after)
+        else:
+            before, after = self._tally.note(task, seconds, time.time())
+            self.usage.moved(before, after, seconds, str(details.get("worker")))
 
     def update_graph(self, *args: Any, **kwargs: Any) -> None:
         self._submissions += 1
@@ -84,7 +88,7 @@ class LoadCounter(Feature):
         self._worker_changes += 1
         self._announce()
 
-    remove_worker = add_worker
+    worker_left = add_worker
 
     def add_client(self, *args: Any, **kwargs: Any) -> None:
         self._announce()
@@ -102,7 +106,7 @@ class LoadCounter(Feature):
         """Scattering over an unfinished task's key finishes that task."""
         for key in keys:
             if self._tally.cohort_of(key):
-                self.transition(key, None, "memory")
+                self.transition(self.scheduler.tasks[key], "", "memory", {})
 
     async def _count_if_waiting(self, proceed: Callable[[], Awaitable[Any]], arguments: dict[str, Any]) -> Any:
         """With no worker, `scatter` waits for one. That is no task, so only this count shows it."""
@@ -207,16 +211,13 @@ class LoadCounter(Feature):
 
 
 class Metering(Feature):
-    """Serves the meter, and tells it how workers left. Recovery from a death needs both, even if the counter fails."""
+    """Serves the meter, and the little that sizing can go by while the counter has failed."""
 
-    handlers = ("meter",)
-
-    def __init__(self, scheduler: Any, counter: LoadCounter) -> None:
+    def __init__(self, scheduler: Any, counter: LoadCounter, exits: WorkerExits) -> None:
         super().__init__(scheduler)
-        self._counter, self._usage = counter, counter.usage
+        self._counter, self._usage, self._exits = counter, counter.usage, exits
 
-    def meter(self, seen: Any) -> dict[str, Any]:
-        self._counter.restart_if_due()  # nobody asks for the load of a cluster of fixed size
+    def read(self, seen: Any) -> dict[str, Any]:
         scheduler = self.scheduler
         assigned = sum(len(worker.processing) for worker in scheduler.workers.values())
         return self._usage.read(seen) | {
@@ -225,12 +226,10 @@ class Metering(Feature):
             "isolated": self._isolated_tasks() if self._counter.failure else [],
         }
 
-    def log_event(self, topic: Any, msg: Any) -> None:
-        if isinstance(msg, dict) and msg.get("action") == "closing-worker" and topic in self.scheduler.workers:
-            self._usage.closing(topic)
-
-    def remove_worker(self, scheduler: Any, worker: str, *, stimulus_id: str, **kwargs: Any) -> None:
-        self._usage.departed(worker, str(stimulus_id))
+    def worker_left(self, record: WorkerExit) -> None:
+        """A worker's time stays on the meter while its exit is on record, so that readers get the last of it."""
+        if len(self._exits.records) == MOST_EXITS:
+            self._usage.forget_workers_but({*self.scheduler.workers, *(each.address for each in self._exits.records)})
 
     def _isolated_tasks(self) -> list[Any]:
         """How many of a sample of the tasks have each need. With no load to show them, nobody would add their pods."""

@@ -1,22 +1,21 @@
-"""The usage meter: each worker's time in tasks, the finished work in batches, and which workers died."""
+"""The usage meter: each worker's time in tasks, and the finished work in batches."""
 
 from __future__ import annotations
 
 import copy
 import time
 from collections import deque
+from collections.abc import Container
 from typing import Any
 
-from dask_autoscaler.probe.tally import Cohort, short_hash
+from .needs import BARRIER
+from .tally import Cohort, short_hash
 
 MOST_BATCHES = 500
 MOST_PARENTS = 8
 WORKERS_SAMPLED = 8
-_MOST_DEPARTED = 500
 _BATCH_SECONDS = 1.0
 _JUST_STARTED = 300.0
-# The stimuli with which the scheduler removes a worker that nobody asked to leave.
-UNASKED = ("handle-worker-cleanup", "nanny-close", "send-all-comm-fail", "worker-send-comm-fail")
 
 
 class _BatchCounter:
@@ -43,17 +42,12 @@ class Meter:
         """Goes on from the `inherited` reading of another probe's meter, so that readers notice no change."""
         self._started = time.time()
         self._task_seconds: dict[str, float] = {}
-        self._closing: set[str] = set()
-        # For each worker that has left: whether it died.
-        self._departed: dict[str, bool] = {}
         self._open: dict[Any, deque[_BatchCounter]] = {}
         self._ended: deque[_BatchCounter] = deque(maxlen=MOST_BATCHES)
         # For each batch that readers can have: its task group and level, its row, and its last few workers.
         self._numbered: deque[tuple[Any, list[Any], list[str]]] = deque(maxlen=MOST_BATCHES)
         if inherited:
             self._started, self._task_seconds = inherited["started"], inherited["task_seconds"]
-            gone = [worker for worker in self._task_seconds if worker not in scheduler.workers]
-            self._departed = dict.fromkeys(gone, False) | dict.fromkeys(inherited["died"], True)
             self._numbered.extend(((None, None), row, workers) for row, workers in inherited["batches"])
         elif is_first and self._started < scheduler.time_started + _JUST_STARTED:
             # A short job's first tasks can end before the probe is installed. Dask has their sum, but not by worker.
@@ -66,28 +60,19 @@ class Meter:
             self._task_seconds[by] = self._task_seconds.get(by, 0) + seconds
         if before is not after:
             since = now = time.time()
-            if before and before.key in self._open:
-                submitted = self._leave(before, seconds, by, now)
+            if before and (batches := self._open.get(before.key)):
+                submitted = self._leave(before, batches, seconds, by, now)
                 since = submitted if after else now
             if after:
                 self._enter(after, since, now)
-        if after and after.key in self._open:
-            batch = self._open[after.key][0]
-            batch.widest = max(batch.widest, sum(after.counts.values()) - after.counts["waiting"])
+        if after is not None and (batches := self._open.get(after.key)):
+            counts, batch = after.counts, batches[0]
+            runnable = counts["queued"] + counts["no-worker"] + counts["processing"]
+            if runnable > batch.widest:
+                batch.widest = runnable
 
-    def closing(self, worker: str) -> None:
-        self._closing.add(worker)
-
-    def departed(self, worker: str, stimulus: str) -> None:
-        self._departed[worker] = stimulus.startswith(UNASKED) and worker not in self._closing
-        self._closing.discard(worker)
-        if len(self._departed) > _MOST_DEPARTED:
-            oldest = next(iter(self._departed))
-            del self._departed[oldest]
-            self._task_seconds.pop(oldest, None)
-
-    def has_died(self, worker: str) -> bool:
-        return self._departed.get(worker, False)
+    def forget_workers_but(self, remembered: Container[str]) -> None:
+        self._task_seconds = {worker: each for worker, each in self._task_seconds.items() if worker in remembered}
 
     def drop_open_batches(self) -> None:
         self._open.clear()
@@ -107,14 +92,14 @@ class Meter:
             "started": self._started,
             "time": now,
             "task_seconds": dict(self._task_seconds),
-            "died": [worker for worker, died in self._departed.items() if died],
             "batches": [[row, workers] for _, row, workers in self._numbered if row[0] > last_seen],
         }
 
     def _enter(self, cohort: Cohort, since: float, now: float) -> None:
-        if cohort.key not in self._open and len(self._open) >= 2 * MOST_BATCHES:
-            return
-        batches = self._open.setdefault(cohort.key, deque())
+        if (batches := self._open.get(cohort.key)) is None:
+            if len(self._open) >= 2 * MOST_BATCHES:
+                return
+            batches = self._open[cohort.key] = deque()
         # Batches get longer as they pile up, so that a stream which outruns the workers makes few.
         if not batches or now > batches[-1].opened + _BATCH_SECONDS * len(batches):
             if batches and batches[0].left == batches[0].entered:
@@ -122,16 +107,20 @@ class Meter:
             batches.append(_BatchCounter(cohort, since, now))
         batches[-1].entered += 1
 
-    def _leave(self, cohort: Cohort, seconds: float | None, worker: str, now: float) -> float:
-        batches = self._open[cohort.key]
+    def _leave(
+        self, cohort: Cohort, batches: deque[_BatchCounter], seconds: float | None, worker: str, now: float
+    ) -> float:
         batch = batches[0]
-        batch.left, batch.until = min(batch.left + 1, batch.entered), now
+        batch.left += batch.left < batch.entered
+        batch.until = now
         if seconds is not None:
             batch.computed += 1
             batch.workers.append(worker)
             if now - seconds > cohort.held_until:
                 batch.timed += 1
-                batch.seconds, batch.longest = batch.seconds + seconds, max(batch.longest, seconds)
+                batch.seconds += seconds
+                if seconds > batch.longest:
+                    batch.longest = seconds
         if batch.left == batch.entered and len(batches) > 1:
             self._ended.append(batches.popleft())
         return batch.since
@@ -175,5 +164,5 @@ def _row(batch: _BatchCounter, number: int, latest: dict[Any, int], last_active:
         cohort.function,
         short_hash(name),
         sorted(after)[-MOST_PARENTS:],
-        str(name).startswith("shuffle-barrier"),
+        str(name).startswith(BARRIER),
     ]

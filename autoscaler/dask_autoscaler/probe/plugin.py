@@ -1,64 +1,51 @@
-"""The probe as one `SchedulerPlugin`: how it starts, takes over from another version, and removes itself."""
+"""The probe as one `SchedulerPlugin`: its three handlers, and how it starts, takes over and removes itself."""
 
 from __future__ import annotations
 
 import asyncio
-import inspect
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from distributed.core import Status
 from distributed.diagnostics.plugin import SchedulerPlugin
 
-from dask_autoscaler.probe.clients import Clients
-from dask_autoscaler.probe.contract import NAME_PREFIX
-from dask_autoscaler.probe.deaths import Deaths
-from dask_autoscaler.probe.drains import copying_parts, forget_drains
-from dask_autoscaler.probe.exposure import Exposure
-from dask_autoscaler.probe.feature import EVENT_TOPIC, Feature
-from dask_autoscaler.probe.isolation import Isolation
-from dask_autoscaler.probe.load import LoadCounter, Metering
-from dask_autoscaler.probe.meter import Meter
-from dask_autoscaler.probe.stealing import Stealing
+from .clients import ClientNotifier
+from .contract import NAME_PREFIX
+from .copying import BackupKeeper, Evacuations, WorkerRows
+from .drains import Drains, forget_drains
+from .exits import WorkerExits
+from .feature import EVENT_TOPIC, Feature
+from .isolation import Isolation
+from .load import LoadCounter, Metering
+from .meter import Meter
+from .replicator import Replicator
+from .retirements import Retirements
+from .stealing import Stealing
+from .transfers import Transfers
 
 _LONGEST_SILENCE = 300.0
 # A version counts as in use for this long after a call. Its long polls last half as long.
 _IN_USE_FOR = 60.0
-_CHECK_INTERVAL = 0.2
-_HOOKS = (
-    "transition",
-    "log_event",
-    "update_graph",
-    "add_worker",
-    "remove_worker",
-    "add_client",
-    "remove_client",
-)
+_TICK = 0.1
+_FORWARDED_HOOKS = ("log_event", "update_graph", "add_worker", "add_client", "remove_client")
 
 
-def install(scheduler: Any, name: str) -> None:
-    """Starts this version and stops the others. Does nothing if this version is already there and intact."""
-    probes = _probes_in(scheduler)
-    if scheduler.status != Status.running or (name in probes and probes[name].is_intact()):
+def install(scheduler: Any, name: str, unload: Callable[[], None]) -> None:
+    """Starts this version and stops the others. `unload` removes this version's modules."""
+    if scheduler.status != Status.running:
+        unload()
         return
+    probes = _probes_in(scheduler)
     # Two versions that both have callers would otherwise replace each other at every call.
     if any(name in each.replaced and getattr(each, "is_in_use", False) for each in probes.values()):
         raise RuntimeError("another version of dask-autoscaler is using this scheduler: run one version everywhere")
     inherited = next((each.hand_over_meter() for each in probes.values()), None)
     meter = Meter(scheduler, inherited, is_first=not scheduler.get_events(EVENT_TOPIC))
-
-    counter = LoadCounter(scheduler, meter)  # it comes first, since the later parts read what it has noted
-    exposure = Exposure(scheduler)
-    copying = copying_parts(scheduler, exposure)
-    memory = [
-        Metering(scheduler, counter),
-        Deaths(scheduler, meter, exposure),
-        Isolation(scheduler, meter, counter.needs),
-    ]
-    probe = ProbePlugin(scheduler, name, [counter, Stealing(scheduler), *copying, *memory, Clients(scheduler)])
-    probe.attach()
+    probe = ProbePlugin(scheduler, name, meter)
+    probe.attach(unload)
     for each in probes.values():
         probe.replaced |= {each.name, *each.replaced} - {name}
         each.stop(f"replaced by {name}")
@@ -69,33 +56,107 @@ def _probes_in(scheduler: Any) -> dict[str, ProbePlugin]:
 
 
 class ProbePlugin(SchedulerPlugin):
-    """Runs the parts. Other versions use `name`, `replaced`, `is_in_use`, `hand_over_meter` and `stop`: keep them."""
+    """Other versions use `name`, `replaced`, `is_in_use`, `hand_over_meter` and `stop`, so those must not change."""
 
-    def __init__(self, scheduler: Any, name: str, parts: list[Feature]) -> None:
+    def __init__(self, scheduler: Any, name: str, meter: Meter) -> None:
         self.name = name
         # The versions that this one took over from, directly or not.
         self.replaced: set[str] = set()
-        self._scheduler, self._parts = scheduler, parts
-        self._on_stop = ExitStack()
+        # The lease's clock counts ticks, so a scheduler that was blocked does not take the autoscaler for gone.
+        self.now = 0.0
+        self._scheduler, self._on_stop = scheduler, ExitStack()
         self._called_at, self._stopped = time.monotonic(), False
-        handlers = {f"{name}_{each}": self._handler(part, each) for part in parts for each in part.handlers}
+
+        self.counter, self.exits = LoadCounter(scheduler, meter), WorkerExits(scheduler, self._notify)
+        self.metering, self.stealing = Metering(scheduler, self.counter, self.exits), Stealing(scheduler)
+        transfers = Transfers(scheduler)
+        replicator, retirements = Replicator(transfers, self._clock), Retirements(scheduler, transfers)
+        self.evacuations, self.backups = Evacuations(scheduler, replicator), BackupKeeper(transfers, replicator)
+        self.drains = Drains(replicator, transfers, self.evacuations, self.backups, retirements, self.exits)
+        self.isolation, self.clients = Isolation(scheduler, self.counter.needs, self._clock), ClientNotifier(scheduler)
+        counting = self.counter, self.exits, self.metering
+        copying = transfers, WorkerRows(scheduler, replicator), self.evacuations, self.backups, retirements, self.drains
+        self._features: list[Feature] = [*counting, self.stealing, *copying, self.isolation, self.clients]
+        self._transition_listeners = self.counter, self.backups, self.isolation
+        self._listeners: dict[str, list[tuple[Feature, Callable[..., None]]]] = {}
+        for hook in _FORWARDED_HOOKS:
+            setattr(self, hook, partial(self._notify, hook))
+
+        handlers: dict[str, Callable[..., Awaitable[Any]]] = {
+            "sync": self.sync,
+            "load": self.load,
+            "copy": self.drains.copy,
+        }
         # What we add to the scheduler's dictionaries. The metadata lets a caller see that the probe is there:
         # calling a handler that is missing would put a traceback in the scheduler's log.
         self._entries = [
             (scheduler.plugins, name, self),
             (scheduler.task_metadata, name, time.time()),
-            *((scheduler.handlers, key, handler) for key, handler in handlers.items()),
+            *((scheduler.handlers, f"{name}_{key}", self._as_handler(each)) for key, each in handlers.items()),
         ]
-        for hook in _HOOKS:
-            setattr(self, hook, self._forwarder(hook))
 
-    def attach(self) -> None:
-        """If a part cannot start, the scheduler is left as it was."""
+    async def sync(
+        self,
+        terminating: Sequence[str] = (),
+        spot: Mapping[str, Sequence[str]] | None = None,
+        steady: Sequence[str] = (),
+        orders: Mapping[str, Mapping[str, Any]] | None = None,
+        draining: Sequence[str] | None = None,
+        bulletins: Sequence[Mapping[str, Any]] | None = None,
+        withdrawn: Sequence[str] = (),
+        meter_seen: Sequence[Any] | None = None,
+    ) -> dict[str, Any]:
+        """Takes the state that the autoscaler wants, and replies with a section for each argument that is not None.
+
+        A section whose feature has failed is left out, and the reason is under "failures".
+        """
+        reply: dict[str, Any] = {"failures": {}}
+
+        def add(section: str, feature: Feature, step: Callable[..., Any], *arguments: Any) -> None:
+            if (value := feature.attempt(step, *arguments)) is not None:
+                reply[section] = value
+            if feature.failure:
+                reply["failures"][section] = feature.failure
+
+        add("evacuations", self.evacuations, self.evacuations.evacuate, terminating)
+        # The orders go first, so that the rest shows their effect, and has a death for each hold.
+        if orders is not None:
+            add("isolation", self.isolation, self.isolation.isolate, orders)
+        await self.exits.wait_for_nannies()
+        if self._stopped:
+            return reply
+        add("deaths", self.exits, self.exits.deaths)
+        if spot is not None:
+            add("holdings", self.backups, self.backups.back_up, spot, steady)
+        if draining is not None:
+            add("workers", self.drains, self.drains.describe_workers, draining)
+        if meter_seen is not None:
+            add("meter", self.metering, self.metering.read, meter_seen)
+        if bulletins is not None:
+            add("has_lines_pending", self.clients, self.clients.tell, bulletins, withdrawn)
+        return reply
+
+    async def load(
+        self, seen: Any, interval: float, timeout: float, verdict: Any, spared: Sequence[str] | None = None
+    ) -> dict[str, Any] | None:
+        """The long poll for the load. Unless `spared` is None, it then moves waiting tasks to any other free worker."""
+        load = None if self.counter.failure else await self.counter.load(seen, interval, timeout, verdict)
+        if self.counter.failure:
+            # As Dask replies when a handler has raised, but with no traceback in its log.
+            return {"status": "error", "exception_text": self.counter.failure}
+        if load and spared is not None and load["may_need_stealing"]:
+            self.stealing.attempt(self.stealing.steal, spared)
+            load["steal_failure"] = self.stealing.failure[:300]
+        return load
+
+    def attach(self, unload: Callable[[], None]) -> None:
+        """If a feature cannot start, the scheduler is left as it was."""
         with ExitStack() as on_stop:
-            for part in self._parts:
-                on_stop.enter_context(part.on_stop)
-                part.start()
-            on_stop.callback(asyncio.ensure_future(self._stop_when_unwanted()).cancel)
+            on_stop.callback(unload)
+            for feature in self._features:
+                on_stop.enter_context(feature.on_stop)
+                feature.start()
+            on_stop.callback(asyncio.ensure_future(self._keep_ticking()).cancel)
             self._on_stop = on_stop.pop_all()
         self._add_entries()
         self._scheduler.log_event(EVENT_TOPIC, {"action": "add-probe", "name": self.name})
@@ -120,24 +181,49 @@ class ProbePlugin(SchedulerPlugin):
         return time.monotonic() < self._called_at + _IN_USE_FOR
 
     def hand_over_meter(self) -> dict[str, Any]:
-        return next(part for part in self._parts if isinstance(part, LoadCounter)).usage.hand_over()
+        """Earlier versions expect the workers that died among the meter's figures."""
+        return self.counter.usage.hand_over() | {"died": [each.address for each in self.exits.records if each.died]}
 
     async def close(self) -> None:
         self.stop("closed")
 
     def restart(self, scheduler: Any) -> None:
         self._add_entries()  # `client.restart()` has cleared the metadata
-        self._forwarder("restart")(scheduler)
+        self._notify("restart", scheduler)
+
+    def remove_worker(self, scheduler: Any, worker: str, *, stimulus_id: str, **kwargs: Any) -> None:
+        self.exits.note_removal(worker, str(stimulus_id))
+
+    def transition(self, key: Any, start: str, finish: str, *args: Any, stimulus_id: str = "", **details: Any) -> None:
+        """This is most of what we cost a busy scheduler, so it does not go through `_notify`."""
+        task = self._scheduler.tasks.get(key)
+        for feature in self._transition_listeners:
+            if feature.hears_transitions and task is not None:
+                try:
+                    feature.transition(task, start, finish, details)
+                except Exception as error:
+                    feature.fail(error)
+
+    def _notify(self, hook: str, *arguments: Any, **keywords: Any) -> None:
+        if hook not in self._listeners:
+            self._listeners[hook] = [(each, getattr(each, hook)) for each in self._features if hasattr(each, hook)]
+        for feature, listener in self._listeners[hook]:
+            feature.attempt(listener, *arguments, **keywords)
+
+    def _clock(self) -> float:
+        return self.now
 
     def _add_entries(self) -> None:
         for dictionary, key, value in self._entries:
             dictionary[key] = value
 
-    async def _stop_when_unwanted(self) -> None:
+    async def _keep_ticking(self) -> None:
         while not self._has_stopped():
+            self.now += _TICK
+            self._notify("tick")
             if time.monotonic() > self._called_at + _LONGEST_SILENCE:
                 self.stop("no longer called")
-            await asyncio.sleep(_CHECK_INTERVAL)
+            await asyncio.sleep(_TICK)
 
     def _has_stopped(self) -> bool:
         """Dask does not tell a plugin that it has been unregistered, so this is where the probe finds out."""
@@ -145,32 +231,16 @@ class ProbePlugin(SchedulerPlugin):
             self.stop("unregistered")
         return self._stopped
 
-    def _handler(self, part: Feature, method: str) -> Callable[..., Any]:
+    def _as_handler(self, method: Callable[..., Awaitable[Any]]) -> Callable[..., Any]:
         """A probe that has stopped replies None, on which the caller installs it again."""
 
         async def handle(**arguments: Any) -> Any:
-            self._called_at, reply = time.monotonic(), None
+            self._called_at = time.monotonic()
             if self._has_stopped():
                 return None
-            part.restart_if_due()
-            if not part.failure:
-                reply = getattr(part, method)(**arguments)
-                reply = await reply if inspect.isawaitable(reply) else reply
-            if self._has_stopped():
-                return None
-            return {"status": "error", "exception_text": part.failure} if part.failure else reply
+            for feature in self._features:
+                feature.restart_if_due()
+            reply = await method(**arguments)
+            return None if self._has_stopped() else reply
 
         return handle
-
-    def _forwarder(self, hook: str) -> Callable[..., None]:
-        listeners = [(part, getattr(part, hook)) for part in self._parts if hasattr(part, hook)]
-
-        def forward(*args: Any, **kwargs: Any) -> None:
-            for part, listener in listeners:
-                try:
-                    if not part.failure:
-                        listener(*args, **kwargs)
-                except Exception as error:
-                    part.fail(error)
-
-        return forward

@@ -10,16 +10,15 @@ import itertools
 import math
 import operator
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 from distributed.collections import HeapSet
 
-from dask_autoscaler.probe.contract import ANY_SIZE
-from dask_autoscaler.probe.deaths import input_bytes
-from dask_autoscaler.probe.feature import Feature, wrapping_method
-from dask_autoscaler.probe.tally import is_barrier
+from .feature import Feature, wrapping_method
+from .needs import Candidate, Line, Requirement, choose_workers, is_barrier
+from .verdicts import Verdicts
 
 WRAPPED_METHODS = ("is_rootish", "decide_worker_non_rootish", "check_idle_saturated")
 STIMULUS = "dask-autoscaler-isolation"
@@ -32,27 +31,15 @@ _RESULTS_SAMPLED = 1000
 _by_priority = operator.attrgetter("priority")
 
 
-class Requirement(NamedTuple):
-    """The least memory of the pod in which a task may run alone. It is infinite for a task that is being held."""
-
-    memory: float
-    # The task was running when a worker ran out of memory, so it may well kill the next one.
-    is_suspect: bool = False
-
-
 class Reservations:
     """A reserved worker gets no ordinary task. Once those that it had have ended, it gets one task that runs alone."""
 
-    def __init__(
-        self, part: Feature, requirement_of: Callable[[Any], Requirement | None], diverts: Callable[[Any, Any], bool]
-    ) -> None:
+    def __init__(self, feature: Feature, verdicts: Verdicts, diverts: Callable[[Any, Any], bool]) -> None:
         """`diverts(task, worker)` is the last check before a task is given to a worker. If True, the task waits."""
-        # By address: the memory of the pod of each worker that may be reserved.
-        self.sizes: Mapping[str, int] = {}
         # The task that each worker has to itself.
         self.alone: dict[Any, Any] = {}
-        self._part, self._scheduler = part, part.scheduler
-        self._requirement_of, self._diverts = requirement_of, diverts
+        self._feature, self._scheduler = feature, feature.scheduler
+        self._verdicts, self._requirement_of, self._diverts = verdicts, verdicts.requirement_of, diverts
         self._reserved: set[Any] = set()
         self._newcomers: dict[Any, float] = {}
         # The lowest memory limit that any worker has had.
@@ -73,7 +60,7 @@ class Reservations:
         with ExitStack() as wrappers:
             stand_ins: tuple[Callable[..., Any], ...] = (self._is_rootish, self._decide_worker, self._check_idle)
             for name, around in zip(WRAPPED_METHODS, stand_ins):
-                wrappers.enter_context(wrapping_method(self._part, self._scheduler, name, around))
+                wrappers.enter_context(wrapping_method(self._feature, self._scheduler, name, around))
             yield
         waiting, self._queue_keys, self._queues, self.alone = self._queue_keys, {}, {}, {}
         self._reserve(set())
@@ -128,27 +115,18 @@ class Reservations:
         self._scheduler.transitions(self._scheduler.transition(task.key, "erred", STIMULUS, **cause), STIMULUS)
 
     def _choose_workers(self, extra: int) -> dict[Any, HeapSet[Any]]:
-        """The emptiest worker for each waiting task, and `extra` more. The tasks that need most memory choose first."""
-        free = [each for each in self._scheduler.running if not (each in self.alone and _threads_in_use(each))]
-        free.sort(key=lambda each: (_threads_in_use(each), self._size_of(each), each.nbytes))
-        chosen: dict[Any, HeapSet[Any]] = {}
-        for (requirement, *_), queue in sorted(self._queues.items(), key=lambda item: item[0][0], reverse=True):
-            may_run_on = self._filter_for(queue.peek(), requirement, is_overdue=extra > 0)
-            suitable = (each for each in free if each not in chosen and may_run_on(each))
-            chosen.update(dict.fromkeys(list(itertools.islice(suitable, len(queue) + extra)), queue))
-        return chosen
+        """The workers to empty, each with the queue whose first task it gets."""
+        free = (each for each in self._scheduler.running if not (each in self.alone and _threads_in_use(each)))
+        candidates = (Candidate(each, _threads_in_use(each), self._size_of(each), each.nbytes) for each in free)
+        lines = {key: self._line_of(key[0], queue) for key, queue in self._queues.items()}
+        chosen = choose_workers(lines, candidates, extra, _holds_scattered_data)
+        return {worker: self._queues[key] for worker, key in chosen.items()}
 
-    def _filter_for(self, task: Any, requirement: Requirement, is_overdue: bool) -> Callable[[Any], bool]:
-        valid = None if task.loose_restrictions else self._scheduler.valid_workers(task)
-        if requirement.memory == math.inf:
-            return lambda worker: False
-        is_pinned = valid is not None and (task.worker_restrictions or task.host_restrictions)
-        spares_scattered_data = requirement.is_suspect and not (is_overdue or is_pinned)
-        return lambda worker: (
-            max(self._size_of(worker), ANY_SIZE) >= requirement.memory
-            and (valid is None or worker in valid)
-            and not (spares_scattered_data and _holds_scattered_data(worker))
-        )
+    def _line_of(self, requirement: Requirement, queue: HeapSet[Any]) -> Line:
+        task = queue.peek()
+        allowed = None if task.loose_restrictions else self._scheduler.valid_workers(task)
+        is_pinned = allowed is not None and bool(task.worker_restrictions or task.host_restrictions)
+        return Line(requirement, len(queue), allowed, is_pinned)
 
     def _start(self, task: Any, worker: Any) -> None:
         self._granted[task], self.alone[worker], self._progressed_at = worker, task, time.monotonic()
@@ -168,7 +146,7 @@ class Reservations:
         self._newcomers = {each: until for each, until in newcomers if now < until and not self._size_of(each)}
 
     def _size_of(self, worker: Any) -> int:
-        return self.sizes.get(worker.address, 0)
+        return self._verdicts.sizes.get(worker.address, 0)
 
     def _has_subtasks(self) -> bool:
         clients = self._scheduler.clients.items()
@@ -235,6 +213,10 @@ def reschedule(scheduler: Any, tasks: Iterable[Any]) -> None:
             asyncio.get_running_loop().call_later(0.001, next_slice)
 
     next_slice()
+
+
+def input_bytes(task: Any) -> int:
+    return sum(each.get_nbytes() for each in task.dependencies)
 
 
 def limit_of(worker: Any) -> float:

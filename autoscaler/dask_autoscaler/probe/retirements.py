@@ -10,11 +10,10 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from dask_autoscaler.probe.feature import Feature, wrapping_method
-from dask_autoscaler.probe.spares import is_responsive, is_retiring
-from dask_autoscaler.probe.transfers import Transfers, has_other_copy
+from .feature import Feature, wrapping_method
+from .spares import is_responsive, is_retiring
+from .transfers import Transfers, has_other_copy
 
-_WATCH_INTERVAL = 0.2
 # For how long the retirement that `abandon` is meant for may take to begin.
 _ABANDONMENT_LASTS = 10.0
 _RETIREMENT_STIMULUS = "dask-autoscaler-retirement"
@@ -34,12 +33,20 @@ class Retirements(Feature):
 
     def start(self) -> None:
         self.on_stop.enter_context(wrapping_method(self, self.scheduler, "request_acquire_replicas", self._acquire))
-        self.on_stop.callback(asyncio.ensure_future(self._keep_watching()).cancel)
         self.on_stop.callback(lambda: [repair.cancel() for repair in self._repairs])
 
     def abandon(self, addresses: Sequence[str]) -> None:
         """The retirement of these workers that is about to begin succeeds without the results that cannot travel."""
         self._abandoned_until.update(dict.fromkeys(addresses, time.monotonic() + _ABANDONMENT_LASTS))
+
+    def tick(self) -> None:
+        for address, until in list(self._abandoned_until.items()):
+            if time.monotonic() > until and not _retirement_policies(self.scheduler, address):
+                del self._abandoned_until[address]
+        if len(self.scheduler.running) < len(self.scheduler.workers):
+            for worker, stranded in self._transfers.stranded().items():
+                if is_retiring(worker):
+                    self._end_retirement(worker, set(stranded))
 
     def _acquire(self, proceed: Callable[..., None], addr: str, keys: Iterable[Any], **options: Any) -> None:
         chosen, unrelated = self.scheduler.workers[addr], []
@@ -59,20 +66,6 @@ class Retirements(Feature):
         if self._transfers.may_take(chosen, task):
             return chosen
         return min(self._transfers.takers(task), key=lambda each: each.nbytes, default=None)
-
-    async def _keep_watching(self) -> None:
-        try:
-            while True:
-                await asyncio.sleep(_WATCH_INTERVAL)
-                for address, until in list(self._abandoned_until.items()):
-                    if time.monotonic() > until and not _retirement_policies(self.scheduler, address):
-                        del self._abandoned_until[address]
-                if len(self.scheduler.running) < len(self.scheduler.workers):
-                    for worker, stranded in self._transfers.stranded().items():
-                        if is_retiring(worker):
-                            self._end_retirement(worker, set(stranded))
-        except Exception as error:
-            self.fail(error)
 
     def _end_retirement(self, worker: Any, stranded: set[Any]) -> None:
         """A worker that was cordoned before it had such a result has no policy, and so no copying to wait for."""

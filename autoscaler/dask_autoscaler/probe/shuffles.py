@@ -9,8 +9,10 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from dask_autoscaler.probe.feature import Feature, wrapping
-from dask_autoscaler.probe.tally import BARRIER, Tally
+from .feature import Feature, wrapping
+from .needs import BARRIER
+from .spares import is_retiring
+from .tally import Tally
 
 SHUFFLE_HANDLER = "shuffle_get_or_create"
 # A shuffle waits this long for the autoscaler's verdict, and a verdict lasts this long unless it is repeated.
@@ -21,10 +23,10 @@ _VERDICT_LIFETIME = 3.0
 class ShuffleGate:
     """Dask assigns a shuffle's output to the workers that are there when its first transfer calls `SHUFFLE_HANDLER`."""
 
-    def __init__(self, part: Feature, tally: Tally, on_change: Callable[[], None]) -> None:
+    def __init__(self, feature: Feature, tally: Tally, on_change: Callable[[], None]) -> None:
         # The number of the current hold, or 0. A verdict names it, so a late verdict cannot apply to the next hold.
         self.waiting = 0
-        self._part, self._scheduler, self._tally, self._on_change = part, part.scheduler, tally, on_change
+        self._feature, self._scheduler, self._tally, self._on_change = feature, feature.scheduler, tally, on_change
         self._hold: asyncio.Future[None] | None = None
         self._holds = 0
         self._verdict: tuple[int, float] | None = None
@@ -39,7 +41,7 @@ class ShuffleGate:
     def installed(self) -> Iterator[None]:
         """Leaving this releases a held shuffle."""
         has_shuffles = SHUFFLE_HANDLER in self._scheduler.handlers
-        with wrapping(self._part, SHUFFLE_HANDLER, self._get_or_create) if has_shuffles else nullcontext():
+        with wrapping(self._feature, SHUFFLE_HANDLER, self._get_or_create) if has_shuffles else nullcontext():
             yield
         self._verdict = None
 
@@ -69,7 +71,7 @@ class ShuffleGate:
         sees that restriction.
         """
         barrier, workers = self._scheduler.tasks.get(barrier_key), self._scheduler.workers
-        uncordoned = {address for address, worker in workers.items() if worker.status.name != "closing_gracefully"}
+        uncordoned = {address for address, worker in workers.items() if not is_retiring(worker)}
         if barrier is None or barrier.worker_restrictions or len(uncordoned) == len(workers):
             yield
             return

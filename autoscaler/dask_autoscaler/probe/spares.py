@@ -8,23 +8,23 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from dask_autoscaler.probe.feature import report_failure
+from .feature import report_failure
 
 # The scheduler's attributes with the addresses of leaving and silent workers, with each task's backup holder, and with
 # a function that gives the workers whose copies of a task's result must stay.
-_UNSAFE_WORKERS = "dask_autoscaler_unsafe"
+_DOUBTFUL_WORKERS = "dask_autoscaler_unsafe"
 _BACKUP_HOLDERS = "dask_autoscaler_backups"
 _COPIES_TO_KEEP = "dask_autoscaler_copies_to_keep"
 
 
-def unsafe_workers(scheduler: Any) -> set[str]:
+def doubtful_workers(scheduler: Any) -> set[str]:
     """Spare copies are dropped first from the addresses that are added to this set.
 
     By itself Dask drops them from a paused worker or the fullest, which is often the recipient. A copy that was then
     made again, before the recipient had read the order to drop it, would be counted as safe and still be dropped.
     """
     _steer(scheduler)
-    addresses: set[str] = vars(scheduler).setdefault(_UNSAFE_WORKERS, set())
+    addresses: set[str] = vars(scheduler).setdefault(_DOUBTFUL_WORKERS, set())
     addresses.difference_update([each for each in addresses if each not in scheduler.workers])
     return addresses
 
@@ -56,7 +56,7 @@ def is_retiring(worker: Any) -> bool:
 
 
 def restore_memory_policies(scheduler: Any) -> None:
-    for name in (_UNSAFE_WORKERS, _BACKUP_HOLDERS):
+    for name in (_DOUBTFUL_WORKERS, _BACKUP_HOLDERS):
         if vars(scheduler).pop(name, None) is not None:
             for policy in _reduce_replicas_policies(scheduler):
                 vars(policy).pop("run", None)
@@ -69,22 +69,38 @@ def _steer(scheduler: Any) -> None:
 
 def _steered_drops(scheduler: Any, policy: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
     """If steering fails, the policy is Dask's own again until the next drain or backup."""
-    drops = list(type(policy).run(policy, *args, **kwargs))
+    dasks_drops = partial(type(policy).run, policy, *args, **kwargs)
     try:
+        with _without_backed_up_results(scheduler):
+            drops = list(dasks_drops())
         drops = list(filter(None, (_steered(scheduler, drop) for drop in drops)))
     except Exception as error:
         report_failure(scheduler, "ReduceReplicas", error)
         del policy.run
+        drops = list(dasks_drops())
     # The manager sends its choice back, which `yield from` would pass on to the list.
     for drop in drops:  # noqa: UP028
         yield drop
 
 
+@contextmanager
+def _without_backed_up_results(scheduler: Any) -> Iterator[None]:
+    """Hides the results whose only second copy is a backup. Dask would propose to drop each of them every 2 s."""
+    replicated, backups = scheduler.replicated_tasks, vars(scheduler).get(_BACKUP_HOLDERS)
+    if backups:
+        with_spares = [task for task in replicated if len(task.who_has) > 2]
+        scheduler.replicated_tasks = replicated.difference(backups).union(with_spares)
+    try:
+        yield
+    finally:
+        scheduler.replicated_tasks = replicated
+
+
 def _steered(scheduler: Any, drop: Any) -> Any:
-    unsafe = vars(scheduler).get(_UNSAFE_WORKERS, ())
+    marked = vars(scheduler).get(_DOUBTFUL_WORKERS, ())
     copies_to_keep = vars(scheduler).get(_COPIES_TO_KEEP, lambda task: set())
     spare = drop.ts.who_has - copies_to_keep(drop.ts)
-    doubtful = {each for each in spare if each.address in unsafe or not is_responsive(scheduler, each)}
+    doubtful = {each for each in spare if each.address in marked or not is_responsive(scheduler, each)}
     # While no holder is sound, there is no telling which copy will last.
     return drop._replace(candidates=doubtful or spare) if spare and doubtful != drop.ts.who_has else None
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from distributed.core import Status
 
-from dask_autoscaler.probe.feature import Feature
+from .feature import Feature
 
 # One call stops after this many seconds, and considers this many of a worker's tasks. The next call goes on.
 _STEALING_BUDGET = 0.01
@@ -48,21 +48,12 @@ def sample_assignments(scheduler: Any) -> Iterator[tuple[Any, bool]]:
 class Stealing(Feature):
     """Acts only when it is called, so there is nothing to undo. A victim gives up a task only if it has not begun."""
 
-    handlers = ("steal",)
-
-    def steal(self, spared: Collection[str]) -> int:
-        """Gives no task to the `spared` workers. Returns how many moves were requested."""
-        try:
-            return self._request_moves(set(spared))
-        except Exception as error:  # or each call would put a traceback in the scheduler's log
-            self.fail(error)
-            return 0
-
-    def _request_moves(self, spared: set[str]) -> int:
+    def steal(self, spared: Collection[str]) -> None:
+        """Gives no task to the `spared` workers."""
         scheduler, deadline = self.scheduler, time.monotonic() + _STEALING_BUDGET
         if (stealing := work_stealing(scheduler)) is None:
-            return 0
-        thieves, before = _Thieves(scheduler, stealing, spared), len(stealing.in_flight)
+            return
+        thieves = _Thieves(scheduler, stealing, set(spared))
         victims = list(_victims(scheduler))
         random.shuffle(victims)  # or those whose tasks cannot move might use up the budget of every call
         for victim in victims:
@@ -70,7 +61,6 @@ class Stealing(Feature):
                 stealing.move_task_request(task, victim, thief)
             if time.monotonic() > deadline:
                 break
-        return len(stealing.in_flight) - before
 
 
 class _Headroom:

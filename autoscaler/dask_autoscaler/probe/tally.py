@@ -6,18 +6,17 @@ import hashlib
 import itertools
 import math
 import statistics
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
-from dask_autoscaler.probe.contract import ANY_SIZE
+from .needs import BARRIER, Needs
 
-# How the key of a P2P shuffle's barrier task begins.
-BARRIER = "shuffle-barrier"
-_UNFINISHED = ("waiting", "queued", "no-worker", "processing")
+UNFINISHED = ("waiting", "queued", "no-worker", "processing")
 # Further task groups are counted together, so that a reading stays small and quick.
 MOST_COHORTS = 400
 MOST_DEPENDENCIES = 50
 _MOST_RUNNING = 2000
+_UNCOUNTED = None, ""
 # Resizing one dictionary of a million tasks would block the scheduler. So would a few large ones, which fill at
 # the same rate and so are resized together.
 _SHARDS = 512
@@ -28,61 +27,6 @@ _LAST_LEVEL = 32
 _PARENTS_SAMPLED = 10
 # Stored records can have hashes below this range, which many names shared. No name may match one of those.
 _HASHES = range(10_000, 10**12)
-
-
-class Need(NamedTuple):
-    """A task with a need runs alone on a worker, in a pod of at least this size. The group provides such pods."""
-
-    group: str
-    memory: int
-
-
-class Needs:
-    """By task key, and by kind. A task gets the larger of its own need and its kind's, as far as a pod can meet it."""
-
-    def __init__(self) -> None:
-        self.of_task: dict[Any, Need] = {}
-        self.of_kind: dict[str, Need] = {}
-        # The kinds whose need is only remembered from an earlier run.
-        self.remembered: set[str] = set()
-        # By group, where that is known: the Dask resources that each of its workers offers.
-        self.offers: dict[str, Mapping[str, float] | None] = {}
-
-    def of(self, task: Any) -> Need | None:
-        of_kind = self.of_kind.get(kind_of(task)) if self.of_kind else None
-        own = self.of_task.get(task.key)
-        need = larger(of_kind, own) if own else of_kind
-        if need is None or is_barrier(task):
-            return None
-        if self.can_move(task, need.group):
-            return need
-        return None if own is None and kind_of(task) in self.remembered else Need(need.group, ANY_SIZE)
-
-    def can_move(self, task: Any, group: str) -> bool:
-        """Whether the task could run in a new pod of this group."""
-        offered, wanted = self.offers.get(group), {} if task.loose_restrictions else task.resource_restrictions or {}
-        lacks_resources = offered is not None and any(offered.get(name, 0) < wanted[name] for name in wanted)
-        return not (is_pinned(task) or lacks_resources)
-
-
-def is_barrier(task: Any) -> bool:
-    return isinstance(task.key, str) and task.key.startswith(BARRIER)
-
-
-def is_pinned(task: Any) -> bool:
-    """A shuffle decides where its outputs run, though Dask restricts each only after its first try."""
-    if (task.worker_restrictions or task.host_restrictions) and not task.loose_restrictions:
-        return True
-    return any(str(parent.name).startswith(BARRIER) for parent in itertools.islice(task.group.dependencies, 200))
-
-
-def larger(known: Need | None, new: Need) -> Need:
-    return known if known and known.memory > new.memory else new
-
-
-def kind_of(task: Any) -> str:
-    """Tasks are alike if they call one function, and need resources of the same names."""
-    return " ".join((str(task.prefix.name)[:200], *sorted(task.resource_restrictions or ())))[:1000]
 
 
 def short_hash(name: Any) -> int:
@@ -98,9 +42,9 @@ class Cohort:
         self.key, self.group, self.prefix = key, task.group, task.prefix
         # The name is None where many task groups are counted together.
         self.name, self.pinned, _, self.level, self.need = key
-        self.counts = dict.fromkeys(_UNFINISHED, 0)
+        self.counts = dict.fromkeys(UNFINISHED, 0)
         # Shared by all its tasks in a state, so that the tally allocates no tuple for each task.
-        self.marks = {state: (self, state) for state in _UNFINISHED}
+        self.marks = {state: (self, state) for state in UNFINISHED}
         self.resources: dict[str, float] = {}
         self.seconds: float | None = None
         self.timed = 0
@@ -117,8 +61,9 @@ class Cohort:
         return bool(self.level == _LAST_LEVEL)
 
     def add_duration(self, seconds: float) -> None:
-        self.timed = min(self.timed + 1, _DURATIONS_AVERAGED)
-        self.seconds = (self.seconds or 0) + (seconds - (self.seconds or 0)) / self.timed
+        self.timed += self.timed < _DURATIONS_AVERAGED
+        mean = self.seconds or 0
+        self.seconds = mean + (seconds - mean) / self.timed
 
 
 class Tally:
@@ -140,22 +85,26 @@ class Tally:
         """Give `seconds` for a task that has just been computed. Returns the task's previous and present cohorts."""
         key, state = task.key, task.state
         shard = self._shards[hash(key) % _SHARDS]
-        before = shard.get(key)
-        if state in _UNFINISHED:
-            # A shuffle restricts its output tasks while they wait.
-            if before and before[1] != "waiting":
-                cohort = before[0]
+        before, state_before = shard.get(key, _UNCOUNTED)
+        after = None
+        if state in UNFINISHED:
+            if before is None:
+                after = self._cohort_for(task, self._level_of(task))
+            elif state_before == "waiting":  # a shuffle restricts its output tasks while they wait
+                after = self._cohort_for(task, before.level)
             else:
-                cohort = self._cohort_for(task, before[0].level if before else self._level_of(task))
-            cohort.counts[state] += 1
-            shard[key] = cohort.marks[state]
-        elif before:
+                after = before
+            after.counts[state] += 1
+            shard[key] = after.marks[state]
+        elif before is not None:
             del shard[key]
         elif state == "forgotten":
             self._levels.pop(key, None)
-        if before:
-            self._count_out(*before, seconds, now)
-        return before[0] if before else None, shard[key][0] if key in shard else None
+        if before is not None:
+            before.counts[state_before] -= 1
+            if after is not before or seconds is not None:
+                self._note_exit(before, seconds, now)
+        return before, after
 
     def cohort_of(self, key: Any) -> Cohort | None:
         mark = self._shards[hash(key) % _SHARDS].get(key)
@@ -194,13 +143,12 @@ class Tally:
             for cohort in cohorts
         ]
 
-    def _count_out(self, cohort: Cohort, state: str, seconds: float | None, now: float) -> None:
-        cohort.counts[state] -= 1
+    def _note_exit(self, cohort: Cohort, seconds: float | None, now: float) -> None:
         if seconds is not None and now - seconds > cohort.held_until:
             cohort.add_duration(seconds)
             if cohort.group in cohort.group.dependencies:
                 self._chain_seconds[cohort.name] = cohort.seconds
-        if cohort.counts[state] or any(cohort.counts.values()):
+        if any(cohort.counts.values()):
             return
         del self.cohorts[cohort.key]
         if cohort.name in self._chain_seconds and all(each.name != cohort.name for each in self.cohorts.values()):
@@ -235,6 +183,10 @@ class Tally:
         return cohort.level if cohort else self._levels.get(key)
 
     def _cohort_for(self, task: Any, level: int) -> Cohort:
+        is_restricted = task.resource_restrictions or task.worker_restrictions or task.host_restrictions
+        is_plain = not (is_restricted or self.needs.of_task or self.needs.of_kind)
+        if is_plain and (cohort := self.cohorts.get((task.group.name, False, (), level, None))):
+            return cohort  # the short way, for nearly every task
         strict = not task.loose_restrictions
         needs, pinned = task.resource_restrictions, strict and bool(task.worker_restrictions or task.host_restrictions)
         amounts, need = _rounded(needs) if needs and strict else (), self.needs.of(task)

@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import logging
 import math
 import pickle
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from importlib.abc import InspectLoader
+from typing import Any, cast
 
 from distributed.core import ConnectionPool
 
-from dask_autoscaler.probe.exposure import memory_limit_of
-from dask_autoscaler.probe.feature import Feature
-from dask_autoscaler.probe.spares import is_responsive
-from dask_autoscaler.scheduler.probing import RECIPIENT_SOURCE
+from . import recipient as recipient_module
+from .exits import WorkerExit
+from .feature import Feature
+from .replicator import BATCH_BYTES, BATCH_WAIT, GONE, next_batch
+from .spares import doubtful_workers, is_responsive
 
-BATCH_KEYS = 1000
-_BATCH_BYTES = 100_000_000
-# How long to wait for one batch to arrive before sending the next.
-BATCH_WAIT = 10.0
+_RECIPIENT_SOURCE = cast(InspectLoader, recipient_module.__loader__).get_source(recipient_module.__name__)
+# For a worker that has no memory limit.
+_ASSUMED_LIMIT = 2 * 10**9
+_INPUTS_CHECKED = 10
 # How long results that did not arrive wait before they are asked for again.
 _RETRY_WAIT = 1.0
 # How long a worker takes to spill again what it has read back.
@@ -44,7 +47,7 @@ class _RecipientFunction:
         self._name = name
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return eval, (f"(lambda scope: exec({RECIPIENT_SOURCE!r}, scope) or scope[{self._name!r}])({{}})",)
+        return eval, (f"(lambda scope: exec({_RECIPIENT_SOURCE!r}, scope) or scope[{self._name!r}])({{}})",)
 
 
 class _Route:
@@ -70,8 +73,74 @@ class _TransferFailure:
         self.tries_by_kind: Counter[Any] = Counter()
 
 
-class Transfers(Feature):
-    """Backups, evacuations, drains and Dask's own retirements all copy through `request`.
+class DaskCluster(Feature):
+    """The half of `replicator.Cluster` that only reads the scheduler, or passes an order on to it."""
+
+    def workers(self) -> Mapping[str, Any]:
+        return cast("Mapping[str, Any]", self.scheduler.workers)
+
+    def status(self, worker: Any) -> str:
+        return str(worker.status.name) if self.scheduler.workers.get(worker.address) is worker else GONE
+
+    def is_responsive(self, worker: Any) -> bool:
+        return is_responsive(self.scheduler, worker)
+
+    def memory_limit(self, worker: Any) -> int:
+        return int(worker.memory_limit or _ASSUMED_LIMIT)
+
+    def used_bytes(self, worker: Any) -> int:
+        """A worker's memory is known only by heartbeat, so the results that it has got since the last are added."""
+        arrived = max(worker.nbytes - worker.metrics.get("managed_bytes", 0), 0)
+        return int(worker.metrics.get("memory", 0) + arrived)
+
+    def held_bytes(self, worker: Any) -> int:
+        return int(worker.nbytes)
+
+    def results(self, worker: Any) -> Collection[Any]:
+        return worker.has_what or ()
+
+    def holders(self, task: Any) -> Collection[Any]:
+        return task.who_has or ()
+
+    def is_actor(self, task: Any) -> bool:
+        return bool(task.actor)
+
+    def seconds_to_recompute(self, task: Any, measured: float | None = None) -> float:
+        if task.run_spec is None or task.has_lost_dependencies:
+            return math.inf
+        for each in itertools.islice(task.dependencies, _INPUTS_CHECKED):
+            if each.run_spec is None and not each.who_wants:  # scattered data that is about to be forgotten
+                return math.inf
+        return measured or float(max(task.prefix.duration_average, 0))
+
+    def most_bytes_at_once(self, source: Any) -> float:
+        """A worker reads spilled results back to send them, and its nanny kills it at 95% of its limit."""
+        if not (source.memory_limit and source.memory.spilled):
+            return BATCH_BYTES
+        return float(min(max(0.95 * source.memory_limit - source.memory.process, 1) / 4, BATCH_BYTES))
+
+    def drop(self, task: Any, holder: Any) -> None:
+        if not any(each.processing_on is holder for each in task.waiters or ()):
+            self.scheduler.request_remove_replicas(holder.address, [task.key], stimulus_id="dask-autoscaler-backups")
+
+    def doubtful(self) -> set[str]:
+        return doubtful_workers(self.scheduler)
+
+    async def wait_until(self, seconds: float, has_happened: Callable[[], bool]) -> bool:
+        deadline = time.monotonic() + seconds
+        while not has_happened():
+            if time.monotonic() >= deadline:
+                return False
+            await asyncio.sleep(0.01)
+        return True
+
+    async def pace(self, source: Any, batch: Sequence[Any]) -> None:
+        """Lets the scheduler run between two batches, and the source spill again what it has read back."""
+        await asyncio.sleep(_SPILL_WAIT if batch and source.memory.spilled else 0)
+
+
+class Transfers(DaskCluster):
+    """The replicator and Dask's own retirements both copy through `request`.
 
     A result that is on its way is not asked for again, so a caller may repeat itself as often as it likes.
     """
@@ -91,7 +160,8 @@ class Transfers(Feature):
         self.on_stop.callback(lambda: asyncio.ensure_future(self._pool.close()))
         self.on_stop.callback(self._cancel_routes, lambda worker: True)
 
-    def remove_worker(self, scheduler: Any, worker: str, **kwargs: Any) -> None:
+    def worker_left(self, record: WorkerExit) -> None:
+        worker = record.address
         for recipient in [each for each in self._routes if each.address == worker]:
             self._note_death(recipient)
         self._cancel_routes(lambda each: each.address == worker)
@@ -183,17 +253,17 @@ class Transfers(Feature):
 
         try:
             while route.queue:
-                await within(math.inf, lambda: self._has_bandwidth(recipient))
+                await self.wait_until(math.inf, lambda: self._has_bandwidth(recipient))
                 taken = self._take_batch(route, source)
                 route.batch = list(filter(is_due, taken))
                 if route.batch:
                     route.bytes_in_flight = sum(task.get_nbytes() for task in route.batch)
                     await self._fetch(route.batch, source, recipient)
                     route.bytes_in_flight = 0
-                    await within(_RETRY_WAIT, lambda: not any(map(is_due, route.batch)))
+                    await self.wait_until(_RETRY_WAIT, lambda: not any(map(is_due, route.batch)))
                 route.tasks.difference_update(taken)
                 route.batch = []
-                await pace(source, taken)
+                await self.pace(source, taken)
         except Exception as error:
             self._warn(error)
         del self._routes[recipient][source]
@@ -202,14 +272,14 @@ class Transfers(Feature):
         """A result whose recipient has died goes alone, so that a second death casts no doubt on any other."""
         if route.queue[-1] in self._deaths:
             return [route.queue.pop()]
-        most_bytes = most_bytes_at_once(source)
+        most_bytes = self.most_bytes_at_once(source)
         return next_batch(route.queue, lambda task: True, most_bytes, can_travel=lambda task: task not in self._deaths)
 
     def _has_bandwidth(self, recipient: Any) -> bool:
         """A source that is hung sends nothing, so it holds up no other."""
         routes = self._routes[recipient].items()
         incoming = sum(route.bytes_in_flight for source, route in routes if is_responsive(self.scheduler, source))
-        return incoming < _INCOMING_SHARE * memory_limit_of(recipient)
+        return incoming < _INCOMING_SHARE * self.memory_limit(recipient)
 
     async def _fetch(self, batch: list[Any], source: Any, recipient: Any) -> None:
         tasks = {task.key: task for task in batch}
@@ -233,7 +303,7 @@ class Transfers(Feature):
             return
         order = {"op": "acquire-replicas", "who_has": who_has, "nbytes": {task.key: task.nbytes for task in batch}}
         self.scheduler.worker_send(recipient.address, {**order, "stimulus_id": f"dask-autoscaler-copy-{time.time()}"})
-        await within(BATCH_WAIT, lambda: all(task in recipient.has_what or not task.who_has for task in batch))
+        await self.wait_until(BATCH_WAIT, lambda: all(task in recipient.has_what or not task.who_has for task in batch))
 
     def _warn(self, error: Exception) -> None:
         if not self._has_warned:
@@ -250,46 +320,3 @@ def _kind_of(worker: Any) -> tuple[str, frozenset[str]]:
 def has_other_copy(task: Any, besides: Any) -> bool:
     """Whether a worker that is not being retired holds the result."""
     return any(each is not besides and each.status.name in ("running", "paused") for each in task.who_has)
-
-
-def most_bytes_at_once(source: Any) -> float:
-    """A worker reads spilled results back to send them, and its nanny kills it at 95% of its limit."""
-    if not (source.memory_limit and source.memory.spilled):
-        return _BATCH_BYTES
-    return float(min(max(0.95 * source.memory_limit - source.memory.process, 1) / 4, _BATCH_BYTES))
-
-
-async def pace(source: Any, batch: list[Any]) -> None:
-    """Lets the scheduler run between two batches, and the source spill again what it has read back."""
-    await asyncio.sleep(_SPILL_WAIT if batch and source.memory.spilled else 0)
-
-
-def next_batch(
-    remaining: list[Any],
-    is_at_risk: Callable[[Any], bool],
-    most_bytes: float,
-    headroom: float = math.inf,
-    can_travel: Callable[[Any], bool] = lambda task: True,
-) -> list[Any]:
-    """Takes tasks from the end of the list, as far as the first that cannot travel to this batch's recipient.
-
-    One that would not fit in the recipient's `headroom` is passed over.
-    """
-    batch: list[Any] = []
-    size = 0
-    for _ in range(min(BATCH_KEYS, len(remaining))):
-        if not can_travel(remaining[-1]) or (batch and size + remaining[-1].get_nbytes() > most_bytes):
-            break
-        if is_at_risk(task := remaining.pop()) and size + task.get_nbytes() <= headroom:
-            batch.append(task)
-            size += task.get_nbytes()
-    return batch
-
-
-async def within(seconds: float, has_happened: Callable[[], bool]) -> bool:
-    deadline = time.monotonic() + seconds
-    while not has_happened():
-        if time.monotonic() > deadline:
-            return False
-        await asyncio.sleep(0.01)
-    return True

@@ -17,6 +17,7 @@ from dask_autoscaler.model.snapshot import LONG_TASK, Outage, SchedulerView, Sna
 from dask_autoscaler.runtime.alarm import Alarm
 from dask_autoscaler.runtime.metrics import SCHEDULER_ERRORS, Series
 from dask_autoscaler.scheduler.client import SchedulerClient
+from dask_autoscaler.scheduler.probing import MergedInterest, merge_interests
 from dask_autoscaler.scheduler.transport import Endpoint, NotListening, SchedulerError, Slow
 
 logger = logging.getLogger(__name__)
@@ -60,6 +61,7 @@ class Monitor:
         self._on_change, self._on_load = on_change, on_load
         self._session: tuple[SchedulerClient, TaskGroup] | None = None
         self._interests: dict[Hashable, Interest] = {}
+        self._merged: MergedInterest | None = None
         # The callbacks that wait for the next snapshot, and whether any of them needs a detailed one.
         self._waiting: dict[Hashable, Callable[[], None]] = {}
         self._detail_wanted = False
@@ -72,9 +74,11 @@ class Monitor:
         before = self._interests.pop(asker, Interest())
         if interest != Interest():
             self._interests[asker] = interest
+        if interest != before:
+            self._merged = None
         if interest.load != before.load:
             self._load_alarm.ring_within(0)
-            if not any(each.load for each in self._interests.values()):
+            if not self._wanted.load:
                 self.view = replace(self.view, load=None, load_failure="")
                 self._load_wait.cancel()
         if interest.urgent != before.urgent:
@@ -155,7 +159,7 @@ class Monitor:
                 await anyio.sleep(min(0.25 * failures, self._scaled(SNAPSHOT_INTERVAL)))
                 continue
             failures = 0
-            expecting = any(self._clock() < each.arrivals_until for each in self._interests.values())
+            expecting = self._clock() < self._wanted.arrivals_until
             self._snapshot_alarm.ring_within(ARRIVAL_INTERVAL if expecting else self._until_tick(SNAPSHOT_INTERVAL))
             await self._snapshot_alarm.wait(at_least=_pause_after(began))
 
@@ -163,10 +167,9 @@ class Monitor:
         # Requests that arrive during the poll are for the next one.
         waiting, detailed, self._detail_wanted = self._take_waiting(), self._detail_wanted, False
         try:
-            interests = list(self._interests.values())
             # Only a detailed snapshot renews our claim on evicted workers, and their reconcile may be stuck in a write.
-            in_detail = detailed or any(each.draining for each in interests) or _may_have_long_task(self.view.snapshot)
-            snapshot = await client.snapshot(in_detail, interests)
+            in_detail = detailed or bool(self._wanted.draining) or _may_have_long_task(self.view.snapshot)
+            snapshot = await client.snapshot(in_detail, list(self._interests.values()))
             before = self.view.snapshot
             snapshot = self.last_snapshot = snapshot.following(before)
             self.view = replace(self.view, snapshot=snapshot, outage=None)
@@ -191,49 +194,37 @@ class Monitor:
     async def _follow_load(self, client: SchedulerClient) -> NoReturn:
         while True:
             began = anyio.current_time()
-            if self.view.snapshot and (interest := self._joint_interest()):
+            if self.view.snapshot and self._wanted.load:
                 load = None
                 with anyio.CancelScope() as self._load_wait:
-                    load = await self._take_load(client, interest)
+                    load = await self._take_load(client)
                 if self._load_wait.cancel_called or (load and not load.without_probe):
                     await anyio.sleep_until(began + LEAST_LOAD_INTERVAL)
                     continue
                 self._load_alarm.ring_within(self._until_tick(LOAD_POLL_INTERVAL if load else SNAPSHOT_INTERVAL))
             await self._load_alarm.wait(at_least=_pause_after(began))
 
-    async def _take_load(self, client: SchedulerClient, interest: Interest) -> Load | None:
+    async def _take_load(self, client: SchedulerClient) -> Load | None:
         load, failure, worker_changes = None, "", client.worker_changes
         try:
             interval = min(self._scaled(PROGRESS_INTERVAL), LONGEST_PROGRESS_INTERVAL)
-            load = await client.load(interest, interval, lambda: self.view)
+            load = await client.load(self._wanted, interval, lambda: self.view)
         except SchedulerError as error:
             # This is no outage: a scheduler that cannot report its load may still be able to retire workers.
             self._count_error(error)
             failure = str(error)
         if failure or client.worker_changes != worker_changes:
             self._snapshot_alarm.ring_within(0)
-        is_still_wanted = self.view.snapshot and self._joint_interest()
+        is_still_wanted = self.view.snapshot and self._wanted.load
         if is_still_wanted and (load, failure) != (self.view.load, self.view.load_failure):
             self.view = replace(self.view, load=load, load_failure=failure)
             self._on_load()
         return load
 
-    def _joint_interest(self) -> Interest | None:
-        """A shuffle is held if any group's verdict holds it, and released only once every group has judged it."""
-        wanted = [each for each in self._interests.values() if each.load]
-        if not wanted:
-            return None
-        verdicts = [each.verdict for each in wanted if each.verdict]
-        holding = [each for each in verdicts if each.seconds]
-        # Verdicts sort by the number of their hold, so the least is from a group that has yet to judge the latest.
-        verdict = max(holding) if holding else min(verdicts, default=None)
-        return Interest(
-            True,
-            min(each.target_duration for each in wanted),
-            verdict,
-            steals=any(each.steals for each in wanted),
-            spared=tuple({address for each in self._interests.values() for address in each.spared}),
-        )
+    @property
+    def _wanted(self) -> MergedInterest:
+        self._merged = self._merged or merge_interests(self._interests.values())
+        return self._merged
 
     def _take_waiting(self) -> list[Callable[[], None]]:
         waiting, self._waiting = self._waiting, {}

@@ -1,82 +1,79 @@
-"""Puts the probe into a scheduler, and calls it."""
+"""Puts the probe into a scheduler, and keeps it in step with what the groups want."""
 
 import hashlib
+import json
 import math
 import pickle
-import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from importlib.resources import files
 from typing import Any
 
 import anyio
-import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 
 from dask_autoscaler.model.bulletin import Bulletin
-from dask_autoscaler.model.memory import Death
-from dask_autoscaler.model.snapshot import Snapshot
+from dask_autoscaler.model.calls import Interest, Site
+from dask_autoscaler.model.load import ShuffleVerdict
+from dask_autoscaler.model.memory import Death, IsolationReport, Orders
+from dask_autoscaler.model.snapshot import Exit, Holdings, Replicated, Snapshot
+from dask_autoscaler.model.text import plain
 from dask_autoscaler.model.work import MeterReading
 from dask_autoscaler.probe.clients import BULLETIN_LASTS
 from dask_autoscaler.probe.contract import NAME_PREFIX
-from dask_autoscaler.scheduler.replies import ProbedDeaths, ProbedMeter, Skipped
-from dask_autoscaler.scheduler.transport import BadReply, Rpc, Unsupported
+from dask_autoscaler.probe.replicator import STEADY
+from dask_autoscaler.scheduler.replies import (
+    ProbedDeaths,
+    ProbedHoldings,
+    ProbedMeter,
+    ProbedWorkers,
+    Skipped,
+    SyncReply,
+)
+from dask_autoscaler.scheduler.transport import BadReply, Rpc, Unsupported, decoder_for, decoding
 
 # How long to leave the probe alone after a call has failed even with a fresh install.
 BACKOFF = 10.0
 # For this long after a reply, the probe is assumed to be there. So one long poll follows another with no check.
 _TRUSTED_FOR = 0.1
+# The meter closes a batch a moment after its last task, so it is read for this long after the last activity.
+_SETTLING_SECONDS = 3.0
+# The probe removes itself if nobody calls it for five minutes.
+_LONGEST_SILENCE = 120.0
 
-_FILES = (
-    "contract",
-    "feature",
-    "tally",
-    "shuffles",
-    "stealing",
-    "meter",
-    "load",
-    "spares",
-    "exposure",
-    "transfers",
-    "copies",
-    "retirements",
-    "evacuation",
-    "backups",
-    "drains",
-    "deaths",
-    "reservations",
-    "isolation",
-    "clients",
-    "plugin",
-)
-_OWN_IMPORT = re.compile(r"^from (__future__|dask_autoscaler\S*) import (\([^)]*\)|.*)$", re.MULTILINE)
-# The probe and the preStop hook send this on to workers.
-RECIPIENT_SOURCE = files("dask_autoscaler.probe").joinpath("recipient.py").read_text()
-SOURCE = f"from __future__ import annotations\nRECIPIENT_SOURCE = {RECIPIENT_SOURCE!r}\n" + "".join(
-    _OWN_IMPORT.sub("", files("dask_autoscaler.probe").joinpath(f"{name}.py").read_text()) for name in _FILES
-)
+# The text of each of the probe's modules, by name.
+SOURCES: Mapping[str, str] = {
+    each.name.removesuffix(".py"): each.read_text()
+    for each in files("dask_autoscaler.probe").iterdir()
+    if each.name.endswith(".py")
+}
+# The preStop hook sends this on to workers, as the probe does.
+RECIPIENT_SOURCE = SOURCES["recipient"]
 
 
-def name_of(source: str) -> str:
-    """Each version has its own name and handlers, so a caller only ever talks to the code that it came with."""
-    return NAME_PREFIX + hashlib.sha256(source.encode()).hexdigest()[:8]
+class ProbeVersion:
+    """Unpickles, in the scheduler, to a function that installs the probe. Source text suits any version of Python."""
 
-
-class Installer:
-    """Unpickles, in the scheduler, to a function that installs the probe. Source text suits any Python version."""
-
-    def __init__(self, source: str, name: str) -> None:
-        self._script = f"{source}\ninstall(scheduler, {name!r})"
+    def __init__(self, sources: Mapping[str, str]) -> None:
+        self._sources = dict(sorted(sources.items()))
+        # Each version has its own name and handlers, so a caller only ever talks to the code that it came with.
+        self.name = NAME_PREFIX + hashlib.sha256(json.dumps(self._sources).encode()).hexdigest()[:8]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return eval, (f"lambda dask_scheduler: exec({self._script!r}, dict(scheduler=dask_scheduler))",)
+        script = f"{self._sources['loader']}\nload(scheduler, {self.name!r}, sources)"
+        scope = f"dict(scheduler=dask_scheduler, sources={self._sources!r})"
+        return eval, (f"lambda dask_scheduler: exec({script!r}, {scope})",)
+
+
+OUR_VERSION = ProbeVersion(SOURCES)
 
 
 class Probe:
     """The probe's handlers, over one connection."""
 
-    def __init__(self, rpc: Rpc, source: str = SOURCE) -> None:
-        self._rpc, self._source, self._name = rpc, source, name_of(source)
+    def __init__(self, rpc: Rpc, version: ProbeVersion = OUR_VERSION) -> None:
+        self._rpc, self._version, self._name = rpc, version, version.name
         self._failure, self._backoff_until, self._replied_at = "", 0.0, -math.inf
 
     async def call(self, handler: str, shape: Any, longer_by: float = 0, /, **arguments: object) -> Any:
@@ -93,7 +90,7 @@ class Probe:
             if anyio.current_time() < self._replied_at + _TRUSTED_FOR or await self._is_installed():
                 return await ask()
         try:
-            await self._rpc.call("run_function", Skipped, function=pickle.dumps(Installer(self._source, self._name), 4))
+            await self._rpc.call("run_function", Skipped, function=pickle.dumps(self._version, 4))
             if not await self._is_installed():
                 raise Unsupported("the scheduler did not take the probe: it may be closing")
             return await ask()
@@ -109,53 +106,145 @@ class Probe:
             return True
 
 
-# The meter closes a batch a moment after its last task, so it is read for this long after the last activity.
-_SETTLING_SECONDS = 3.0
-# The probe removes itself if nobody calls it for five minutes.
-_LONGEST_SILENCE = 120.0
+class MergedInterest(Struct, frozen=True):
+    """What all of a scheduler's askers want: the fields of `Interest`, with every group's orders and bulletin."""
+
+    load: bool
+    target_duration: float
+    verdict: ShuffleVerdict | None
+    steals: bool
+    spared: tuple[str, ...]
+    arrivals_until: float
+    draining: tuple[str, ...]
+    going: tuple[str, ...]
+    preemptible: Mapping[str, Site]
+    steady: tuple[str, ...]
+    orders: tuple[Orders, ...]
+    bulletins: tuple[Bulletin, ...]
 
 
-class MeterReader:
-    """Reads an idle scheduler's meter only now and then. In between, snapshots carry the latest reading."""
+def merge_interests(interests: Collection[Interest]) -> MergedInterest:
+    """A shuffle is held if any group's verdict holds it, and released only once every group has judged it."""
+    sizing = [each for each in interests if each.load]
+    verdicts = [each.verdict for each in sizing if each.verdict]
+    holding = [each for each in verdicts if each.seconds]
+    return MergedInterest(
+        load=bool(sizing),
+        target_duration=min((each.target_duration for each in sizing), default=Interest().target_duration),
+        # Verdicts sort by the number of their hold, so the least is from a group that has yet to judge the latest.
+        verdict=max(holding) if holding else min(verdicts, default=None),
+        steals=any(each.steals for each in sizing),
+        spared=tuple({address for each in interests for address in each.spared}),
+        arrivals_until=max((each.arrivals_until for each in interests), default=0.0),
+        draining=tuple(address for each in interests for address in each.draining),
+        going=tuple(address for each in interests for address in each.going),
+        preemptible={address: site for each in interests for address, site in each.preemptible.items()},
+        steady=tuple(address for each in interests for address in each.steady),
+        orders=tuple(each.orders for each in interests if each.orders),
+        bulletins=tuple(sorted((each.bulletin for each in interests if each.bulletin), key=lambda each: each.speaker)),
+    )
+
+
+def wants_backups(wanted: MergedInterest) -> bool:
+    return bool(wanted.preemptible or (wanted.steady and STEADY.copies))
+
+
+class ProbeSync:
+    """Calls `sync` with each snapshot, unless the scheduler is idle and there is nothing to tell it."""
 
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
+        # Between two readings, snapshots carry the latest.
         self._meter: MeterReading | None = None
         self._deaths: tuple[Death, ...] = ()
         self._activity: object = None
-        self._active_at = self._read_at = 0.0
+        self._active_at = self._meter_read_at = 0.0
+        self._bulletins_sent: Sequence[Bulletin] = ()
+        self._bulletins_due = 0.0
 
-    async def add_to(self, snapshot: Snapshot) -> Snapshot:
-        now, meter = snapshot.taken_at, self._meter
-        activity = snapshot.idle_since, [worker.address for worker in snapshot.workers]
+    async def sync(self, snapshot: Snapshot, wanted: MergedInterest) -> Snapshot:
+        """Tells the probe what is wanted, and adds to the snapshot whatever of its reply can be had."""
+        now, reply, why_no_reply = snapshot.taken_at, SyncReply({}), ""
+        if arguments := self._arguments(snapshot, wanted):
+            try:
+                reply = await self._probe.call("sync", SyncReply, **arguments)
+            except Unsupported as error:
+                why_no_reply = str(error)
+
+        if reply.has_lines_pending is not None:
+            self._bulletins_sent = wanted.bulletins
+            self._bulletins_due = now if reply.has_lines_pending else now + BULLETIN_LASTS / 3
+        if meter := _section(reply, "meter", ProbedMeter):
+            self._meter = meter.as_meter(self._meter, now)
+        if deaths := _section(reply, "deaths", ProbedDeaths):
+            self._deaths = deaths.as_deaths(self._deaths, now)
+        snapshot = replace(snapshot, meter=self._meter, deaths=self._deaths)
+        if wanted.orders:
+            report = _section(reply, "isolation", IsolationReport)
+            why_not = why_no_reply or plain(f"the probe failed: {reply.failures.get('isolation')}", 400)
+            snapshot = replace(snapshot, isolation=report or IsolationReport(unsupported=why_not))
+        if details := _section(reply, "workers", ProbedWorkers):
+            snapshot = _with_details(snapshot, details)
+        if wants_backups(wanted):
+            snapshot = _without_backups(snapshot, _section(reply, "holdings", ProbedHoldings), wanted.preemptible)
+        return snapshot
+
+    def _arguments(self, snapshot: Snapshot, wanted: MergedInterest) -> dict[str, object]:
+        arguments: dict[str, object] = {}
+        if wanted.going:
+            arguments["terminating"] = wanted.going
+        if wants_backups(wanted):
+            arguments |= {"spot": wanted.preemptible, "steady": wanted.steady}
+        if wanted.orders:
+            arguments["orders"] = {each.group: each for each in wanted.orders}
+        if snapshot.detailed:
+            arguments["draining"] = wanted.draining
+        if self._is_meter_due(snapshot):
+            self._meter_read_at = snapshot.taken_at
+            arguments["meter_seen"] = (self._meter.started, self._meter.last_batch) if self._meter else ()
+        is_renewal_due = wanted.bulletins and snapshot.taken_at >= self._bulletins_due
+        if wanted.bulletins != self._bulletins_sent or is_renewal_due:
+            withdrawn = {each.speaker for each in self._bulletins_sent} - {each.speaker for each in wanted.bulletins}
+            arguments |= {"bulletins": wanted.bulletins, "withdrawn": list(withdrawn)}
+        return arguments
+
+    def _is_meter_due(self, snapshot: Snapshot) -> bool:
+        now, activity = snapshot.taken_at, (snapshot.idle_since, [worker.address for worker in snapshot.workers])
         if snapshot.busy or activity != self._activity:
             self._activity, self._active_at = activity, now
-        if self._read_at < self._active_at + _SETTLING_SECONDS or now > self._read_at + _LONGEST_SILENCE:
-            self._read_at = now
-            with suppress(Unsupported):
-                seen = meter and (meter.started, meter.last_batch)
-                probed: ProbedMeter = await self._probe.call("meter", ProbedMeter, seen=seen)
-                self._meter = probed.as_meter(meter, now)
-                deaths: ProbedDeaths = await self._probe.call("deaths", ProbedDeaths)
-                self._deaths = deaths.as_deaths(self._deaths, now)
-        return replace(snapshot, meter=self._meter, deaths=self._deaths)
+        is_settling = self._meter_read_at < self._active_at + _SETTLING_SECONDS
+        return is_settling or now > self._meter_read_at + _LONGEST_SILENCE
 
 
-class Teller:
-    """For one scheduler process."""
+def _section(reply: SyncReply, name: str, shape: Any) -> Any:
+    """None for a section that is missing or unreadable. The reason for the second joins the reply's `failures`."""
+    try:
+        with decoding(f"the probe's {name}"):
+            return decoder_for(shape).decode(packed) if (packed := getattr(reply, name)) else None
+    except BadReply as error:
+        reply.failures[name] = str(error)
+        return None
 
-    def __init__(self, probe: Probe) -> None:
-        self._probe = probe
-        self._sent: Sequence[Bulletin] = []
-        self._due = 0.0
 
-    async def tell(self, bulletins: Sequence[Bulletin]) -> None:
-        now = anyio.current_time()
-        if bulletins == self._sent and (now < self._due or not bulletins):
-            return
-        withdrawn = list({each.speaker for each in self._sent} - {each.speaker for each in bulletins})
-        with suppress(Unsupported):
-            is_pending = await self._probe.call(
-                "tell", bool, bulletins=msgspec.to_builtins(bulletins), withdrawn=withdrawn
-            )
-            self._sent, self._due = bulletins, now if is_pending else now + BULLETIN_LASTS / 3
+def _with_details(snapshot: Snapshot, probed: ProbedWorkers) -> Snapshot:
+    workers = (
+        replace(each, **probed.workers[each.address]._asdict(), untransferable=probed.untransferable.get(each.address))
+        for each in snapshot.workers
+        if each.address in probed.workers
+    )
+    return replace(
+        snapshot,
+        workers=tuple(workers),
+        exits={address: Exit(*counts) for address, counts in probed.exits.items()},
+        replicated=tuple(Replicated(frozenset(holders), *sizes) for holders, *sizes in probed.replicated),
+        restarting=probed.restarting,
+        shuffles_avoid_cordons=probed.shuffles_avoid_cordons,
+    )
+
+
+def _without_backups(snapshot: Snapshot, held: Mapping[str, Holdings] | None, spot: Collection[str]) -> Snapshot:
+    if held is None:  # nobody keeps backups, so all that a spot worker holds is at risk
+        exposed = (each for each in snapshot.workers if each.address in spot)
+        held = {each.address: Holdings(each.results, each.held_bytes, 0, each.held_bytes) for each in exposed}
+    workers = (held[each.address].of(each) if each.address in held else each for each in snapshot.workers)
+    return replace(snapshot, workers=tuple(workers))

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from dask_autoscaler.model.load import CapacityRequest, Load, Stage
 from dask_autoscaler.model.memory import Death, Need
 from dask_autoscaler.model.settings import MOST_REPLICAS
-from dask_autoscaler.model.snapshot import Untransferable, Worker
+from dask_autoscaler.model.snapshot import Holdings, Untransferable, Worker
 from dask_autoscaler.model.text import format_duration, plain
 from dask_autoscaler.model.units import parse_duration
 from dask_autoscaler.model.work import Batch, MeteredBatch, MeterReading
@@ -62,8 +62,24 @@ class WorkerDetails(NamedTuple):
     longest_task: Annotated[float, Meta(le=1e30)]
 
 
+class SyncReply(Struct):
+    """Its sections are decoded one by one, so that a bad one does not cost us the others. A missing one is empty."""
+
+    # By section: why its feature has stopped.
+    failures: Annotated[dict[Text, str], Meta(max_length=20)]
+    isolation: msgspec.Raw = msgspec.Raw()
+    deaths: msgspec.Raw = msgspec.Raw()
+    holdings: msgspec.Raw = msgspec.Raw()
+    workers: msgspec.Raw = msgspec.Raw()
+    meter: msgspec.Raw = msgspec.Raw()
+    has_lines_pending: bool | None = None
+
+
+ProbedHoldings = Annotated[dict[Text, Holdings], PER_WORKER]
+
+
 class ProbedWorkers(Struct):
-    """The reply of the probe's `workers` handler."""
+    """The section "workers" of the reply to `sync`."""
 
     workers: Annotated[dict[Text, WorkerDetails], PER_WORKER]
     exits: Annotated[dict[Text, tuple[Count, Count, Count]], Meta(max_length=MOST_EXITS)]
@@ -85,9 +101,9 @@ class WorkerIdentity(Struct):
     last_seen: Amount = 0
     metrics: _Metrics = field(default_factory=_Metrics)
 
-    def as_worker(self, address: str, details: WorkerDetails | None = None) -> Worker:
+    def as_worker(self, address: str) -> Worker:
         counts = self.metrics.task_counts
-        worker = Worker(
+        return Worker(
             address=address,
             name=address if self.name is None else str(self.name),
             status=self.status,
@@ -103,7 +119,6 @@ class WorkerIdentity(Struct):
             backlog=counts.ready + counts.constrained,
             last_heartbeat=self.last_seen,
         )
-        return replace(worker, **details._asdict()) if details else worker
 
 
 class _Services(Struct):
@@ -158,7 +173,7 @@ class ProbedLoad(Struct):
     http_prefix: Annotated[str, Meta(pattern=r"^(/[\w.~@%-]+){0,20}$")] | None = None
     unmovable: Addresses = ()
     work_stealing: bool = True
-    may_need_stealing: bool = False
+    steal_failure: Text = ""
     waiting_scatters: Count = 0
 
     def __post_init__(self) -> None:
@@ -178,11 +193,12 @@ class ProbedLoad(Struct):
             waiting_shuffle=self.waiting_shuffle,
             requests=requests,
             bad_request=bad_request,
+            steal_failure=plain(self.steal_failure, 400),
         )
 
 
 class ProbedMeter(Struct):
-    """The reply of the probe's `meter` handler."""
+    """The section "meter" of the reply to `sync`."""
 
     started: Amount
     time: Amount
@@ -210,7 +226,7 @@ class ProbedMeter(Struct):
 
 
 class ProbedDeaths(Struct):
-    """The reply of the probe's `deaths` handler."""
+    """The section "deaths" of the reply to `sync`."""
 
     time: Amount
     deaths: Annotated[list[Death], Meta(max_length=MOST_DEATHS)]

@@ -1,7 +1,7 @@
 """Cordons and retires workers, after copying their results to the recipients that the engine chose."""
 
 from collections.abc import Callable, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from typing import Any
 
 import anyio
@@ -38,16 +38,18 @@ class Retirement:
     ) -> None:
         self._call, self._endpoint, self._http, self._timeout = call, endpoint, http, timeout
         is_gentle = call.action in (Action.CORDON, Action.RETIRE)
-        self._needs_preparing = is_gentle and (has_backups or bool(call.abandoned))
+        self._abandoned = call.abandoned if is_gentle else ()
+        self._backup_wait = 0.0
+        if is_gentle and has_backups:
+            is_hurried = any(pod.cause and pod.cause.has_deadline for pod in call.pods)
+            self._backup_wait = HURRIED_BACKUP_WAIT if is_hurried else BACKUP_WAIT
         self._copy_error = ""
 
     async def run(self) -> Reply:
-        if not (self._call.recipients or self._needs_preparing):
+        if not (self._call.recipients or self._backup_wait or self._abandoned):
             return await self._make_call(self._call.addresses)
         async with aclosing(Rpc(self._endpoint, CALL_TIMEOUT)) as rpc:
-            probe = await self._copy_first(rpc) if self._call.recipients else Probe(rpc)
-            if self._needs_preparing:
-                await self._prepare(probe)
+            probe = await self._copy_first(rpc)
             protected = await self._now_protected() if self._call.action is Action.CORDON else frozenset()
             addresses = [each for each in self._call.addresses if each not in protected]
             reply = await self._call_while_copying(addresses, probe) if addresses else Reply(self._call, frozenset())
@@ -58,27 +60,20 @@ class Retirement:
         for attempt in range(COPY_ATTEMPTS):
             await anyio.sleep(COPY_INTERVAL if attempt else 0)
             probe = Probe(rpc)  # a new one, since one that has failed backs off for longer than a drain can wait
-            if await self._copy(probe):
+            await self._copy(probe, abandoned=self._abandoned, backup_wait=self._backup_wait)
+            if not self._copy_error:
                 break
         return probe
 
-    async def _copy(self, probe: Probe) -> bool:
+    async def _copy(self, probe: Probe, **options: object) -> None:
         call = self._call
+        workers = {"sources": call.addresses, "recipients": call.recipients, "silent": call.silent}
         try:
-            await probe.call("copy", bool, sources=call.addresses, recipients=call.recipients, silent=call.silent)
+            await probe.call("copy", bool, self._backup_wait, **workers, **options)
+            self._copy_error = ""
         except SchedulerError as error:
-            self._copy_error = str(error)
-            return False
-        self._copy_error = ""
-        return True
-
-    async def _prepare(self, probe: Probe) -> None:
-        """With no probe there are no backups to replace, and nothing is known to be untransferable."""
-        call = self._call
-        is_hurried = any(pod.cause and pod.cause.has_deadline for pod in call.pods)
-        seconds = HURRIED_BACKUP_WAIT if is_hurried else BACKUP_WAIT
-        with suppress(SchedulerError):
-            await probe.call("prepare", bool, workers=call.addresses, abandoned=call.abandoned, seconds=seconds)
+            # With no probe there are no backups to replace either, so only a copy that was asked for is missed.
+            self._copy_error = str(error) if call.recipients else ""
 
     async def _now_protected(self) -> frozenset[str]:
         """A copy can take minutes. A shuffle may have begun meanwhile, and a cordon would stall it."""

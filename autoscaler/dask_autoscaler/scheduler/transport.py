@@ -162,8 +162,8 @@ class Rpc:
         reply = await self._exchange({"op": operation, "reply": True, **arguments}, self._timeout + longer_by)
         with decoding(operation):
             with suppress(msgspec.ValidationError):
-                self._raise_if_failed(operation, _decoder(HandlerStatus).decode(reply))
-            return _decoder(shape).decode(reply)
+                self._raise_if_failed(operation, decoder_for(HandlerStatus).decode(reply))
+            return decoder_for(shape).decode(reply)
 
     async def aclose(self) -> None:
         stream, self._stream, self._replies = self._stream, None, None
@@ -222,7 +222,7 @@ def _was_refused(cause: BaseException | None) -> bool:
 
 
 @functools.cache
-def _decoder(shape: Any) -> msgspec.msgpack.Decoder[Any]:
+def decoder_for(shape: Any) -> msgspec.msgpack.Decoder[Any]:
     return msgspec.msgpack.Decoder(shape)
 
 

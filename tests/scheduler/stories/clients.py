@@ -7,6 +7,7 @@ from distributed import Client
 from dask_autoscaler.model.bulletin import Bulletin, Notice
 from dask_autoscaler.model.calls import Interest
 from tests.scheduler.stories.cluster import main, story
+from tests.scheduler.versions import probe_in
 
 STUCK = Notice.of("stuck", "it is \x1b[2J stuck\nfor now", cleared="it moves again")
 
@@ -29,8 +30,7 @@ async def a_late_client_hears_of_what_stands_and_not_of_old_news(cluster):
         late = lines_of(client)
         await say(cluster, STUCK, news, brief)
         await say(cluster)
-        probe = next(each for name, each in cluster.scheduler.plugins.items() if name.startswith("dask-autoscaler"))
-        for topic in probe._parts[-1]._topics.values():
+        for topic in probe_in(cluster.scheduler).clients._topics.values():
             topic.seen_at -= 10
         await say(cluster)
         await cluster.until(lambda: len(late) >= 2 and len(first) >= 3)
@@ -41,9 +41,9 @@ async def a_late_client_hears_of_what_stands_and_not_of_old_news(cluster):
 @story()
 async def the_status_outlasts_a_restart_and_costs_no_call_while_it_stays_the_same(cluster):
     await say(cluster, status={"name": "g"})
-    (name,) = (each for each in cluster.scheduler.handlers if each.endswith("_tell"))
-    calls, tell = [], cluster.scheduler.handlers[name]
-    cluster.scheduler.handlers[name] = lambda **sent: calls.append(sent) or tell(**sent)
+    notifier = probe_in(cluster.scheduler).clients
+    calls, tell = [], notifier.tell
+    notifier.tell = lambda *sent: calls.append(sent) or tell(*sent)
     await say(cluster, status={"name": "g"})
     await cluster.client.restart()
     assert list((await cluster.client.get_metadata("dask-autoscaler-status"))["groups"]) == [{"name": "g"}]

@@ -13,9 +13,11 @@ from distributed.core import Status
 from dask_autoscaler.model.calls import Action, Call, Interest, Site
 from dask_autoscaler.model.snapshot import Worker as Described
 from dask_autoscaler.model.worker_pod import WorkerPod
-from dask_autoscaler.scheduler.probing import SOURCE, Probe
+from dask_autoscaler.probe.contract import LEASE
+from dask_autoscaler.scheduler.probing import Probe
 from dask_operator.manifests.prestop_script import LeavingPod, OwnDrain, SchedulerConnection
 from tests.scheduler.stories.cluster import ERRORS, LOOPBACK, gated, main, story
+from tests.scheduler.versions import probe_in, version_with
 
 # The workers share a process, so the memory manager must go by their results. It runs when a story says so.
 BY_HAND = {
@@ -296,9 +298,41 @@ async def a_drain_makes_a_new_backup_before_it_retires_the_holder_of_the_origina
 @story(**BY_HAND)
 async def backups_outlast_a_change_of_probe(cluster):
     result = await backed_up(cluster, await cluster.worker("n1-a"), await cluster.worker("n2-b"))
-    await Probe(cluster.ours._rpc, SOURCE + "# the next version").call("workers", object, draining=[])
+    await Probe(cluster.ours._rpc, version_with(plugin="# the next version")).call("sync", object)
     drop_spares(cluster)
     assert holders(cluster, result) == {"n1-a", "n2-b"}
+
+
+@story(**BY_HAND)
+async def one_changed_row_gives_irreplaceable_results_on_steady_workers_a_backup(cluster):
+    version = version_with(replicator="STEADY = STEADY._replace(copies=Results.IRREPLACEABLE)")
+    first, second = await cluster.worker("first"), await cluster.worker("second")
+    computed = await computed_on(cluster, first, slow, 1000)
+    scattered = await cluster.client.scatter(b"only copy", workers=["first"])
+    probe, backups = Probe(cluster.ours._rpc, version), 0
+    while not backups:
+        await asyncio.sleep(0.01)
+        reply = await probe.call("sync", dict, spot={}, steady=[first.address, second.address])
+        backups = reply["holdings"][second.address][2]
+    drop_spares(cluster)
+    assert (holders(cluster, scattered), holders(cluster, computed)) == ({"first", "second"}, {"first"})
+
+
+@story(**BY_HAND)
+async def backups_that_need_nothing_cost_no_visit_to_any_result_and_lapse_with_the_lease(cluster):
+    workers = await cluster.worker("n1-a"), await cluster.worker("n2-b")
+    result = await backed_up(cluster, *workers)
+    probe, visits = probe_in(cluster.scheduler), [None]
+    probe.drains._transfers.holders = lambda task: visits.append(task) or task.who_has
+    while visits:  # until a whole review, a snapshot and a run of the memory manager have made none
+        visits.clear()
+        reviews = probe.backups._reviews_ended
+        await cluster.until(lambda reviews=reviews: probe.backups._reviews_ended > reviews)
+        await preemptible(cluster, *workers)
+        drop_spares(cluster)
+    assert holders(cluster, result) == {"n1-a", "n2-b"}
+    probe.now += LEASE
+    await cluster.until(lambda: drop_spares(cluster) or len(holders(cluster, result)) == 1)
 
 
 @story(**BY_HAND)

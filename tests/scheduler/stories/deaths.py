@@ -10,6 +10,7 @@ from dask_autoscaler.model.calls import Interest
 from dask_autoscaler.model.memory import Killer, Orders, Verdict
 from dask_autoscaler.model.snapshot import SchedulerView
 from tests.scheduler.stories.cluster import ERRORS, LOOPBACK, gated, main, story
+from tests.scheduler.versions import probe_in
 
 LARGER = 2
 
@@ -27,11 +28,6 @@ async def order(cluster, verdicts=None):
     return await cluster.ours.snapshot(interests=[Interest(orders=Orders("g", LARGER, verdicts=verdicts or {}))])
 
 
-def part(cluster, handler):
-    probe = next(each for name, each in cluster.scheduler.plugins.items() if name.startswith("dask-autoscaler"))
-    return next(each for each in probe._parts if handler in each.handlers)
-
-
 async def doomed_worker(cluster, nanny=None):
     await order(cluster)
     worker = await cluster.worker("doomed", 1)
@@ -41,7 +37,7 @@ async def doomed_worker(cluster, nanny=None):
 
 async def death_of(cluster, worker):
     await cluster.kill(worker)
-    await cluster.until(lambda: not part(cluster, "deaths")._inquiries)
+    await cluster.until(lambda: not probe_in(cluster.scheduler).exits._inquiries)
     return (await order(cluster)).deaths[-1]
 
 
@@ -92,7 +88,7 @@ async def a_task_that_was_running_at_an_earlier_death_is_noted(cluster):
 async def a_death_is_reported_and_its_task_gets_a_larger_pod_while_the_load_counter_has_failed(cluster):
     worker = await doomed_worker(cluster)
     await cluster.submit([0])
-    part(cluster, "load").fail(RuntimeError("broken"))
+    probe_in(cluster.scheduler).counter.fail(RuntimeError("broken"))
     await cluster.scheduler.remove_worker(worker.address, stimulus_id="handle-worker-cleanup", close=False)
 
     snapshot = await order(cluster)

@@ -10,6 +10,7 @@ from dask_autoscaler.model.calls import Interest
 from dask_autoscaler.model.memory import Orders, Verdict
 from dask_autoscaler.probe.reservations import WRAPPED_METHODS
 from tests.scheduler.stories.cluster import ERRORS, gated, main, story
+from tests.scheduler.versions import probe_in
 
 ORDINARY, LARGER, CEILING = 10, 20, 40
 
@@ -306,14 +307,14 @@ async def no_remembered_need_holds_up_a_shuffles_barrier_or_outputs_or_a_pinned_
 async def a_shuffle_goes_on_when_the_tasks_of_a_dead_worker_are_released_while_its_barrier_waits(cluster):
     worker = await cluster.worker("ordinary")
     await order(cluster)
-    isolation = next(part for part in probe_in(cluster)._parts if "isolate" in part.handlers)
+    isolation = probe_in(cluster.scheduler).isolation
     # No test can time a death so that only the barrier is assigned, so the barrier is put into a hold by hand.
     isolation._reservations._diverts = lambda task, _: str(task.key).startswith("shuffle-barrier")
     total = rechunked(cluster)
     await cluster.until(lambda: cluster.scheduler.unrunnable)
     isolation._reservations._diverts = lambda *_: False
-    isolation._holds[worker.address] = SimpleNamespace(assigned=list(cluster.scheduler.unrunnable))
-    isolation._release(worker.address)
+    isolation._verdicts._holds[worker.address] = SimpleNamespace(assigned=list(cluster.scheduler.unrunnable))
+    isolation._verdicts.release(worker.address)
     assert await total == 16
 
 
@@ -363,17 +364,13 @@ async def stalled_tasks_that_only_have_to_run_alone_do_so_in_a_smaller_pod_and_g
     assert not any(task.suspicious for task in cluster.scheduler.tasks.values())
 
 
-def probe_in(cluster):
-    return next(each for name, each in cluster.scheduler.plugins.items() if name.startswith("dask-autoscaler"))
-
-
 async def strand_tasks(cluster):
     dead = await die_running(cluster, threads=1, tasks=3)
     await order(cluster, {dead: Verdict(LARGER, LARGER)})
     await cluster.worker("ordinary")
     await order(cluster)
     assert await cluster.settled() == {"ordinary": 0}
-    return probe_in(cluster)
+    return probe_in(cluster.scheduler)
 
 
 async def finish_as_dask_would(cluster):
@@ -385,7 +382,7 @@ async def finish_as_dask_would(cluster):
 @story()
 async def no_task_waits_once_the_orders_have_lapsed(cluster):
     probe = await strand_tasks(cluster)
-    next(part for part in probe._parts if "isolate" in part.handlers)._clock += 30
+    probe.now += 30
     await finish_as_dask_would(cluster)
 
 

@@ -5,9 +5,8 @@ import math
 
 from distributed.core import Status
 
-from dask_autoscaler.scheduler.probing import SOURCE, name_of
 from tests.scheduler.stories.cluster import ERRORS, gated, main, story
-from tests.support.in_process import probe_constants
+from tests.scheduler.versions import probe_globals
 
 GPU = {"GPU": 1}
 
@@ -15,7 +14,7 @@ GPU = {"GPU": 1}
 async def stop_each_call_after(cluster, seconds):
     """How many tasks one call moves depends on the machine's speed, unless it has no time at all, or no limit."""
     await cluster.read(steals=False)
-    probe_constants(cluster.scheduler, name_of(SOURCE))["_STEALING_BUDGET"] = seconds
+    probe_globals(cluster.scheduler, "stealing")["_STEALING_BUDGET"] = seconds
 
 
 @story()

@@ -21,11 +21,10 @@ from distributed.shuffle._exceptions import P2PConsistencyError
 
 from dask_autoscaler.model.policy import SizingPolicy
 from dask_autoscaler.probe.feature import EVENT_TOPIC
-from dask_autoscaler.probe.tally import BARRIER
-from dask_autoscaler.scheduler.probing import SOURCE, name_of
+from dask_autoscaler.probe.needs import BARRIER
 from tests.scheduler.stories.cluster import LOOPBACK
 from tests.scheduler.stories.pods import ORDINARY, Group, Node, hungry, operate
-from tests.support.in_process import probe_constants
+from tests.scheduler.versions import probe_globals, probe_in
 
 MAXIMUM, STEPS, ALLOWED_FAILURES = 3, 14, 3
 # Shares of an ordinary pod's memory: next to none, too much for two at once, too much for one, and beyond any pod.
@@ -158,8 +157,7 @@ def shuffles_ended_by_us(scheduler):
 
 def describe(node):
     """For the log of a run that hangs."""
-    probe = node.scheduler.plugins[name_of(SOURCE)]
-    needs = next(part.needs for part in probe._parts if hasattr(part, "needs"))
+    needs = probe_in(node.scheduler).counter.needs
     tasks = [(task, needs.of(task)) for task in node.scheduler.tasks.values() if is_unfinished(task)]
     return pformat((tasks, [group.pods for group in node.groups]), width=200)
 
@@ -180,7 +178,7 @@ async def play(seed, with_us):
             while "is_rootish" not in vars(scheduler):  # noqa: ASYNC110
                 await asyncio.sleep(0.05)
             # A suspect task waits this long for a worker with no scattered data, at each restart of its shuffle.
-            probe_constants(scheduler, name_of(SOURCE))["_PATIENCE"] = 1
+            probe_globals(scheduler, "reservations")["_PATIENCE"] = 1
             watch_copies(node, run.spot, breaches)
         await run.play()
         outcomes = await run.outcomes(PATIENCE if with_us else ORACLES_PATIENCE)
