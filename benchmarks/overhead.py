@@ -1,8 +1,8 @@
 """What we add to the CPU time of a scheduler's process, which is Dask's bottleneck.
 
 The scheduler and its workers are processes of their own. Our side is a real `Monitor`, which asks for all that the
-operator would for an autoscaled group on spot nodes. Rounds with and without it alternate, so that both see the same
-machine.
+operator would for an autoscaled group on spot nodes. A cluster with it and one without run side by side,
+so that whatever slows the machine slows both.
 """
 
 import asyncio
@@ -10,7 +10,7 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 
@@ -26,34 +26,24 @@ from dask_autoscaler.scheduler.transport import Endpoint
 from dask_sandbox.processes import free_port, running
 
 TASKS, RESULTS, WORKERS = 100_000, 20_000, 2
-# In this order, a machine that gets steadily slower or faster favours neither side.
-ROUNDS_WITH_US = (False, True, True, False)
 IDLE_SECONDS = 60
 
 
 def overhead() -> dict[str, Figures]:
-    busy, idle = _with_and_without(_cpu_for_tiny_tasks), _with_and_without(_cpu_while_results_sit, (False, True))
+    busy, idle = (asyncio.run(_without_and_with_us(each)) for each in (_cpu_for_tiny_tasks, _cpu_while_results_sit))
     return {
         column: {
-            f"scheduler's CPU seconds for {TASKS:,} tiny tasks": busy[with_us],
-            f"% of a core while {RESULTS:,} results sit on spot workers": idle[with_us],
-            "of which ours": idle[with_us] - idle[False],
+            f"scheduler's CPU seconds for {TASKS:,} tiny tasks": busy[index],
+            f"% of a core while {RESULTS:,} results sit on spot workers": idle[index],
+            "of which ours": idle[index] - idle[0],
         }
-        for column, with_us in (("Dask alone", False), ("with us", True))
+        for index, column in enumerate(("Dask alone", "with us"))
     }
 
 
-def _with_and_without(
-    measure: Callable[[Client, psutil.Process], Awaitable[float]], rounds: tuple[bool, ...] = ROUNDS_WITH_US
-) -> dict[bool, float]:
-    async def play(with_us: bool) -> float:
-        async with _cluster(with_us) as (client, scheduler):
-            return await measure(client, scheduler)
-
-    means = {False: 0.0, True: 0.0}
-    for with_us in rounds:
-        means[with_us] += asyncio.run(play(with_us)) / rounds.count(with_us)
-    return means
+async def _without_and_with_us(measure: Callable[[Client, psutil.Process], Awaitable[float]]) -> Sequence[float]:
+    async with _cluster(with_us=False) as alone, _cluster(with_us=True) as ours:
+        return await asyncio.gather(measure(*alone), measure(*ours))
 
 
 async def _cpu_for_tiny_tasks(client: Client, scheduler: psutil.Process) -> float:
@@ -94,7 +84,10 @@ async def _cluster(with_us: bool) -> AsyncIterator[tuple[Client, psutil.Process]
         for number in range(WORKERS):
             command = [*dask, "worker", address, "--nthreads=4", "--no-nanny", "--memory-limit=4GB", *loopback]
             stack.enter_context(running(command, logs / f"worker-{number}.log", dict(os.environ)))
-        async with Client(address, asynchronous=True, timeout=120) as client, anyio.create_task_group() as tasks:
+        async with (
+            Client(address, asynchronous=True, set_as_default=False, timeout=120) as client,
+            anyio.create_task_group() as tasks,
+        ):
             await client.wait_for_workers(WORKERS)
             if with_us:
                 monitor = Monitor(Series("benchmarks", "overhead"), time.time, lambda: None, lambda: None)

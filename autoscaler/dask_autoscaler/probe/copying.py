@@ -16,7 +16,7 @@ from distributed.comm.addressing import get_address_host
 from .backups import LEAST_SECONDS, Backups
 from .contract import LEASE
 from .exits import WorkerExit
-from .feature import Feature, compute_seconds, noticing_scatters, wrapping, wrapping_method
+from .feature import Feature, noticing_scatters, wrapping, wrapping_method
 from .replicator import SPOT, STEADY, TERMINATING, Replicator
 from .spares import existing_backups, is_retiring, protecting_backups
 from .transfers import Transfers
@@ -150,12 +150,10 @@ class BackupKeeper(Feature):
     def original_holders(self, task: Any) -> set[Any]:
         return set(task.who_has) - {self._backups.holders.get(task)} or set(task.who_has)
 
-    def transition(self, task: Any, start: str, finish: str, details: Mapping[str, Any]) -> None:
-        if finish == "memory":
-            seconds = compute_seconds(details)
-            # This runs for every task. A quick one with no inputs cannot be precious.
-            if not seconds or seconds >= LEAST_SECONDS or task.dependencies or task.has_lost_dependencies:
-                self._backups.consider([task], seconds)
+    def transition(self, task: Any, start: str, finish: str, seconds: float | None, worker: str) -> None:
+        # The short way for most tasks: a quick one is precious only if it has an input that may be lost.
+        if finish == "memory" and (not seconds or seconds >= LEAST_SECONDS or task.dependencies):
+            self._backups.consider([task], seconds)
 
     def _keep_active(self) -> None:
         self._active_until = self._replicator.clock() + LEASE

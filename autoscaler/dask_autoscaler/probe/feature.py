@@ -7,7 +7,7 @@ import functools
 import inspect
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
@@ -34,8 +34,11 @@ class Feature:
     def start(self) -> None:
         """Makes the feature's changes to the scheduler, and registers with `on_stop` how to undo each."""
 
-    def transition(self, task: Any, start: str, finish: str, details: Mapping[str, Any]) -> None:
-        """Called only within `hearing_transitions`. It runs about six times for each task, so it must be quick."""
+    def transition(self, task: Any, start: str, finish: str, seconds: float | None, worker: str) -> None:
+        """Called only within `hearing_transitions`. It runs several times for each task, so it must be quick.
+
+        For a task that has just been computed, `seconds` is how long that took, and `worker` is where.
+        """
 
     @contextmanager
     def hearing_transitions(self) -> Iterator[None]:
@@ -69,17 +72,6 @@ class Feature:
     def _stop_after_failure(self, error: BaseException) -> None:
         report_failure(self.scheduler, type(self).__name__, error)
         self.on_stop.close()
-
-
-def compute_seconds(details: Mapping[str, Any]) -> float | None:
-    """For how long a task ran, if the details of its transition say."""
-    if not (startstops := details.get("startstops")):
-        return None
-    seconds = 0.0
-    for each in startstops:
-        if each["action"] == "compute":
-            seconds += each["stop"] - each["start"]
-    return seconds if seconds > 0 else 0.0
 
 
 def report_failure(scheduler: Any, feature: str, error: BaseException) -> None:

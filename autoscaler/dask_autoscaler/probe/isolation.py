@@ -61,11 +61,11 @@ class Isolation(Feature):
         if not record.died:
             self._verdicts.release(record.address)
 
-    def transition(self, task: Any, start: str, finish: str, details: Mapping[str, Any]) -> None:
+    def transition(self, task: Any, start: str, finish: str, seconds: float | None, worker: str) -> None:
         if finish == "forgotten":
             self._verdicts.forget(task.key)
-        if worker := self._reservations.note_transition(task):
-            peak, idle = self._highest.pop(worker.address, 0), self._lowest.get(worker.address, 0)
+        if reserved := self._reservations.note_transition(task):
+            peak, idle = self._highest.pop(reserved.address, 0), self._lowest.get(reserved.address, 0)
             if finish == "memory":
                 self._verdicts.note_use(task, max(peak - idle, task.get_nbytes()) + input_bytes(task), idle)
             asyncio.get_running_loop().call_soon(self.attempt, self._reservations.dispatch)

@@ -9,12 +9,12 @@ import json
 import math
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any
 
 from .contract import MOST_EXITS
 from .exits import WorkerExit, WorkerExits
-from .feature import Feature, compute_seconds, noticing_scatters, wrapping
+from .feature import Feature, noticing_scatters, wrapping
 from .meter import Meter
 from .shuffles import ShuffleGate
 from .stealing import may_need_stealing, sample_assignments, work_stealing
@@ -66,19 +66,17 @@ class LoadCounter(Feature):
                 await asyncio.wait_for(self._announced.wait(), seconds_left)
         return None
 
-    def transition(self, task: Any, start: str, finish: str, details: Mapping[str, Any]) -> None:
+    def transition(self, task: Any, start: str, finish: str, seconds: float | None, worker: str) -> None:
         self._transitions += 1
-        if start == "memory" and finish == "released":
-            return  # it was counted out when it finished
-        seconds = compute_seconds(details) if details else None
-        if seconds is None:
-            self._forgotten += finish == "forgotten"
-            before, after = self._tally.note(task)
-            if before or after:
-                self.usage.moved(before, after)
-        else:
-            before, after = self._tally.note(task, seconds, time.time())
-            self.usage.moved(before, after, seconds, str(details.get("worker")))
+        if finish == "forgotten":
+            self._forgotten += 1
+            if not self._tally.cohorts:
+                return
+        now = time.time()
+        before, after = self._tally.note(task, seconds, now)
+        # The meter has no interest in a runnable task until it leaves its cohort.
+        if before is not after or start == "waiting" or seconds is not None:
+            self.usage.moved(before, after, now, seconds, worker)
 
     def update_graph(self, *args: Any, **kwargs: Any) -> None:
         self._submissions += 1
@@ -106,7 +104,7 @@ class LoadCounter(Feature):
         """Scattering over an unfinished task's key finishes that task."""
         for key in keys:
             if self._tally.cohort_of(key):
-                self.transition(self.scheduler.tasks[key], "", "memory", {})
+                self.transition(self.scheduler.tasks[key], "", "memory", None, "")
 
     async def _count_if_waiting(self, proceed: Callable[[], Awaitable[Any]], arguments: dict[str, Any]) -> Any:
         """With no worker, `scatter` waits for one. That is no task, so only this count shows it."""
@@ -158,7 +156,7 @@ class LoadCounter(Feature):
             else:
                 rest, back = itertools.islice(reversed(tasks), back, None), back + _TASKS_PER_SLICE
             for key in itertools.islice(rest, _TASKS_PER_SLICE):
-                self.usage.moved(*self._tally.note(tasks[key]))
+                self.usage.moved(*self._tally.note(tasks[key]), time.time())
             size, forgotten = len(tasks), self._forgotten
             await asyncio.sleep(0)
             # A forgotten task may have stood at either end. New ones come last, and their transitions count them.

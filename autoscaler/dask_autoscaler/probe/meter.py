@@ -28,6 +28,11 @@ class _BatchCounter:
         self.seconds = self.longest = 0.0
         self.workers: deque[str] = deque(maxlen=WORKERS_SAMPLED)
 
+    def note_width(self, cohort: Cohort) -> None:
+        counts = cohort.counts
+        if (runnable := counts["queued"] + counts["no-worker"] + counts["processing"]) > self.widest:
+            self.widest = runnable
+
     def split_off_finished(self) -> _BatchCounter:
         finished = copy.copy(self)
         self.computed = self.timed = 0
@@ -54,22 +59,21 @@ class Meter:
             earlier = sum(prefix.all_durations.get("compute", 0) for prefix in scheduler.task_prefixes.values())
             self._task_seconds = dict.fromkeys(scheduler.workers, earlier / max(len(scheduler.workers), 1))
 
-    def moved(self, before: Cohort | None, after: Cohort | None, seconds: float | None = None, by: str = "") -> None:
+    def moved(
+        self, before: Cohort | None, after: Cohort | None, now: float, seconds: float | None = None, by: str = ""
+    ) -> None:
         """Call this after a transition. For a task that has just been computed, give its `seconds` and its worker."""
         if seconds is not None:
             self._task_seconds[by] = self._task_seconds.get(by, 0) + seconds
         if before is not after:
-            since = now = time.time()
+            since = now
             if before and (batches := self._open.get(before.key)):
                 submitted = self._leave(before, batches, seconds, by, now)
                 since = submitted if after else now
             if after:
                 self._enter(after, since, now)
-        if after is not None and (batches := self._open.get(after.key)):
-            counts, batch = after.counts, batches[0]
-            runnable = counts["queued"] + counts["no-worker"] + counts["processing"]
-            if runnable > batch.widest:
-                batch.widest = runnable
+        if after and (batches := self._open.get(after.key)):
+            batches[0].note_width(after)
 
     def forget_workers_but(self, remembered: Container[str]) -> None:
         self._task_seconds = {worker: each for worker, each in self._task_seconds.items() if worker in remembered}
@@ -123,6 +127,7 @@ class Meter:
                     batch.longest = seconds
         if batch.left == batch.entered and len(batches) > 1:
             self._ended.append(batches.popleft())
+            batches[0].note_width(cohort)
         return batch.since
 
     def _number_ended(self, now: float) -> None:

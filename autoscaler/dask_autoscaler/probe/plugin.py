@@ -196,11 +196,16 @@ class ProbePlugin(SchedulerPlugin):
 
     def transition(self, key: Any, start: str, finish: str, *args: Any, stimulus_id: str = "", **details: Any) -> None:
         """This is most of what we cost a busy scheduler, so it does not go through `_notify`."""
-        task = self._scheduler.tasks.get(key)
+        # No feature needs these two, which Dask makes for nearly every task.
+        if start == finish == "waiting" or (start == "memory" and finish == "released"):
+            return
+        task, seconds, worker = self._scheduler.tasks.get(key), None, ""
         for feature in self._transition_listeners:
             if feature.hears_transitions and task is not None:
                 try:
-                    feature.transition(task, start, finish, details)
+                    if details and seconds is None:
+                        seconds, worker = _compute_seconds(details), str(details.get("worker"))
+                    feature.transition(task, start, finish, seconds, worker)
                 except Exception as error:
                     feature.fail(error)
 
@@ -244,3 +249,14 @@ class ProbePlugin(SchedulerPlugin):
             return None if self._has_stopped() else reply
 
         return handle
+
+
+def _compute_seconds(details: Mapping[str, Any]) -> float | None:
+    """For how long a task ran, if the details of its transition say."""
+    if not (startstops := details.get("startstops")):
+        return None
+    seconds = 0.0
+    for each in startstops:
+        if each["action"] == "compute":
+            seconds += each["stop"] - each["start"]
+    return seconds if seconds > 0 else 0.0

@@ -89,7 +89,8 @@ class Tally:
         after = None
         if state in UNFINISHED:
             if before is None:
-                after = self._cohort_for(task, self._level_of(task))
+                group = task.group
+                after = self._cohort_for(task, self._level_of(task) if group in group.dependencies else 0)
             elif state_before == "waiting":  # a shuffle restricts its output tasks while they wait
                 after = self._cohort_for(task, before.level)
             else:
@@ -162,10 +163,11 @@ class Tally:
         return next((float(each) for each in evidence if each is not None and each >= 0), None)
 
     def _level_of(self, task: Any) -> int:
-        """Follows one line of parents. Those that have not been noted yet have their levels kept until they are."""
+        """For a task of a group that depends on itself. It follows one line of parents.
+
+        Those that have not been noted yet have their levels kept until they are.
+        """
         group, key = task.group, task.key
-        if group not in group.dependencies:
-            return 0
         path: list[Any] = []
         while task and (level := self._known_level(task.key)) is None and len(path) < 2 * _LAST_LEVEL:
             path.append(task.key)
