@@ -1,4 +1,4 @@
-"""The one way in which results are copied between workers, and the record of those that could not be."""
+"""The replicator's `Cluster` on a real scheduler: how results travel, and the record of those that could not."""
 
 from __future__ import annotations
 
@@ -22,7 +22,8 @@ from .feature import Feature
 from .replicator import BATCH_BYTES, BATCH_WAIT, GONE, next_batch
 from .spares import doubtful_workers, is_responsive
 
-_RECIPIENT_SOURCE = cast(InspectLoader, recipient_module.__loader__).get_source(recipient_module.__name__)
+# In a scheduler the module has no file, so only its loader has its text.
+_RECIPIENT_SOURCE = cast(InspectLoader, recipient_module.__spec__.loader).get_source(recipient_module.__name__)
 # For a worker that has no memory limit.
 _ASSUMED_LIMIT = 2 * 10**9
 _INPUTS_CHECKED = 10

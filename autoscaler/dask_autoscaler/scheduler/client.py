@@ -144,6 +144,8 @@ class SchedulerClient:
             if any(worker.assigned is None for worker in snapshot.workers):
                 with suppress(Unsupported):
                     snapshot = await self._with_dasks_task_counts(snapshot)
+            if any(worker.assigned for worker in snapshot.workers):  # these counts are newer than `check_idle`
+                snapshot = replace(snapshot, busy=True, idle_since=None)
             with suppress(Unsupported):
                 ranking = await self._rpc.call("workers_to_close", Addresses, n=len(snapshot.workers))
                 snapshot = replace(snapshot, ranking=ranking)
