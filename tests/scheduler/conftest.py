@@ -1,7 +1,10 @@
 import pytest
 from distributed import Scheduler
 
+from tests.scheduler.versions import compile_each_module_once
 from tests.support.in_process import LOOPBACK
+
+compile_each_module_once()
 
 
 @pytest.fixture

@@ -1,6 +1,8 @@
 """Versions of the probe that a test has changed, before or after they are installed."""
 
+import functools
 import sys
+from importlib.abc import InspectLoader
 
 from dask_autoscaler.probe.contract import NAME_PREFIX
 from dask_autoscaler.scheduler.probing import SOURCES, ProbeVersion
@@ -11,6 +13,11 @@ HOLD_FOR_EVER = """
 _VERDICT_LIFETIME, _instruct = 3600, ShuffleGate.instruct
 ShuffleGate.instruct = lambda gate, verdict, listening_for: _instruct(gate, verdict, 3600)
 """
+
+
+def compile_each_module_once():
+    """Compiling is most of what an install costs. Each still gets modules of its own, with fresh globals."""
+    InspectLoader.source_to_code = staticmethod(functools.cache(InspectLoader.source_to_code))
 
 
 def version_with(**additions):

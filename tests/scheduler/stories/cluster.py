@@ -15,6 +15,7 @@ from dask_autoscaler.model.calls import Interest
 from dask_autoscaler.model.snapshot import SchedulerView
 from dask_autoscaler.scheduler.client import SchedulerClient
 from dask_autoscaler.scheduler.transport import Endpoint
+from tests.scheduler.versions import compile_each_module_once
 
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "dashboard": False}
 STORIES = []
@@ -92,6 +93,7 @@ class Cluster:
 
 
 async def main():
+    compile_each_module_once()
     logging.getLogger("distributed").setLevel(logging.WARNING)
     ERRORS.setLevel(logging.ERROR)
     # Workers log each connection that breaks when one of them is killed.
