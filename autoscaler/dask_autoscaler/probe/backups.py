@@ -116,8 +116,10 @@ class Backups:
 
     def copies_to_keep(self, task: Any) -> set[Any]:
         """Dask's memory manager asks at the moment of each drop, since workers come and go between two reviews."""
+        if task not in self._precious:
+            return set()
         backup, holders = self.holders.get(task), set(self._cluster.holders(task))
-        if task not in self._precious or not (backup or any(self._needs_backup(each, task) for each in holders)):
+        if not (backup or any(self._needs_backup(each, task) for each in holders)):
             return set()
         sound = set(filter(self._is_sound, holders))
         originals = sound - {backup}

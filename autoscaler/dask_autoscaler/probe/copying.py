@@ -151,8 +151,8 @@ class BackupKeeper(Feature):
         return set(task.who_has) - {self._backups.holders.get(task)} or set(task.who_has)
 
     def transition(self, task: Any, start: str, finish: str, seconds: float | None, worker: str) -> None:
-        # The short way for most tasks: a quick one is precious only if it has an input that may be lost.
-        if finish == "memory" and (not seconds or seconds >= LEAST_SECONDS or task.dependencies):
+        """Called only for a new result. That of a quick task is precious only if it has an input that may be lost."""
+        if not seconds or seconds >= LEAST_SECONDS or task.dependencies:
             self._backups.consider([task], seconds)
 
     def _keep_active(self) -> None:

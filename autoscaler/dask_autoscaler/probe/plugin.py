@@ -77,7 +77,8 @@ class ProbePlugin(SchedulerPlugin):
         counting = self.counter, self.exits, self.metering
         copying = transfers, WorkerRows(scheduler, replicator), self.evacuations, self.backups, retirements, self.drains
         self._features: list[Feature] = [*counting, self.stealing, *copying, self.isolation, self.clients]
-        self._transition_listeners = self.counter, self.backups, self.isolation
+        self._transition_listeners: tuple[Feature, ...] = self.counter, self.isolation
+        self._result_listeners = *self._transition_listeners, self.backups
         self._listeners: dict[str, list[tuple[Feature, Callable[..., None]]]] = {}
         for hook in _FORWARDED_HOOKS:
             setattr(self, hook, partial(self._notify, hook))
@@ -199,9 +200,11 @@ class ProbePlugin(SchedulerPlugin):
         # No feature needs these two, which Dask makes for nearly every task.
         if start == finish == "waiting" or (start == "memory" and finish == "released"):
             return
-        task, seconds, worker = self._scheduler.tasks.get(key), None, ""
-        for feature in self._transition_listeners:
-            if feature.hears_transitions and task is not None:
+        if (task := self._scheduler.tasks.get(key)) is None:
+            return
+        seconds, worker = None, ""
+        for feature in self._result_listeners if finish == "memory" else self._transition_listeners:
+            if feature.hears_transitions:
                 try:
                     if details and seconds is None:
                         seconds, worker = _compute_seconds(details), str(details.get("worker"))

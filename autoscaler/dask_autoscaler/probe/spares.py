@@ -73,7 +73,7 @@ def _steered_drops(scheduler: Any, policy: Any, *args: Any, **kwargs: Any) -> It
     try:
         with _without_backed_up_results(scheduler):
             drops = list(dasks_drops())
-        drops = list(filter(None, (_steered(scheduler, drop) for drop in drops)))
+        drops = list(_steered(scheduler, drops))
     except Exception as error:
         report_failure(scheduler, "ReduceReplicas", error)
         del policy.run
@@ -96,13 +96,19 @@ def _without_backed_up_results(scheduler: Any) -> Iterator[None]:
         scheduler.replicated_tasks = replicated
 
 
-def _steered(scheduler: Any, drop: Any) -> Any:
-    marked = vars(scheduler).get(_DOUBTFUL_WORKERS, ())
+def _steered(scheduler: Any, drops: list[Any]) -> Iterator[Any]:
+    marked, workers = vars(scheduler).get(_DOUBTFUL_WORKERS, ()), scheduler.workers.values() if drops else ()
+    doubtful = {each for each in workers if each.address in marked or not is_responsive(scheduler, each)}
     copies_to_keep = vars(scheduler).get(_COPIES_TO_KEEP, lambda task: set())
-    spare = drop.ts.who_has - copies_to_keep(drop.ts)
-    doubtful = {each for each in spare if each.address in marked or not is_responsive(scheduler, each)}
-    # While no holder is sound, there is no telling which copy will last.
-    return drop._replace(candidates=doubtful or spare) if spare and doubtful != drop.ts.who_has else None
+    for drop in drops:
+        holders, kept = drop.ts.who_has, copies_to_keep(drop.ts)
+        if not kept and doubtful.isdisjoint(holders):
+            yield drop
+            continue
+        spare = holders - kept
+        # While no holder is sound, there is no telling which copy will last.
+        if spare and spare & doubtful != holders:
+            yield drop._replace(candidates=spare & doubtful or spare)
 
 
 def _reduce_replicas_policies(scheduler: Any) -> list[Any]:
