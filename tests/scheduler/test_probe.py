@@ -22,7 +22,7 @@ from dask_autoscaler.scheduler.probing import SOURCES, Probe
 from dask_autoscaler.scheduler.transport import Endpoint
 from dask_autoscaler.sizing.graph import lay_out
 from harness.waiting import PATIENCE
-from tests.scheduler.versions import HOLD_FOR_EVER, probe_globals, version_with
+from tests.scheduler.versions import HOLD_FOR_EVER, probe_globals, probe_in, version_with
 from tests.support.in_process import LOOPBACK, eventually
 
 pytestmark = pytest.mark.anyio
@@ -130,6 +130,19 @@ def test_a_module_is_for_python_3_9_and_imports_only_what_a_scheduler_has(module
     imported = [alias.name for each in nodes if isinstance(each, ast.Import) for alias in each.names]
     imported += [each.module for each in nodes if isinstance(each, ast.ImportFrom) and not each.level]
     assert {name.partition(".")[0] for name in imported} <= {*sys.stdlib_module_names, "dask", "distributed"}
+
+
+async def test_the_meter_has_each_run_of_a_task_that_runs_twice_between_two_ticks(scheduler, read, client):
+    await read()
+    probe = probe_in(scheduler)
+    probe._listeners["tick"] = []
+    async with DaskWorker(scheduler.address, nthreads=1, **LOOPBACK):
+        tasks = client.map(abs, range(20))
+        await client.gather(tasks)
+        scheduler.transitions({tasks[0].key: "released"}, "test")
+        await eventually(lambda: scheduler.tasks[tasks[0].key].state == "memory")
+        assert sum(tasks for (_, _, _, tasks, *_), _ in probe.hand_over_meter()["batches"]) == 21
+        assert (await read()).stages == ()
 
 
 async def test_slightly_different_amounts_count_as_one(scheduler, read, client):

@@ -27,7 +27,11 @@ _UNRUNNABLE_SAMPLED = 10
 
 
 class LoadCounter(Feature):
-    """Feeds each transition to the tally and the usage meter."""
+    """Feeds each transition to the tally and the usage meter.
+
+    The starts and ends of tasks come one by one, between the scheduler's other work. They are postponed until the next
+    tick or reading, and counted together: that is far cheaper, and a short task is then counted only once.
+    """
 
     def __init__(self, scheduler: Any, usage: Meter) -> None:
         super().__init__(scheduler)
@@ -38,6 +42,8 @@ class LoadCounter(Feature):
         # the clock, so that a reading of an earlier probe never passes for a current one.
         self._events = time.time_ns() // 1000
         self._transitions = self._submissions = self._forgotten = self._worker_changes = self._waiting_scatters = 0
+        # By key: a task whose latest transition has been postponed, with the details of that.
+        self._postponed: dict[Any, tuple[Any, str, float, float | None, str]] = {}
         self._announced = asyncio.Event()
         self._http_prefix = _find_http_prefix(scheduler)
 
@@ -58,6 +64,7 @@ class LoadCounter(Feature):
             seconds_left = min(self._reply_after(seen, interval), timeout) - (time.time() - began)
             if seconds_left <= 0:
                 self._gate.instruct(verdict, 1)
+                self.catch_up()
                 return self._read()
             # Neither a request for capacity nor a transition is announced, so poll while there can be any.
             if self.scheduler.client_comms or self._tally.cohorts:
@@ -68,15 +75,32 @@ class LoadCounter(Feature):
 
     def transition(self, task: Any, start: str, finish: str, seconds: float | None, worker: str) -> None:
         self._transitions += 1
+        if finish == "memory" or (start == "queued" and finish == "processing"):
+            self._postponed[task.key] = task, finish, time.time(), seconds, worker
+            return
         if finish == "forgotten":
             self._forgotten += 1
-            if not self._tally.cohorts:
+            if task.key in self._postponed or not self._tally.cohorts:
                 return
-        now = time.time()
-        before, after = self._tally.note(task, seconds, now)
-        # The meter has no interest in a runnable task until it leaves its cohort.
-        if before is not after or start == "waiting" or seconds is not None:
-            self.usage.moved(before, after, now, seconds, worker)
+        elif self._postponed:  # the meter must see a task's end before what follows from it
+            self.catch_up()
+        self._count(task, finish, time.time(), seconds, worker)
+
+    def tick(self) -> None:
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        """Counts the transitions that were postponed. If that fails, so does this feature, whoever has called."""
+        postponed, self._postponed = self._postponed, {}
+        try:
+            for each in postponed.values():
+                self._count(*each)
+        except Exception as error:
+            self.fail(error)
+
+    def _count(self, task: Any, state: str, now: float, seconds: float | None, worker: str) -> None:
+        before, after = self._tally.note(task, seconds, now, state)
+        self.usage.moved(before, after, now, seconds, worker)
 
     def update_graph(self, *args: Any, **kwargs: Any) -> None:
         self._submissions += 1
@@ -96,12 +120,14 @@ class LoadCounter(Feature):
     def _stop_counting(self) -> None:
         self._is_counting = False
         self._first_count.cancel()
+        self._postponed.clear()
         self._tally.clear()
         self.usage.drop_open_batches()
         self._announce()
 
     def _note_scattered(self, keys: Iterable[Any]) -> None:
         """Scattering over an unfinished task's key finishes that task."""
+        self.catch_up()
         for key in keys:
             if self._tally.cohort_of(key):
                 self.transition(self.scheduler.tasks[key], "", "memory", None, "")
@@ -155,6 +181,7 @@ class LoadCounter(Feature):
                 rest, front = itertools.islice(tasks, front, None), front + _TASKS_PER_SLICE
             else:
                 rest, back = itertools.islice(reversed(tasks), back, None), back + _TASKS_PER_SLICE
+            self.catch_up()
             for key in itertools.islice(rest, _TASKS_PER_SLICE):
                 self.usage.moved(*self._tally.note(tasks[key]), time.time())
             size, forgotten = len(tasks), self._forgotten
@@ -216,6 +243,7 @@ class Metering(Feature):
         self._counter, self._usage, self._exits = counter, counter.usage, exits
 
     def read(self, seen: Any) -> dict[str, Any]:
+        self._counter.catch_up()
         scheduler = self.scheduler
         assigned = sum(len(worker.processing) for worker in scheduler.workers.values())
         return self._usage.read(seen) | {

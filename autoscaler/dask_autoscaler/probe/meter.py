@@ -28,11 +28,6 @@ class _BatchCounter:
         self.seconds = self.longest = 0.0
         self.workers: deque[str] = deque(maxlen=WORKERS_SAMPLED)
 
-    def note_width(self, cohort: Cohort) -> None:
-        counts = cohort.counts
-        if (runnable := counts["queued"] + counts["no-worker"] + counts["processing"]) > self.widest:
-            self.widest = runnable
-
     def split_off_finished(self) -> _BatchCounter:
         finished = copy.copy(self)
         self.computed = self.timed = 0
@@ -73,7 +68,9 @@ class Meter:
             if after:
                 self._enter(after, since, now)
         if after and (batches := self._open.get(after.key)):
-            batches[0].note_width(after)
+            counts = after.counts
+            if (runnable := counts["queued"] + counts["no-worker"] + counts["processing"]) > batches[0].widest:
+                batches[0].widest = runnable
 
     def forget_workers_but(self, remembered: Container[str]) -> None:
         self._task_seconds = {worker: each for worker, each in self._task_seconds.items() if worker in remembered}
@@ -116,7 +113,8 @@ class Meter:
     ) -> float:
         batch = batches[0]
         batch.left += batch.left < batch.entered
-        batch.until = now
+        if now > batch.until:  # tasks are not always counted in the order in which they ended
+            batch.until = now
         if seconds is not None:
             batch.computed += 1
             batch.workers.append(worker)
@@ -127,7 +125,8 @@ class Meter:
                     batch.longest = seconds
         if batch.left == batch.entered and len(batches) > 1:
             self._ended.append(batches.popleft())
-            batches[0].note_width(cohort)
+            # Its tasks may all start and end before the next count, which would never show them runnable.
+            batches[0].widest = sum(cohort.counts.values()) - cohort.counts["waiting"]
         return batch.since
 
     def _number_ended(self, now: float) -> None:

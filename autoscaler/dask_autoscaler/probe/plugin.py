@@ -183,6 +183,7 @@ class ProbePlugin(SchedulerPlugin):
 
     def hand_over_meter(self) -> dict[str, Any]:
         """Earlier versions expect the workers that died among the meter's figures."""
+        self.counter.catch_up()
         return self.counter.usage.hand_over() | {"died": [each.address for each in self.exits.records if each.died]}
 
     async def close(self) -> None:

@@ -81,9 +81,14 @@ class Tally:
         self._chain_seconds: dict[Any, float | None] = {}
         self._shards: list[dict[Any, tuple[Cohort, str]]] = [{} for _ in range(_SHARDS)]
 
-    def note(self, task: Any, seconds: float | None = None, now: float = 0) -> tuple[Cohort | None, Cohort | None]:
-        """Give `seconds` for a task that has just been computed. Returns the task's previous and present cohorts."""
-        key, state = task.key, task.state
+    def note(
+        self, task: Any, seconds: float | None = None, now: float = 0, state: str = ""
+    ) -> tuple[Cohort | None, Cohort | None]:
+        """Give `seconds` for a task that has just been computed. Returns the task's previous and present cohorts.
+
+        Give the `state` where the task is noted late, and may have gone on to another since.
+        """
+        key, state = task.key, state or task.state
         shard = self._shards[hash(key) % _SHARDS]
         before, state_before = shard.get(key, _UNCOUNTED)
         after = None
