@@ -27,7 +27,7 @@ from dask_autoscaler.scheduler.probing import RECIPIENT_SOURCE  # `prestop.py` p
 
 # Scheduler metadata: a value for each worker that the operator is draining, which changes while the operator is alive.
 DRAINS_KEY = "dask-autoscaler-drains"
-# As in the probe's `evacuation.py`.
+# As in the probe's `copying.py`.
 LEAVING_TOPIC, EVACUATIONS_KEY = "dask-autoscaler-leaving", "dask-autoscaler-evacuations"
 # A large cluster is polled less often, so that many hooks at once do not block its scheduler.
 POLL_INTERVAL, WORKERS_POLLED_PER_SECOND, WORKERS_DESCRIBED_PER_SECOND = 0.5, 200, 60
