@@ -11,9 +11,7 @@ from dask_autoscaler.model.objects import Metadata, Object, ResourceRequirements
 from dask_autoscaler.model.resize import Resize
 from dask_autoscaler.model.work import Batch
 from dask_autoscaler.probe.tally import short_hash
-from dask_autoscaler.retirement.causes import recorded_drain
-from dask_autoscaler.retirement.causes.rollout import ROLLOUT
-from dask_autoscaler.retirement.causes.scale_down import SCALE_DOWN
+from dask_autoscaler.retirement.causes import ROLLOUT, SCALE_DOWN, recorded_drain
 from dask_autoscaler.usage.history import experience_of
 from dask_autoscaler.usage.record import Period, Record, Setup, Use
 from dask_operator.controllers.workergroup.published_target import PublishedTarget
