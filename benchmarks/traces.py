@@ -13,7 +13,7 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
-from dask_autoscaler.scheduler.probe.tally import short_hash
+from dask_autoscaler.probe.tally import short_hash
 from dask_autoscaler.scheduler.snapshot import Batch
 from dask_autoscaler.settings import SizingPolicy
 from dask_autoscaler.simulation.kubernetes import SimPodSpec

@@ -5,7 +5,7 @@ import math
 import pytest
 from msgspec.structs import replace
 
-from dask_autoscaler.scheduler.probe.tally import short_hash
+from dask_autoscaler.probe.tally import short_hash
 from dask_autoscaler.settings import SizingPolicy
 from dask_autoscaler.simulation.kubernetes import SimPodSpec
 from dask_autoscaler.simulation.world import World

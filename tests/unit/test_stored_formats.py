@@ -8,8 +8,8 @@ from dask_autoscaler.drain.causes import ROLLOUT, SCALE_DOWN, Drain, ScaleDownTa
 from dask_autoscaler.events import Resize
 from dask_autoscaler.kube.objects import Metadata, Object, ResourceRequirements
 from dask_autoscaler.kube.workloads import size_of, stored_defaults
+from dask_autoscaler.probe.tally import short_hash
 from dask_autoscaler.scheduler.load import Load, Stage
-from dask_autoscaler.scheduler.probe.tally import short_hash
 from dask_autoscaler.scheduler.snapshot import Batch
 from dask_autoscaler.usage.history import experience_of
 from dask_autoscaler.usage.record import Period, Record, Setup, Use

@@ -1,5 +1,6 @@
 """The shapes and limits that a scheduler's replies must keep to. Decoding skips every other field."""
 
+import math
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
@@ -7,12 +8,15 @@ import msgspec
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
+from dask_autoscaler.probe.contract import MOST_DEATHS, MOST_EXITS, MOST_HOLDER_SETS
+from dask_autoscaler.probe.meter import MOST_BATCHES, WORKERS_SAMPLED
+from dask_autoscaler.probe.tally import MOST_COHORTS, MOST_DEPENDENCIES
 from dask_autoscaler.scheduler.isolation import Death, Need
 from dask_autoscaler.scheduler.load import CapacityRequest, Load, Stage
-from dask_autoscaler.scheduler.probe.contract import MOST_DEATHS, MOST_EXITS, MOST_HOLDER_SETS
-from dask_autoscaler.scheduler.probe.meter import MOST_BATCHES, WORKERS_SAMPLED
-from dask_autoscaler.scheduler.probe.tally import MOST_COHORTS, MOST_DEPENDENCIES
-from dask_autoscaler.scheduler.snapshot import Batch, MeteredBatch, MeterReading, Untransferable, Worker
+from dask_autoscaler.scheduler.snapshot import Batch, Holdings, MeteredBatch, MeterReading, Untransferable, Worker
+from dask_autoscaler.settings import MOST_REPLICAS
+from dask_autoscaler.text import format_duration, plain
+from dask_autoscaler.units import parse_duration
 
 MOST_BYTES = 32 * 2**20
 MOST_WORKERS = 50_000
@@ -57,8 +61,24 @@ class WorkerDetails(NamedTuple):
     longest_task: Annotated[float, Meta(le=1e30)]
 
 
+class SyncReply(Struct):
+    """Its sections are decoded one by one, so that a bad one does not cost us the others. A missing one is empty."""
+
+    # By section: why its feature has stopped.
+    failures: Annotated[dict[Text, str], Meta(max_length=20)]
+    isolation: msgspec.Raw = msgspec.Raw()
+    deaths: msgspec.Raw = msgspec.Raw()
+    holdings: msgspec.Raw = msgspec.Raw()
+    workers: msgspec.Raw = msgspec.Raw()
+    meter: msgspec.Raw = msgspec.Raw()
+    has_lines_pending: bool | None = None
+
+
+ProbedHoldings = Annotated[dict[Text, Holdings], PER_WORKER]
+
+
 class ProbedWorkers(Struct):
-    """The reply of the probe's `workers` handler."""
+    """The section "workers" of the reply to `sync`."""
 
     workers: Annotated[dict[Text, WorkerDetails], PER_WORKER]
     exits: Annotated[dict[Text, tuple[Count, Count, Count]], Meta(max_length=MOST_EXITS)]
@@ -80,9 +100,9 @@ class WorkerIdentity(Struct):
     last_seen: Amount = 0
     metrics: _Metrics = field(default_factory=_Metrics)
 
-    def as_worker(self, address: str, details: WorkerDetails | None = None) -> Worker:
+    def as_worker(self, address: str) -> Worker:
         counts = self.metrics.task_counts
-        worker = Worker(
+        return Worker(
             address=address,
             name=address if self.name is None else str(self.name),
             status=self.status,
@@ -98,7 +118,6 @@ class WorkerIdentity(Struct):
             backlog=counts.ready + counts.constrained,
             last_heartbeat=self.last_seen,
         )
-        return replace(worker, **details._asdict()) if details else worker
 
 
 class _Services(Struct):
@@ -153,7 +172,7 @@ class ProbedLoad(Struct):
     http_prefix: Annotated[str, Meta(pattern=r"^(/[\w.~@%-]+){0,20}$")] | None = None
     unmovable: Addresses = ()
     work_stealing: bool = True
-    may_need_stealing: bool = False
+    steal_failure: Text = ""
     waiting_scatters: Count = 0
 
     def __post_init__(self) -> None:
@@ -173,11 +192,12 @@ class ProbedLoad(Struct):
             waiting_shuffle=self.waiting_shuffle,
             requests=requests,
             bad_request=bad_request,
+            steal_failure=plain(self.steal_failure, 400),
         )
 
 
 class ProbedMeter(Struct):
-    """The reply of the probe's `meter` handler."""
+    """The section "meter" of the reply to `sync`."""
 
     started: Amount
     time: Amount
@@ -205,7 +225,7 @@ class ProbedMeter(Struct):
 
 
 class ProbedDeaths(Struct):
-    """The reply of the probe's `deaths` handler."""
+    """The section "deaths" of the reply to `sync`."""
 
     time: Amount
     deaths: Annotated[list[Death], Meta(max_length=MOST_DEATHS)]
@@ -251,3 +271,32 @@ class HandlerStatus(Struct):
 
     status: Text = ""
     exception_text: str = ""
+
+
+LONGEST_REQUEST = 3600.0
+# The probe dates each request by the scheduler's clock, which may have been set back a little since.
+_CLOCK_STEP = 1.0
+_EXAMPLE = '{"pods": 10, "for": "10m"}'
+
+
+class _RequestedCapacity(Struct, forbid_unknown_fields=True):
+    pods: Annotated[int, Meta(ge=0, le=MOST_REPLICAS)]
+    since: float
+    duration: str | float = msgspec.field(default="10m", name="for")
+    group: Annotated[str, Meta(max_length=253)] = ""
+
+
+def read_requests(text: str, scheduler_time: float, now: float) -> tuple[tuple[CapacityRequest, ...], str]:
+    """The requests that have not expired, and a message for the user if the metadata is invalid."""
+    unexpired = []
+    try:
+        for request in msgspec.json.decode(text, type=list[_RequestedCapacity]):
+            if (seconds := parse_duration(request.duration)) > LONGEST_REQUEST:
+                raise ValueError(f"{request.duration!r} is longer than {format_duration(LONGEST_REQUEST)}")
+            if request.since > scheduler_time + _CLOCK_STEP:
+                raise ValueError("its `since` is in the future")
+            if (left := seconds - max(scheduler_time - request.since, 0)) > 0:
+                unexpired.append(CapacityRequest(request.pods, math.ceil(now + left), request.group))
+    except (msgspec.DecodeError, RecursionError, ValueError) as error:
+        return (), plain(f'the "dask-autoscaler" metadata is ignored ({error}): write it like {_EXAMPLE}', 400)
+    return tuple(unexpired), ""

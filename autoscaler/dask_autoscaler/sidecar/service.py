@@ -16,7 +16,7 @@ from dask_autoscaler.kube.objects import Key, Object
 from dask_autoscaler.runtime.service import Health, SetupError
 from dask_autoscaler.runtime.tls import client_context
 from dask_autoscaler.scheduler.calls import ClientMessages
-from dask_autoscaler.scheduler.endpoint import Endpoint
+from dask_autoscaler.scheduler.transport import Endpoint
 from dask_autoscaler.settings import AutoscalerSettings
 from dask_autoscaler.sidecar.loop import Loop, TargetKind
 

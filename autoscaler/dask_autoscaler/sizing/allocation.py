@@ -9,8 +9,9 @@ from msgspec.structs import replace
 
 from dask_autoscaler.observed import Observed
 from dask_autoscaler.pods import ORDINARY
+from dask_autoscaler.probe.contract import ANY_SIZE
 from dask_autoscaler.problems import UNSCHEDULABLE, Problem
-from dask_autoscaler.scheduler.isolation import ANY_SIZE, Need
+from dask_autoscaler.scheduler.isolation import Need
 from dask_autoscaler.scheduler.snapshot import Worker
 from dask_autoscaler.settings import SizingPolicy
 from dask_autoscaler.sizing.shape import Shape, slots_in

@@ -16,9 +16,9 @@ from dask_autoscaler.kube.portforward import LOOPBACK, forward_port, shares_netw
 from dask_autoscaler.kube.resources import SECRETS
 from dask_autoscaler.runtime.metrics import Series
 from dask_autoscaler.runtime.tls import client_context
-from dask_autoscaler.scheduler.endpoint import Endpoint
 from dask_autoscaler.scheduler.monitor import Monitor
 from dask_autoscaler.scheduler.snapshot import Transport
+from dask_autoscaler.scheduler.transport import Endpoint
 from dask_operator.controllers.shared.base import Context
 from dask_operator.manifests.scheduler import SchedulerPorts, scheduler_ports, trial_key
 from dask_operator.resources.cluster import Cluster

@@ -12,11 +12,13 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any
 
-from dask_autoscaler.scheduler.probe.meter import Meter
-from dask_autoscaler.scheduler.probe.part import Part, noticing_scatters, wrapping
-from dask_autoscaler.scheduler.probe.shuffles import ShuffleGate
-from dask_autoscaler.scheduler.probe.stealing import may_need_stealing, sample_assignments, work_stealing
-from dask_autoscaler.scheduler.probe.tally import MOST_COHORTS, Tally
+from .contract import MOST_EXITS
+from .exits import WorkerExit, WorkerExits
+from .feature import Feature, noticing_scatters, wrapping
+from .meter import Meter
+from .shuffles import ShuffleGate
+from .stealing import may_need_stealing, sample_assignments, work_stealing
+from .tally import MOST_COHORTS, Tally
 
 REQUEST_KEY = "dask-autoscaler"
 _TASKS_PER_SLICE = 500
@@ -24,10 +26,12 @@ _SHUFFLE_INTERVAL = 0.05
 _UNRUNNABLE_SAMPLED = 10
 
 
-class LoadCounter(Part):
-    """Feeds each transition to the tally and the usage meter."""
+class LoadCounter(Feature):
+    """Feeds each transition to the tally and the usage meter.
 
-    handlers = ("load",)
+    The starts and ends of tasks come one by one, between the scheduler's other work. They are postponed until the next
+    tick or reading, and counted together: that is far cheaper, and a short task is then counted only once.
+    """
 
     def __init__(self, scheduler: Any, usage: Meter) -> None:
         super().__init__(scheduler)
@@ -38,12 +42,15 @@ class LoadCounter(Part):
         # the clock, so that a reading of an earlier probe never passes for a current one.
         self._events = time.time_ns() // 1000
         self._transitions = self._submissions = self._forgotten = self._worker_changes = self._waiting_scatters = 0
+        # By key: a task whose latest transition has been postponed, with the details of that.
+        self._postponed: dict[Any, tuple[Any, str, float, float | None, str]] = {}
         self._announced = asyncio.Event()
         self._http_prefix = _find_http_prefix(scheduler)
 
     def start(self) -> None:
         self._is_counting, self._first_count = True, asyncio.ensure_future(self._count_or_fail())
         self.on_stop.callback(self._stop_counting)
+        self.on_stop.enter_context(self.hearing_transitions())
         self.on_stop.enter_context(self._gate.installed())
         self.on_stop.enter_context(noticing_scatters(self, self._note_scattered))
         self.on_stop.enter_context(wrapping(self, "scatter", self._count_if_waiting))
@@ -57,6 +64,7 @@ class LoadCounter(Part):
             seconds_left = min(self._reply_after(seen, interval), timeout) - (time.time() - began)
             if seconds_left <= 0:
                 self._gate.instruct(verdict, 1)
+                self.catch_up()
                 return self._read()
             # Neither a request for capacity nor a transition is announced, so poll while there can be any.
             if self.scheduler.client_comms or self._tally.cohorts:
@@ -65,16 +73,34 @@ class LoadCounter(Part):
                 await asyncio.wait_for(self._announced.wait(), seconds_left)
         return None
 
-    def transition(self, key: Any, start: Any, finish: Any, *args: Any, **kwargs: Any) -> None:
+    def transition(self, task: Any, start: str, finish: str, seconds: float | None, worker: str) -> None:
         self._transitions += 1
-        self._forgotten += finish == "forgotten"
-        if (task := self.scheduler.tasks.get(key)) is None:
+        if finish == "memory" or (start == "queued" and finish == "processing"):
+            self._postponed[task.key] = task, finish, time.time(), seconds, worker
             return
-        seconds, now = None, 0.0
-        if startstops := kwargs.get("startstops"):
-            seconds = max(sum(each["stop"] - each["start"] for each in startstops if each["action"] == "compute"), 0)
-            now = time.time()
-        self.usage.moved(*self._tally.note(task, seconds, now), seconds, str(kwargs.get("worker")))
+        if finish == "forgotten":
+            self._forgotten += 1
+            if task.key in self._postponed or not self._tally.cohorts:
+                return
+        elif self._postponed:  # the meter must see a task's end before what follows from it
+            self.catch_up()
+        self._count(task, finish, time.time(), seconds, worker)
+
+    def tick(self) -> None:
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        """Counts the transitions that were postponed. If that fails, so does this feature, whoever has called."""
+        postponed, self._postponed = self._postponed, {}
+        try:
+            for each in postponed.values():
+                self._count(*each)
+        except Exception as error:
+            self.fail(error)
+
+    def _count(self, task: Any, state: str, now: float, seconds: float | None, worker: str) -> None:
+        before, after = self._tally.note(task, seconds, now, state)
+        self.usage.moved(before, after, now, seconds, worker)
 
     def update_graph(self, *args: Any, **kwargs: Any) -> None:
         self._submissions += 1
@@ -84,7 +110,7 @@ class LoadCounter(Part):
         self._worker_changes += 1
         self._announce()
 
-    remove_worker = add_worker
+    worker_left = add_worker
 
     def add_client(self, *args: Any, **kwargs: Any) -> None:
         self._announce()
@@ -94,15 +120,17 @@ class LoadCounter(Part):
     def _stop_counting(self) -> None:
         self._is_counting = False
         self._first_count.cancel()
+        self._postponed.clear()
         self._tally.clear()
         self.usage.drop_open_batches()
         self._announce()
 
     def _note_scattered(self, keys: Iterable[Any]) -> None:
         """Scattering over an unfinished task's key finishes that task."""
+        self.catch_up()
         for key in keys:
             if self._tally.cohort_of(key):
-                self.transition(key, None, "memory")
+                self.transition(self.scheduler.tasks[key], "", "memory", None, "")
 
     async def _count_if_waiting(self, proceed: Callable[[], Awaitable[Any]], arguments: dict[str, Any]) -> Any:
         """With no worker, `scatter` waits for one. That is no task, so only this count shows it."""
@@ -153,8 +181,9 @@ class LoadCounter(Part):
                 rest, front = itertools.islice(tasks, front, None), front + _TASKS_PER_SLICE
             else:
                 rest, back = itertools.islice(reversed(tasks), back, None), back + _TASKS_PER_SLICE
+            self.catch_up()
             for key in itertools.islice(rest, _TASKS_PER_SLICE):
-                self.usage.moved(*self._tally.note(tasks[key]))
+                self.usage.moved(*self._tally.note(tasks[key]), time.time())
             size, forgotten = len(tasks), self._forgotten
             await asyncio.sleep(0)
             # A forgotten task may have stood at either end. New ones come last, and their transitions count them.
@@ -206,17 +235,15 @@ class LoadCounter(Part):
             return "?"
 
 
-class Metering(Part):
-    """Serves the meter, and tells it how workers left. Recovery from a death needs both, even if the counter fails."""
+class Metering(Feature):
+    """Serves the meter, and the little that sizing can go by while the counter has failed."""
 
-    handlers = ("meter",)
-
-    def __init__(self, scheduler: Any, counter: LoadCounter) -> None:
+    def __init__(self, scheduler: Any, counter: LoadCounter, exits: WorkerExits) -> None:
         super().__init__(scheduler)
-        self._counter, self._usage = counter, counter.usage
+        self._counter, self._usage, self._exits = counter, counter.usage, exits
 
-    def meter(self, seen: Any) -> dict[str, Any]:
-        self._counter.restart_if_due()  # nobody asks for the load of a cluster of fixed size
+    def read(self, seen: Any) -> dict[str, Any]:
+        self._counter.catch_up()
         scheduler = self.scheduler
         assigned = sum(len(worker.processing) for worker in scheduler.workers.values())
         return self._usage.read(seen) | {
@@ -225,12 +252,10 @@ class Metering(Part):
             "isolated": self._isolated_tasks() if self._counter.failure else [],
         }
 
-    def log_event(self, topic: Any, msg: Any) -> None:
-        if isinstance(msg, dict) and msg.get("action") == "closing-worker" and topic in self.scheduler.workers:
-            self._usage.closing(topic)
-
-    def remove_worker(self, scheduler: Any, worker: str, *, stimulus_id: str, **kwargs: Any) -> None:
-        self._usage.departed(worker, str(stimulus_id))
+    def worker_left(self, record: WorkerExit) -> None:
+        """A worker's time stays on the meter while its exit is on record, so that readers get the last of it."""
+        if len(self._exits.records) == MOST_EXITS:
+            self._usage.forget_workers_but({*self.scheduler.workers, *(each.address for each in self._exits.records)})
 
     def _isolated_tasks(self) -> list[Any]:
         """How many of a sample of the tasks have each need. With no load to show them, nobody would add their pods."""
