@@ -20,7 +20,7 @@ from distributed import Client
 
 from benchmarks.stage import Figures
 from dask_autoscaler.runtime.metrics import Series
-from dask_autoscaler.scheduler.calls import Interest, Site
+from dask_autoscaler.scheduler.calls import ProbeConfig, Site
 from dask_autoscaler.scheduler.monitor import Monitor
 from dask_autoscaler.scheduler.transport import Endpoint
 from dask_sandbox.processes import free_port, running
@@ -92,7 +92,7 @@ async def _cluster(with_us: bool) -> AsyncIterator[tuple[Client, psutil.Process]
             if with_us:
                 monitor = Monitor(Series("benchmarks", "overhead"), time.time, lambda: None, lambda: None)
                 sites = {worker: Site(worker, worker) for worker in await client.nthreads()}
-                monitor.want("group", Interest(load=True, steals=True, preemptible=sites))
+                monitor.configure(ProbeConfig(load=True, steals=True, preemptible=sites))
                 tasks.start_soon(monitor.follow, Endpoint("127.0.0.1", port))
                 while monitor.view.load is None:  # noqa: ASYNC110
                     await asyncio.sleep(0.1)

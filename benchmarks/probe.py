@@ -15,7 +15,7 @@ from distributed import Worker as DaskWorker
 
 from benchmarks.stage import Figures
 from dask_autoscaler.drain.drainer import DRAINING_INTERVAL
-from dask_autoscaler.scheduler.calls import Interest
+from dask_autoscaler.scheduler.calls import ProbeConfig
 from dask_autoscaler.scheduler.client import SchedulerClient
 from dask_autoscaler.scheduler.snapshot import SchedulerView
 from dask_autoscaler.scheduler.transport import Endpoint
@@ -44,7 +44,7 @@ async def _measure(tasks: int) -> Figures:
             await asyncio.sleep(0.5)
         submitting = time.process_time() - began
 
-        read = partial(ours.load, Interest(load=True), 0.5, SchedulerView)
+        read = partial(ours.load, ProbeConfig(load=True), 0.5, SchedulerView)
         began, trickle = time.process_time(), asyncio.ensure_future(_come_and_go(client))
         first = await _longest_block(read)
         counting = time.process_time() - began

@@ -16,7 +16,7 @@ from dask_autoscaler.observed import Observed
 from dask_autoscaler.pod_tracker import Overdue
 from dask_autoscaler.pods import WorkerPod
 from dask_autoscaler.problems import Problem
-from dask_autoscaler.scheduler.calls import Interest
+from dask_autoscaler.scheduler.calls import ProbeConfig
 from dask_autoscaler.scheduler.snapshot import SchedulerView
 from dask_autoscaler.sizing.allocation import Pool
 from dask_autoscaler.sizing.decision import Decision
@@ -27,7 +27,7 @@ class Plan(Struct, frozen=True):
     """The fields are in the order in which they are applied."""
 
     observed: Observed
-    probe: Interest
+    probe: ProbeConfig
     # The count to write before all else, if it is to change, and the autoscaler's reason if that changes it.
     new_replicas: int | None
     resize: Resize | None

@@ -17,7 +17,7 @@ from dask_autoscaler.plan import Applied, News, Plan, Report
 from dask_autoscaler.pod_tracker import PodTracker, Tracked
 from dask_autoscaler.pods import ORDINARY, WorkerPod
 from dask_autoscaler.quota.division import QuotaDivision
-from dask_autoscaler.scheduler.calls import Interest, Site
+from dask_autoscaler.scheduler.calls import ProbeConfig, Site
 from dask_autoscaler.scheduler.isolation import Orders
 from dask_autoscaler.scheduler.load import Load, ShuffleVerdict
 from dask_autoscaler.scheduler.snapshot import Snapshot
@@ -50,6 +50,8 @@ class _Group:
     replicas: int | None = None
     # Its part in the cluster's allocation, as its siblings last planned with it.
     pool: Pool | None = None
+    # Its part in the probe's configuration.
+    probe: ProbeConfig = field(default_factory=ProbeConfig)
 
     @property
     def decision(self) -> Decision | None:
@@ -110,11 +112,12 @@ class Planner:
         else:
             drains = DrainPlan(group.drains, goal)
 
+        group.probe = _probe_config_for(observed, group.shuffle_verdict, recovery.orders)
         replicas = max(goal, drains.replicas)
         timers = (tracked.review_at, recovery.review_at, larger.review_at, decision.review_at if decision else math.inf)
         return Plan(
             observed=observed,
-            probe=probe_config(observed, group.shuffle_verdict, recovery.orders),
+            probe=self.probe_config,
             new_replicas=replicas if replicas != observed.fleet.replicas else None,
             resize=resize,
             delegated_target=None if config.drain else target,
@@ -165,6 +168,28 @@ class Planner:
             holds_shuffle=_holds_shuffle(observed, group.shuffle_verdict),
             cluster_adapts=config.cluster_adapts,
             affected_groups=affected,
+        )
+
+    @property
+    def probe_config(self) -> ProbeConfig:
+        """A shuffle is held if any group's verdict holds it, and released only once every group has judged it."""
+        parts = [group.probe for group in self._groups.values()]
+        sizing = [part for part in parts if part.load]
+        verdicts = [part.verdict for part in sizing if part.verdict]
+        holding = [verdict for verdict in verdicts if verdict.seconds]
+        return ProbeConfig(
+            load=bool(sizing),
+            target_duration=min((part.target_duration for part in sizing), default=ProbeConfig().target_duration),
+            # Verdicts sort by the number of their hold, so the least is from a group that has yet to judge the latest.
+            verdict=max(holding) if holding else min(verdicts, default=None),
+            steals=any(part.steals for part in parts),
+            spared=sum((part.spared for part in parts), ()),
+            arrivals_until=max((part.arrivals_until for part in parts), default=0.0),
+            draining=sum((part.draining for part in parts), ()),
+            going=sum((part.going for part in parts), ()),
+            preemptible={address: site for part in parts for address, site in part.preemptible.items()},
+            steady=sum((part.steady for part in parts), ()),
+            orders=sum((part.orders for part in parts), ()),
         )
 
     def snapshot_due(self, group: str) -> float:
@@ -322,12 +347,12 @@ def _holds_shuffle(observed: Observed, verdict: ShuffleVerdict | None) -> bool:
     return bool(verdict and verdict.seconds and load and load.waiting_shuffle == verdict.shuffle)
 
 
-def probe_config(observed: Observed, verdict: ShuffleVerdict | None, orders: Orders | None) -> Interest:
+def _probe_config_for(observed: Observed, verdict: ShuffleVerdict | None, orders: Orders | None) -> ProbeConfig:
     config, fleet, pods = observed.config, observed.fleet, observed.pods
     policy = config.autoscaling.policy if config.autoscaling else None
-    for_sizing = Interest(
+    for_sizing = ProbeConfig(
         load=policy is not None,
-        target_duration=(policy and policy.target_duration) or Interest().target_duration,
+        target_duration=(policy and policy.target_duration) or ProbeConfig().target_duration,
         verdict=verdict,
         steals=config.is_autoscaled,
         spared=tuple(worker.address for pod in pods for worker in pod.workers if worker.silent or not pod.staying),
@@ -343,7 +368,7 @@ def probe_config(observed: Observed, verdict: ShuffleVerdict | None, orders: Ord
         going=_addresses([pod for pod in pods if pod.terminating or pod.node in fleet.going_nodes]),
         preemptible={address: Site(pod.name, pod.node) for pod in preemptible for address in pod.addresses},
         steady=_addresses(steady),
-        orders=orders,
+        orders=(orders,) if orders else (),
     )
 
 

@@ -7,7 +7,7 @@ from typing import Protocol
 from dask_autoscaler.drain.causes import Drain, ScaleDownTarget
 from dask_autoscaler.observed import FleetView
 from dask_autoscaler.pods import ORDINARY, WorkerPod
-from dask_autoscaler.scheduler.calls import Call, Interest, Reply
+from dask_autoscaler.scheduler.calls import Call, ProbeConfig, Reply
 from dask_autoscaler.scheduler.snapshot import SchedulerView
 
 
@@ -74,8 +74,8 @@ class Scheduler(Protocol):
     async def fresh_view(self) -> SchedulerView:
         """Waits for a detailed snapshot that is begun after this call. During an outage it returns at once."""
 
-    def want(self, interest: Interest) -> None:
-        """Replaces the group's last interest."""
+    def configure(self, config: ProbeConfig) -> None:
+        """For the whole cluster."""
 
     def start(self, call: Call, on_end: Callable[[Reply], None]) -> None:
         """`on_end` is called exactly once, whatever becomes of the call or the scheduler. A reconcile follows."""

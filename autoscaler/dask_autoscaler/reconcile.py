@@ -46,7 +46,7 @@ class Reconciler:
 
     async def _apply(self, plan: Plan, fleet: Fleet, applied: Applied) -> None:
         """All of a reconcile's writes and calls, in their order."""
-        self._scheduler.want(plan.probe)
+        self._scheduler.configure(plan.probe)
 
         # The rest of the plan assumes this count, so it is void without it.
         if plan.new_replicas is not None and not await fleet.scale(plan.new_replicas):

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from dask_autoscaler.clock import Clock
-from dask_autoscaler.scheduler.calls import Action, Call, Interest, Reply
+from dask_autoscaler.scheduler.calls import Action, Call, ProbeConfig, Reply
 from dask_autoscaler.scheduler.snapshot import Outage, SchedulerView, Snapshot, Transport, Worker
 from dask_autoscaler.simulation.loop import Timeline, sleep
-from dask_autoscaler.simulation.scheduler import LATENCY, POLL_INTERVAL, SimScheduler, SimSchedulerPort
+from dask_autoscaler.simulation.scheduler import LATENCY, POLL_INTERVAL, SimScheduler
 from dask_autoscaler.simulation.tasks import SimWorker
 from harness.simulation.copying import CopyingDask
 from harness.simulation.dask import GPU, PAUSE_SHARE
@@ -43,7 +43,7 @@ class FaultyScheduler(SimScheduler):
     def disconnect(self) -> None:
         """The operator's process has ended."""
         self._process += 1
-        self._interests, self._probe.interest = {}, Interest()
+        self._probe.config = ProbeConfig()
         self._dask.lapse_unless_ordered()
 
     def connect(self) -> None:
@@ -51,10 +51,10 @@ class FaultyScheduler(SimScheduler):
         self.view = SchedulerView()
         self._poll_within(LATENCY)
 
-    def want(self, port: SimSchedulerPort, interest: Interest) -> None:
-        if interest.urgent != self._interests.get(port, Interest()).urgent:
+    def configure(self, config: ProbeConfig) -> None:
+        if config.urgent != self._probe.config.urgent:
             self._poll_within(LATENCY)
-        super().want(port, interest)
+        super().configure(config)
 
     def start(self, call: Call, on_end: Callable[[Reply], None]) -> None:
         if self.outages.ongoing:
@@ -110,7 +110,7 @@ class FaultyScheduler(SimScheduler):
         return super()._view_may_change() or hung or self._has_claims() or self.view.outage is not None
 
     def _has_claims(self) -> bool:
-        return any(interest.draining for interest in self._interests.values())
+        return bool(self._probe.config.draining)
 
     def _update_view(self, detailed: bool) -> None:
         if self.outages.ongoing:
@@ -122,17 +122,15 @@ class FaultyScheduler(SimScheduler):
         if not self._rpc:
             snapshot = super()._take_snapshot(detailed=False)
             return replace(snapshot, detailed=detailed, transport=Transport.HTTP)
-        for worker in self._workers_at([address for each in self._interests.values() for address in each.going]):
+        config = self._probe.config
+        for worker in self._workers_at(config.going):
             self._dask.evacuate(worker)
-        spot = {a: site for each in self._interests.values() for a, site in each.preemptible.items()}
-        self._dask.back_up(spot, [address for each in self._interests.values() for address in each.steady])
-        orders = [each.orders for each in self._interests.values() if each.orders]
-        isolation = self._dask.isolate(orders) if orders else None
+        self._dask.back_up(config.preemptible, config.steady)
+        isolation = self._dask.isolate(config.orders) if config.orders else None
         snapshot = replace(super()._take_snapshot(detailed), deaths=self._dask.recent_deaths, isolation=isolation)
         if not detailed:
             return snapshot
-        for interest in self._interests.values():
-            self.claims.update(dict.fromkeys(interest.draining, self._timeline.now))
+        self.claims.update(dict.fromkeys(config.draining, self._timeline.now))
         return replace(snapshot, exits=dict(self._dask.exits))
 
     def _describe(self, worker: SimWorker, detailed: bool) -> Worker:

@@ -98,7 +98,7 @@ def test_sigkills_raise_a_task_to_the_largest_pod_and_are_then_left_to_dask(size
     fleet, report = fleet_with(ended(), size=size), IsolationReport({DEATH.address: Hold("f-1", 1, was_retry=True)})
     scheduler = SchedulerView(snapshot=Snapshot(NOW, (), deaths=(REPEATED,), isolation=report))
     plan, _ = reconcile(Planner(), Observed.of(NOW, GROUP, fleet, scheduler))
-    assert plan.probe.orders.verdicts == {DEATH.address: verdict}
+    assert plan.probe.orders[0].verdicts == {DEATH.address: verdict}
 
 
 def test_each_death_at_one_address_has_its_own_diagnosis():

@@ -12,7 +12,7 @@ import anyio
 import pytest
 
 from dask_autoscaler.pods import WorkerPod
-from dask_autoscaler.scheduler.calls import Action, Call, Interest
+from dask_autoscaler.scheduler.calls import Action, Call, ProbeConfig
 from dask_autoscaler.scheduler.client import SchedulerClient
 from dask_autoscaler.scheduler.load import ShuffleVerdict
 from dask_autoscaler.scheduler.snapshot import SchedulerView, Transport, Worker
@@ -88,7 +88,7 @@ def at_work(snapshot):
 
 
 async def read_load(client, snapshot, verdict=None):
-    return await client.load(Interest(True, verdict=verdict), 0.1, lambda: SchedulerView(snapshot))
+    return await client.load(ProbeConfig(True, verdict=verdict), 0.1, lambda: SchedulerView(snapshot))
 
 
 async def ask(client, action, addresses=(), count=0):

@@ -11,10 +11,9 @@ from prometheus_client import REGISTRY
 
 from dask_autoscaler.pods import WorkerPod
 from dask_autoscaler.runtime.metrics import Series
-from dask_autoscaler.scheduler.calls import Action, Call, Interest
+from dask_autoscaler.scheduler.calls import Action, Call, ProbeConfig
 from dask_autoscaler.scheduler.client import SchedulerClient
-from dask_autoscaler.scheduler.monitor import Monitor
-from dask_autoscaler.scheduler.port import SchedulerPort
+from dask_autoscaler.scheduler.monitor import Monitor, SchedulerPort
 from dask_autoscaler.scheduler.snapshot import Transport, Worker
 from dask_autoscaler.scheduler.transport import Endpoint
 from harness.waiting import PATIENCE
@@ -96,7 +95,7 @@ async def test_a_failed_call_counts_against_the_cluster_and_outlasts_its_group(s
         port = SchedulerPort(monitor, lambda: None)
         port.start(retiring("tcp://127.0.0.1:1"), replies.append)
         await eventually(lambda: replies)
-        port.close()
+        port.publish(None)
         Series("tests", "monitored", "group").forget()
         labels = {"namespace": "tests", "cluster": "monitored", "kind": "unsupported"}
         assert REGISTRY.get_sample_value("dask_autoscaler_scheduler_errors_total", labels) == 1
@@ -105,7 +104,7 @@ async def test_a_failed_call_counts_against_the_cluster_and_outlasts_its_group(s
 async def test_the_load_is_read_only_while_wanted_and_survives_a_probe_error(scheduler):
     async with following(scheduler) as monitor, Client(scheduler.address, asynchronous=True) as client:
         assert monitor.view.load is None
-        monitor.want("test", Interest(load=True))
+        monitor.configure(ProbeConfig(load=True))
         await eventually(lambda: monitor.view.load)
 
         (name,) = (name for name in scheduler.handlers if name.endswith("_load"))
@@ -115,5 +114,5 @@ async def test_the_load_is_read_only_while_wanted_and_survives_a_probe_error(sch
             await eventually(lambda: any(each.resources == {"GPU": amount} for each in monitor.view.load.stages))  # noqa: B023
         assert (monitor.view.load.without_probe, task.done()) == (None, False)
 
-        monitor.want("test", Interest())
+        monitor.configure(ProbeConfig())
         await eventually(lambda: monitor.view.load is None)

@@ -7,7 +7,7 @@ from contextlib import aclosing, suppress
 import anyio
 import pytest
 
-from dask_autoscaler.scheduler.calls import Interest, Site
+from dask_autoscaler.scheduler.calls import ProbeConfig, Site
 from dask_autoscaler.scheduler.client import SchedulerClient
 from dask_autoscaler.scheduler.isolation import Orders
 from dask_autoscaler.scheduler.snapshot import SchedulerView
@@ -53,9 +53,9 @@ async def test_workers_join_and_work_beside_every_part_of_the_probe(tmp_path):
         async with aclosing(SchedulerClient(endpoint)) as client:
             while cluster.poll() is None:
                 orders, sites = Orders("g", 1, dict.fromkeys(workers, 1)), {each: Site(each, each) for each in workers}
-                interest = Interest(load=True, steals=True, orders=orders, preemptible=sites)
+                config = ProbeConfig(load=True, steals=True, orders=(orders,), preemptible=sites)
                 with suppress(SchedulerError):  # before it listens, and once it has closed
-                    workers = [each.address for each in (await client.snapshot(True, [interest])).workers]
-                    await client.load(interest, 0.01, SchedulerView)
+                    workers = [each.address for each in (await client.snapshot(True, config)).workers]
+                    await client.load(config, 0.01, SchedulerView)
                 await anyio.sleep(0.05)
     assert cluster.returncode == 0, log.read_text()[-3000:]

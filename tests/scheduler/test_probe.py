@@ -14,7 +14,7 @@ from distributed import Worker as DaskWorker
 from distributed.diagnostics.plugin import SchedulerPlugin
 
 from dask_autoscaler.probe.tally import MOST_COHORTS, Tally
-from dask_autoscaler.scheduler.calls import Interest
+from dask_autoscaler.scheduler.calls import ProbeConfig
 from dask_autoscaler.scheduler.client import SchedulerClient
 from dask_autoscaler.scheduler.load import Load, ShuffleVerdict
 from dask_autoscaler.scheduler.probing import SOURCES, Probe
@@ -44,7 +44,7 @@ async def read(scheduler, monkeypatch):
 
         async def read(wait=False, verdict=None):
             return await ours.load(
-                Interest(True, verdict=verdict), 0.05, lambda: SchedulerView(load=Load() if wait else None)
+                ProbeConfig(True, verdict=verdict), 0.05, lambda: SchedulerView(load=Load() if wait else None)
             )
 
         with anyio.fail_after(PATIENCE):

@@ -18,7 +18,7 @@ from distributed import Worker as DaskWorker
 
 from dask_autoscaler.probe.contract import NAME_PREFIX
 from dask_autoscaler.probe.feature import EVENT_TOPIC
-from dask_autoscaler.scheduler.calls import Interest
+from dask_autoscaler.scheduler.calls import ProbeConfig
 from dask_autoscaler.scheduler.client import SchedulerClient
 from dask_autoscaler.scheduler.isolation import Orders
 from dask_autoscaler.scheduler.probing import Probe
@@ -373,7 +373,7 @@ async def test_a_feature_that_fails_in_a_sync_costs_only_its_own_section(schedul
 async def test_an_unreadable_section_costs_a_snapshot_only_that_section(scheduler, client, monkeypatch):
     monkeypatch.setattr(Probe.__init__, "__defaults__", (version_with(verdicts="Verdicts.report = lambda _: 7"),))
     async with aclosing(SchedulerClient(Endpoint("127.0.0.1", scheduler.port))) as ours:
-        snapshot = await ours.snapshot(True, [Interest(orders=Orders("g", 1))])
+        snapshot = await ours.snapshot(True, ProbeConfig(orders=(Orders("g", 1),)))
     assert "unreadable reply" in snapshot.isolation.unsupported
     assert snapshot.meter
     assert [worker.longest_task for worker in snapshot.workers] == [0, 0]

@@ -8,7 +8,7 @@ from contextlib import aclosing
 import pytest
 from distributed import Client
 
-from dask_autoscaler.scheduler.calls import Interest
+from dask_autoscaler.scheduler.calls import ProbeConfig
 from dask_autoscaler.scheduler.client import SchedulerClient
 from dask_autoscaler.scheduler.replies import read_requests
 from dask_autoscaler.scheduler.snapshot import SchedulerView
@@ -24,9 +24,9 @@ async def test_a_since_that_is_no_past_time_is_replaced_once_by_when_the_request
         aclosing(SchedulerClient(Endpoint("127.0.0.1", scheduler.port))) as ours,
     ):
         await client.set_metadata("dask-autoscaler", [{"pods": 1, "since": each} for each in (began - 5, *odd)])
-        load = await ours.load(Interest(True), 0.01, SchedulerView)
+        load = await ours.load(ProbeConfig(True), 0.01, SchedulerView)
         stamped = await client.get_metadata("dask-autoscaler")
-        await ours.load(Interest(True), 0.01, SchedulerView)
+        await ours.load(ProbeConfig(True), 0.01, SchedulerView)
         assert await client.get_metadata("dask-autoscaler") == stamped
     assert (len(load.requests), load.bad_request) == (len(stamped), "")
     kept, *replaced = (each["since"] for each in stamped)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from dask_autoscaler.drain.causes import CAUSES, ROLLOUT
 from dask_autoscaler.drain.progress import Dropped
 from dask_autoscaler.drain.state_machine import Retire
-from dask_autoscaler.planner import probe_config
+from dask_autoscaler.planner import _probe_config_for
 from dask_autoscaler.problems import Problem
 from dask_autoscaler.scheduler.isolation import Verdict
 from dask_autoscaler.sizing.decision import decide
@@ -57,8 +57,8 @@ FAULTS = {
         f"{DRAIN}.progress._recorded_loss", always(Dropped(0, 0)), "false report", "full workers"
     ),
     "no backups are ordered": Fault(
-        "dask_autoscaler.planner.probe_config",
-        lambda *arguments: replace(probe_config(*arguments), preemptible={}),
+        "dask_autoscaler.planner._probe_config_for",
+        lambda *arguments: replace(_probe_config_for(*arguments), preemptible={}),
         "results lost",
         "preemptions",
     ),

@@ -29,16 +29,16 @@ def test_a_retired_worker_that_joins_again_before_its_pod_is_deleted_is_drained_
 
 def test_tasks_are_moved_only_for_an_autoscaler_that_acts_and_never_to_a_silent_worker(monkeypatch):
     world, group = start(2)
-    interests, want = [], SimSchedulerPort.want
-    monkeypatch.setattr(SimSchedulerPort, "want", lambda port, each: (interests.append(each), want(port, each)))
+    configs, configure = [], SimSchedulerPort.configure
+    monkeypatch.setattr(SimSchedulerPort, "configure", lambda port, each: (configs.append(each), configure(port, each)))
     for recommends_only in (True, False):
         group.autoscale(SizingPolicy(2, 2, recommends_only=recommends_only))
         world.timeline.run(5)
-        assert (interests[-1].steals, interests[-1].spared) == (not recommends_only, ())
+        assert (configs[-1].steals, configs[-1].spared) == (not recommends_only, ())
     hung, _ = world.dask.workers.values()
     world.dask.hang(hung, 100)
     world.timeline.run(90)
-    assert interests[-1].spared == (hung.address,)
+    assert configs[-1].spared == (hung.address,)
 
 
 def test_a_pod_that_joins_while_the_count_is_being_lowered_for_it_stays(monkeypatch):

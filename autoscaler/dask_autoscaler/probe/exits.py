@@ -82,7 +82,7 @@ class WorkerExit:
     # Schedulers of early 2024 do not say how many results were lost.
     lost_results: int | None = None
     saved_results: int = 0
-    # For one that left unasked: the fields of `model.memory.Death` that are not above.
+    # For one that left unasked: the fields of `scheduler.isolation.Death` that are not above.
     details: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -133,7 +133,7 @@ class WorkerExits(Feature):
             await asyncio.wait(self._inquiries, timeout=_NANNY_WAIT)
 
     def deaths(self) -> dict[str, Any]:
-        """A `model.memory.Death` for each worker that has lately left unasked."""
+        """A `scheduler.isolation.Death` for each worker that has lately left unasked."""
         now, shown = time.time(), ("address", "closed", "running", "functions", "lost_results", "saved_results")
         recent = (each for each in self._deaths if now < each.details["time"] + _DEATH_KEPT_FOR)
         return {"time": now, "deaths": [{key: vars(each)[key] for key in shown} | each.details for each in recent]}

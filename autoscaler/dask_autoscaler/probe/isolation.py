@@ -35,7 +35,7 @@ class Isolation(Feature):
         self.on_stop.callback(self._verdicts.withdraw_all)
 
     def isolate(self, orders: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-        """Takes a `model.memory.Orders` for each group, and returns a `model.memory.IsolationReport`."""
+        """Takes a `scheduler.isolation.Orders` for each group, and returns a `scheduler.isolation.IsolationReport`."""
         if missing := [name for name in WRAPPED_METHODS if not hasattr(self.scheduler, name)]:
             return {"unsupported": f"this version of Dask's scheduler has no {missing[0]}"}
         if not self.hears_transitions and any(each["ceiling"] for each in orders.values()):

@@ -99,7 +99,7 @@ class Verdicts:
         return bool(self._orders)
 
     def apply(self, orders: Mapping[str, Mapping[str, Any]]) -> None:
-        """`orders` has a `model.memory.Orders` for each group. Repeating them is safe."""
+        """`orders` has a `scheduler.isolation.Orders` for each group. Repeating them is safe."""
         for group, own in orders.items():
             self._note_sizes(group, own["workers"])
             if own["ceiling"]:
@@ -188,7 +188,7 @@ class Verdicts:
         self._victims.pop(key, None)
 
     def report(self) -> dict[str, Any]:
-        """The fields of `model.memory.IsolationReport`."""
+        """The fields of `scheduler.isolation.IsolationReport`."""
         remembered = self._needs.remembered
         kinds = [
             [name, *need, kind.revision, kind.eased, kind.idle_bytes, list(kind.uses), name in remembered]

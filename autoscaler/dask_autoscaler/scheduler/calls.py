@@ -100,13 +100,13 @@ class Site(NamedTuple):
     node: str
 
 
-class Interest(Struct, frozen=True):
-    """What one group wants from its scheduler, beyond the usual snapshots."""
+class ProbeConfig(Struct, frozen=True):
+    """What a cluster's planner wants from its scheduler, beyond the usual snapshots."""
 
     load: bool = False
     # For Dask's own `adaptive_target`, where that has to stand in for the probe.
     target_duration: float = 5.0
-    # None where no shuffle has to wait for this group's verdict.
+    # None where no shuffle has to wait for a verdict.
     verdict: ShuffleVerdict | None = None
     # Whether the probe should move waiting tasks to free workers, and the workers that it must give none.
     steals: bool = False
@@ -114,18 +114,17 @@ class Interest(Struct, frozen=True):
     # Until this time, workers are about to join, so snapshots are taken more often.
     arrivals_until: float = 0.0
     # The rest is sent to the probe with each snapshot.
-    # The evicted workers that the group is draining. Their preStop hooks are told so, and leave the drain to us.
+    # The evicted workers that we are draining. Their preStop hooks are told so, and leave the drain to us.
     draining: tuple[str, ...] = ()
     # The workers whose results must be copied away at once, and those whose results should have backups.
     going: tuple[str, ...] = ()
     preemptible: Mapping[str, Site] = {}
     # The workers that are known not to be preemptible. The probe assumes nothing of a worker that no group lists.
     steady: tuple[str, ...] = ()
-    orders: Orders | None = None
-    bulletin: Bulletin | None = None
+    # At most one for each group.
+    orders: tuple[Orders, ...] = ()
 
     @property
     def urgent(self) -> object:
         """The parts whose change should reach the probe at once."""
-        topics = [notice.topic for notice in self.bulletin.notices] if self.bulletin else []
-        return self.going, self.preemptible, self.orders, topics
+        return self.going, self.preemptible, self.orders

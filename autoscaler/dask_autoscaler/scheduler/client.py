@@ -10,10 +10,10 @@ import msgspec
 from msgspec.structs import replace
 
 from dask_autoscaler.clock import Clock
-from dask_autoscaler.scheduler.calls import Call, Interest, Reply
+from dask_autoscaler.scheduler.calls import Bulletin, Call, ProbeConfig, Reply
 from dask_autoscaler.scheduler.isolation import IsolationReport
 from dask_autoscaler.scheduler.load import Load, Stage, probe_unavailable
-from dask_autoscaler.scheduler.probing import MergedInterest, Probe, ProbeSync, merge_interests, wants_backups
+from dask_autoscaler.scheduler.probing import Probe, ProbeSync, wants_backups
 from dask_autoscaler.scheduler.replies import (
     PER_WORKER,
     Addresses,
@@ -44,6 +44,7 @@ POLL_TIMEOUT = 10.0
 # How long to use only HTTP after RPC has failed and HTTP has worked.
 RPC_BACKOFF = 5.0
 LOAD_WAIT = 30.0
+_NOTHING = ProbeConfig()
 
 _ONLY_HTTP = "only HTTP reaches the scheduler"
 _Processing = Annotated[dict[Text, msgspec.Raw], PER_WORKER]
@@ -67,32 +68,31 @@ class SchedulerClient:
         await self._rpc.aclose()
         await self._load_rpc.aclose()
 
-    async def snapshot(self, detailed: bool = False, interests: Sequence[Interest] = ()) -> Snapshot:
+    async def snapshot(
+        self, detailed: bool = False, config: ProbeConfig = _NOTHING, bulletins: Sequence[Bulletin] = ()
+    ) -> Snapshot:
         """Also gives the probe its orders. Only a detailed snapshot tells preStop hooks which workers we drain."""
-        wanted = merge_interests(interests)
-        self._has_backups = wants_backups(wanted)
+        self._has_backups = wants_backups(config)
 
         async def by_rpc() -> Snapshot:
-            return await self._snapshot_by_rpc(detailed, wanted)
+            return await self._snapshot_by_rpc(detailed, config, bulletins)
 
         async def by_http() -> Snapshot:
-            isolation = IsolationReport(unsupported=_ONLY_HTTP) if wanted.orders else None
+            isolation = IsolationReport(unsupported=_ONLY_HTTP) if config.orders else None
             return replace(await self._snapshot_by_http(detailed), isolation=isolation)
 
         return await self._read(self._rpc, by_rpc, by_http)
 
-    async def load(
-        self, interest: Interest | MergedInterest, interval: float, view: Callable[[], SchedulerView]
-    ) -> Load:
+    async def load(self, config: ProbeConfig, interval: float, view: Callable[[], SchedulerView]) -> Load:
         """If the view has a load from the probe, this waits until that has changed, or for `LOAD_WAIT`."""
         if view().load is None:
             self._load_version = None
 
         async def by_rpc() -> Load:
             try:
-                return await self._probe_load(interest, interval)
+                return await self._probe_load(config, interval)
             except Unsupported as error:
-                target = await self._load_rpc.call("adaptive_target", Count, target_duration=interest.target_duration)
+                target = await self._load_rpc.call("adaptive_target", Count, target_duration=config.target_duration)
                 return _load_from_target(target, view().snapshot, str(error))
 
         async def by_http() -> Load:
@@ -100,10 +100,10 @@ class SchedulerClient:
 
         return await self._read(self._load_rpc, by_rpc, by_http)
 
-    async def _probe_load(self, interest: Interest | MergedInterest, interval: float) -> Load:
+    async def _probe_load(self, config: ProbeConfig, interval: float) -> Load:
         seen, self._load_version = self._load_version, None
-        arguments = {"seen": seen, "interval": interval, "timeout": LOAD_WAIT, "verdict": interest.verdict}
-        spared = interest.spared if interest.steals else None
+        arguments = {"seen": seen, "interval": interval, "timeout": LOAD_WAIT, "verdict": config.verdict}
+        spared = config.spared if config.steals else None
         probed: ProbedLoad = await self._load_probe.call("load", ProbedLoad, LOAD_WAIT, spared=spared, **arguments)
         self._load_version, self.worker_changes = probed.version, probed.worker_changes
         if self._endpoint.http_port is None:
@@ -130,7 +130,7 @@ class SchedulerClient:
                 self._rpc_retry_at = anyio.current_time() + RPC_BACKOFF
             return answer
 
-    async def _snapshot_by_rpc(self, detailed: bool, wanted: MergedInterest) -> Snapshot:
+    async def _snapshot_by_rpc(self, detailed: bool, config: ProbeConfig, bulletins: Sequence[Bulletin]) -> Snapshot:
         taken_at = self._clock()
         identity: Identity = await self._rpc.call("identity", Identity)
         if self._endpoint.http_port is None:
@@ -139,7 +139,7 @@ class SchedulerClient:
         snapshot = Snapshot(taken_at, workers, Transport.RPC, detailed=detailed)
         snapshot = await _with_idleness(snapshot, self._rpc.call("check_idle", Amount | None))
         # This comes after `identity`, so a worker that was cordoned there cannot have been given a task since.
-        snapshot = await self._probe_sync.sync(snapshot, wanted)
+        snapshot = await self._probe_sync.sync(snapshot, config, bulletins)
         if detailed:
             if any(worker.assigned is None for worker in snapshot.workers):
                 with suppress(Unsupported):

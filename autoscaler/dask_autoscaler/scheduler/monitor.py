@@ -3,7 +3,8 @@
 import logging
 import math
 from collections.abc import Callable, Hashable
-from contextlib import aclosing
+from contextlib import AbstractContextManager, aclosing, nullcontext
+from dataclasses import dataclass
 from typing import NoReturn
 
 import anyio
@@ -13,10 +14,9 @@ from msgspec.structs import replace
 from dask_autoscaler.clock import Clock
 from dask_autoscaler.runtime.metrics import SCHEDULER_ERRORS, Series
 from dask_autoscaler.runtime.queue import Alarm
-from dask_autoscaler.scheduler.calls import Call, Interest, Reply
+from dask_autoscaler.scheduler.calls import Bulletin, Call, ProbeConfig, Reply
 from dask_autoscaler.scheduler.client import SchedulerClient
 from dask_autoscaler.scheduler.load import Load
-from dask_autoscaler.scheduler.probing import MergedInterest, merge_interests
 from dask_autoscaler.scheduler.snapshot import LONG_TASK, Outage, SchedulerView, Snapshot
 from dask_autoscaler.scheduler.transport import Endpoint, NotListening, SchedulerError, Slow
 
@@ -60,8 +60,8 @@ class Monitor:
         self._metrics, self._clock, self._count_schedulers = metrics, clock, count_schedulers
         self._on_change, self._on_load = on_change, on_load
         self._session: tuple[SchedulerClient, TaskGroup] | None = None
-        self._interests: dict[Hashable, Interest] = {}
-        self._merged: MergedInterest | None = None
+        self._config, self._counts_clients = ProbeConfig(), False
+        self._bulletins: dict[Hashable, Bulletin] = {}
         # The callbacks that wait for the next snapshot, and whether any of them needs a detailed one.
         self._waiting: dict[Hashable, Callable[[], None]] = {}
         self._detail_wanted = False
@@ -69,22 +69,26 @@ class Monitor:
         self._load_wait = anyio.CancelScope()
         self._snapshot_alarm, self._load_alarm = Alarm(), Alarm()
 
-    def want(self, asker: Hashable, interest: Interest) -> None:
-        """Replaces what `asker` needs from the scheduler. An empty `Interest` withdraws it."""
-        before = self._interests.pop(asker, Interest())
-        if interest != Interest():
-            self._interests[asker] = interest
-        if interest != before:
-            self._merged = None
-        if interest.load != before.load:
-            self._load_alarm.ring_within(0)
-            if not self._wanted.load:
-                self.view = replace(self.view, load=None, load_failure="")
-                self._load_wait.cancel()
-        if interest.urgent != before.urgent:
+    def configure(self, config: ProbeConfig) -> None:
+        before, wanted_load, self._config = self._config, self._wants_load, config
+        self._start_or_stop_load(wanted_load)
+        if config.urgent != before.urgent:
             self._snapshot_alarm.ring_within(0)
-        if interest.arrivals_until > max(before.arrivals_until, self._clock()):
+        if config.arrivals_until > max(before.arrivals_until, self._clock()):
             self._snapshot_alarm.ring_within(ARRIVAL_INTERVAL)
+
+    def count_clients(self, is_wanted: bool) -> None:
+        """Only the load tells how many clients there are, so this follows it even where no group does."""
+        wanted_load, self._counts_clients = self._wants_load, is_wanted
+        self._start_or_stop_load(wanted_load)
+
+    def publish(self, publisher: Hashable, bulletin: Bulletin | None) -> None:
+        """Replaces what `publisher` tells the scheduler's clients."""
+        before = self._bulletins.pop(publisher, None)
+        if bulletin:
+            self._bulletins[publisher] = bulletin
+        if _topics(bulletin) != _topics(before):
+            self._snapshot_alarm.ring_within(0)
 
     def refresh(self, asker: Hashable, then: Callable[[], None], within: float) -> None:
         """Take a snapshot within so many seconds, and `then` call back whether or not anything changed."""
@@ -159,7 +163,7 @@ class Monitor:
                 await anyio.sleep(min(0.25 * failures, self._scaled(SNAPSHOT_INTERVAL)))
                 continue
             failures = 0
-            expecting = self._clock() < self._wanted.arrivals_until
+            expecting = self._clock() < self._config.arrivals_until
             self._snapshot_alarm.ring_within(ARRIVAL_INTERVAL if expecting else self._until_tick(SNAPSHOT_INTERVAL))
             await self._snapshot_alarm.wait(at_least=_pause_after(began))
 
@@ -168,8 +172,9 @@ class Monitor:
         waiting, detailed, self._detail_wanted = self._take_waiting(), self._detail_wanted, False
         try:
             # Only a detailed snapshot renews our claim on evicted workers, and their reconcile may be stuck in a write.
-            in_detail = detailed or bool(self._wanted.draining) or _may_have_long_task(self.view.snapshot)
-            snapshot = await client.snapshot(in_detail, list(self._interests.values()))
+            in_detail = detailed or bool(self._config.draining) or _may_have_long_task(self.view.snapshot)
+            bulletins = sorted(self._bulletins.values(), key=lambda bulletin: bulletin.speaker)
+            snapshot = await client.snapshot(in_detail, self._config, tuple(bulletins))
             before = self.view.snapshot
             snapshot = self.last_snapshot = snapshot.following(before)
             self.view = replace(self.view, snapshot=snapshot, outage=None)
@@ -194,7 +199,7 @@ class Monitor:
     async def _follow_load(self, client: SchedulerClient) -> NoReturn:
         while True:
             began = anyio.current_time()
-            if self.view.snapshot and self._wanted.load:
+            if self.view.snapshot and self._wants_load:
                 load = None
                 with anyio.CancelScope() as self._load_wait:
                     load = await self._take_load(client)
@@ -208,23 +213,29 @@ class Monitor:
         load, failure, worker_changes = None, "", client.worker_changes
         try:
             interval = min(self._scaled(PROGRESS_INTERVAL), LONGEST_PROGRESS_INTERVAL)
-            load = await client.load(self._wanted, interval, lambda: self.view)
+            load = await client.load(self._config, interval, lambda: self.view)
         except SchedulerError as error:
             # This is no outage: a scheduler that cannot report its load may still be able to retire workers.
             self._count_error(error)
             failure = str(error)
         if failure or client.worker_changes != worker_changes:
             self._snapshot_alarm.ring_within(0)
-        is_still_wanted = self.view.snapshot and self._wanted.load
+        is_still_wanted = self.view.snapshot and self._wants_load
         if is_still_wanted and (load, failure) != (self.view.load, self.view.load_failure):
             self.view = replace(self.view, load=load, load_failure=failure)
             self._on_load()
         return load
 
     @property
-    def _wanted(self) -> MergedInterest:
-        self._merged = self._merged or merge_interests(self._interests.values())
-        return self._merged
+    def _wants_load(self) -> bool:
+        return self._config.load or self._counts_clients
+
+    def _start_or_stop_load(self, was_wanted: bool) -> None:
+        if self._wants_load != was_wanted:
+            self._load_alarm.ring_within(0)
+        if was_wanted and not self._wants_load:
+            self.view = replace(self.view, load=None, load_failure="")
+            self._load_wait.cancel()
 
     def _take_waiting(self) -> list[Callable[[], None]]:
         waiting, self._waiting = self._waiting, {}
@@ -240,6 +251,43 @@ class Monitor:
 
     def _scaled(self, interval: float) -> float:
         return min(interval * math.ceil(max(self._count_schedulers(), 1) / SCHEDULERS_AT_FULL_RATE), LONGEST_INTERVAL)
+
+
+@dataclass(frozen=True, eq=False)
+class SchedulerPort:
+    """One object's access to its cluster's monitor: the `Scheduler` of a reconcile."""
+
+    monitor: Monitor
+    # Queues a reconcile of the object.
+    wake: Callable[[], None]
+    # Entered while a reconcile waits for the scheduler, so that other clusters' reconciles can run meanwhile.
+    waiting: Callable[[], AbstractContextManager[object]] = nullcontext
+
+    @property
+    def view(self) -> SchedulerView:
+        return self.monitor.view
+
+    async def fresh_view(self) -> SchedulerView:
+        with self.waiting():
+            return await self.monitor.fresh_view()
+
+    def configure(self, config: ProbeConfig) -> None:
+        self.monitor.configure(config)
+
+    def start(self, call: Call, on_end: Callable[[Reply], None]) -> None:
+        def end(reply: Reply) -> None:
+            on_end(reply)
+            self.wake()
+
+        self.monitor.start(call, end)
+
+    def publish(self, bulletin: Bulletin | None) -> None:
+        """Replaces what the scheduler's clients are told through this port."""
+        self.monitor.publish(self, bulletin)
+
+
+def _topics(bulletin: Bulletin | None) -> list[str]:
+    return [notice.topic for notice in bulletin.notices] if bulletin else []
 
 
 def _may_have_long_task(snapshot: Snapshot | None) -> bool:

@@ -1,4 +1,4 @@
-"""Puts the probe into a scheduler, and keeps it in step with what the groups want."""
+"""Puts the probe into a scheduler, and keeps it in step with what the planner wants."""
 
 import hashlib
 import json
@@ -10,15 +10,13 @@ from importlib.resources import files
 from typing import Any
 
 import anyio
-from msgspec import Struct
 from msgspec.structs import replace
 
 from dask_autoscaler.probe.clients import BULLETIN_LASTS
 from dask_autoscaler.probe.contract import NAME_PREFIX
 from dask_autoscaler.probe.replicator import STEADY
-from dask_autoscaler.scheduler.calls import Bulletin, Interest, Site
-from dask_autoscaler.scheduler.isolation import Death, IsolationReport, Orders
-from dask_autoscaler.scheduler.load import ShuffleVerdict
+from dask_autoscaler.scheduler.calls import Bulletin, ProbeConfig
+from dask_autoscaler.scheduler.isolation import Death, IsolationReport
 from dask_autoscaler.scheduler.replies import (
     ProbedDeaths,
     ProbedHoldings,
@@ -104,46 +102,7 @@ class Probe:
             return True
 
 
-class MergedInterest(Struct, frozen=True):
-    """What all of a scheduler's askers want: the fields of `Interest`, with every group's orders and bulletin."""
-
-    load: bool
-    target_duration: float
-    verdict: ShuffleVerdict | None
-    steals: bool
-    spared: tuple[str, ...]
-    arrivals_until: float
-    draining: tuple[str, ...]
-    going: tuple[str, ...]
-    preemptible: Mapping[str, Site]
-    steady: tuple[str, ...]
-    orders: tuple[Orders, ...]
-    bulletins: tuple[Bulletin, ...]
-
-
-def merge_interests(interests: Collection[Interest]) -> MergedInterest:
-    """A shuffle is held if any group's verdict holds it, and released only once every group has judged it."""
-    sizing = [each for each in interests if each.load]
-    verdicts = [each.verdict for each in sizing if each.verdict]
-    holding = [each for each in verdicts if each.seconds]
-    return MergedInterest(
-        load=bool(sizing),
-        target_duration=min((each.target_duration for each in sizing), default=Interest().target_duration),
-        # Verdicts sort by the number of their hold, so the least is from a group that has yet to judge the latest.
-        verdict=max(holding) if holding else min(verdicts, default=None),
-        steals=any(each.steals for each in sizing),
-        spared=tuple({address for each in interests for address in each.spared}),
-        arrivals_until=max((each.arrivals_until for each in interests), default=0.0),
-        draining=tuple(address for each in interests for address in each.draining),
-        going=tuple(address for each in interests for address in each.going),
-        preemptible={address: site for each in interests for address, site in each.preemptible.items()},
-        steady=tuple(address for each in interests for address in each.steady),
-        orders=tuple(each.orders for each in interests if each.orders),
-        bulletins=tuple(sorted((each.bulletin for each in interests if each.bulletin), key=lambda each: each.speaker)),
-    )
-
-
-def wants_backups(wanted: MergedInterest) -> bool:
+def wants_backups(wanted: ProbeConfig) -> bool:
     return bool(wanted.preemptible or (wanted.steady and STEADY.copies))
 
 
@@ -160,17 +119,17 @@ class ProbeSync:
         self._bulletins_sent: Sequence[Bulletin] = ()
         self._bulletins_due = 0.0
 
-    async def sync(self, snapshot: Snapshot, wanted: MergedInterest) -> Snapshot:
+    async def sync(self, snapshot: Snapshot, wanted: ProbeConfig, bulletins: Sequence[Bulletin]) -> Snapshot:
         """Tells the probe what is wanted, and adds to the snapshot whatever of its reply can be had."""
         now, reply, why_no_reply = snapshot.taken_at, SyncReply({}), ""
-        if arguments := self._arguments(snapshot, wanted):
+        if arguments := self._arguments(snapshot, wanted, bulletins):
             try:
                 reply = await self._probe.call("sync", SyncReply, **arguments)
             except Unsupported as error:
                 why_no_reply = str(error)
 
         if reply.has_lines_pending is not None:
-            self._bulletins_sent = wanted.bulletins
+            self._bulletins_sent = bulletins
             self._bulletins_due = now if reply.has_lines_pending else now + BULLETIN_LASTS / 3
         if meter := _section(reply, "meter", ProbedMeter):
             self._meter = meter.as_meter(self._meter, now)
@@ -187,7 +146,7 @@ class ProbeSync:
             snapshot = _without_backups(snapshot, _section(reply, "holdings", ProbedHoldings), wanted.preemptible)
         return snapshot
 
-    def _arguments(self, snapshot: Snapshot, wanted: MergedInterest) -> dict[str, object]:
+    def _arguments(self, snapshot: Snapshot, wanted: ProbeConfig, bulletins: Sequence[Bulletin]) -> dict[str, object]:
         arguments: dict[str, object] = {}
         if wanted.going:
             arguments["terminating"] = wanted.going
@@ -200,10 +159,10 @@ class ProbeSync:
         if self._is_meter_due(snapshot):
             self._meter_read_at = snapshot.taken_at
             arguments["meter_seen"] = (self._meter.started, self._meter.last_batch) if self._meter else ()
-        is_renewal_due = wanted.bulletins and snapshot.taken_at >= self._bulletins_due
-        if wanted.bulletins != self._bulletins_sent or is_renewal_due:
-            withdrawn = {each.speaker for each in self._bulletins_sent} - {each.speaker for each in wanted.bulletins}
-            arguments |= {"bulletins": wanted.bulletins, "withdrawn": list(withdrawn)}
+        is_renewal_due = bulletins and snapshot.taken_at >= self._bulletins_due
+        if bulletins != self._bulletins_sent or is_renewal_due:
+            withdrawn = {each.speaker for each in self._bulletins_sent} - {each.speaker for each in bulletins}
+            arguments |= {"bulletins": bulletins, "withdrawn": list(withdrawn)}
         return arguments
 
     def _is_meter_due(self, snapshot: Snapshot) -> bool:

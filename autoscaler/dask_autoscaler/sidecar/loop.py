@@ -26,9 +26,8 @@ from dask_autoscaler.report import GroupReporter
 from dask_autoscaler.runtime.metrics import Series
 from dask_autoscaler.runtime.queue import DONE, Result, WorkQueue
 from dask_autoscaler.runtime.service import Health
-from dask_autoscaler.scheduler.calls import ClientMessages
-from dask_autoscaler.scheduler.monitor import Monitor
-from dask_autoscaler.scheduler.port import SchedulerPort
+from dask_autoscaler.scheduler.calls import ClientMessages, ProbeConfig
+from dask_autoscaler.scheduler.monitor import Monitor, SchedulerPort
 from dask_autoscaler.scheduler.transport import Endpoint
 from dask_autoscaler.settings import AutoscalerSettings, InvalidSetting
 from dask_autoscaler.sizing.decision import Decision
@@ -145,8 +144,9 @@ class Loop:
         return Result(min(report.requeue_at, self._clock() + LONGEST_PAUSE))
 
     def _stand_aside(self, reason: str, message: str) -> Result:
-        """The monitor acts on our last wishes until they are withdrawn: it would go on moving tasks and results."""
-        self._port.close()
+        """With its last configuration left in place, the probe would go on moving tasks and results."""
+        self._port.configure(ProbeConfig())
+        self._port.publish(None)
         self._reconciler = Reconciler(Planner(), self._port, self._clock)
         self._notify(events.warning_of(Problem(reason, message)))
         return DONE

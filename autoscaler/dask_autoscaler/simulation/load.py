@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from dask_autoscaler.probe.tally import Tally
-from dask_autoscaler.scheduler.calls import Interest
+from dask_autoscaler.scheduler.calls import ProbeConfig
 from dask_autoscaler.scheduler.load import Load, Stage
 from dask_autoscaler.simulation.dask import SimDask
 from dask_autoscaler.simulation.loop import Timeline
@@ -16,10 +16,10 @@ _VERDICT_TIMEOUT = 1.0
 
 
 class SimProbe:
-    """Calls `on_load` with each new load, for as long as `interest` asks for it."""
+    """Calls `on_load` with each new load, for as long as `config` asks for it."""
 
     def __init__(self, timeline: Timeline, dask: SimDask, on_load: Callable[[Load], None]) -> None:
-        self.interest = Interest()
+        self.config = ProbeConfig()
         self._timeline, self._dask, self._on_load = timeline, dask, on_load
         self.tally = Tally()
         self._due = math.inf
@@ -30,7 +30,7 @@ class SimProbe:
         dask.may_start_shuffle = self._may_start
 
     def report_within(self, seconds: float = _LATENCY) -> None:
-        if self.interest.load and (due := self._timeline.now + seconds) < self._due:
+        if self.config.load and (due := self._timeline.now + seconds) < self._due:
             self._due = due
             self._timeline.after(seconds, self._report)
 
@@ -44,7 +44,7 @@ class SimProbe:
 
     def _may_start(self, transfer: SimTask) -> bool:
         """Holds a shuffle's first transfer for as long as the autoscaler says, as the probe does."""
-        now, verdict = self._timeline.now, self.interest.verdict
+        now, verdict = self._timeline.now, self.config.verdict
         if verdict and not self._waiting_shuffle:
             self._holds += 1
             self._waiting_shuffle, self._held_since = self._holds, now

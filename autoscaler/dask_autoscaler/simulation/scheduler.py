@@ -9,7 +9,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from dask_autoscaler.clock import Clock
-from dask_autoscaler.scheduler.calls import Action, Call, Interest, Reply
+from dask_autoscaler.scheduler.calls import Action, Call, ProbeConfig, Reply
 from dask_autoscaler.scheduler.load import Load
 from dask_autoscaler.scheduler.snapshot import Replicated, SchedulerView, Snapshot, Worker
 from dask_autoscaler.simulation.dask import SimDask
@@ -32,7 +32,6 @@ class SimScheduler:
         self.view = SchedulerView()
         self.on_change: Callable[[], None] = lambda: None
         self.clock, self._timeline, self._dask = clock, timeline, dask
-        self._interests: dict[SimSchedulerPort, Interest] = {}
         self._probe = SimProbe(timeline, dask, self._on_load)
         self._poll_at = math.inf
         self._changed_at = -math.inf
@@ -45,14 +44,9 @@ class SimScheduler:
             self._update_view(detailed=True)
         return self.view
 
-    def want(self, port: "SimSchedulerPort", interest: Interest) -> None:
-        """As in the `Monitor`, a shuffle is held if any group says so, and released once all have seen it."""
-        self._interests[port] = interest
-        sizing = [each for each in self._interests.values() if each.load]
-        verdicts = [each.verdict for each in sizing if each.verdict]
-        verdict = max((each for each in verdicts if each.seconds), default=min(verdicts, default=None))
-        before, self._probe.interest = self._probe.interest, Interest(load=bool(sizing), verdict=verdict)
-        if bool(sizing) != before.load:
+    def configure(self, config: ProbeConfig) -> None:
+        before, self._probe.config = self._probe.config, config
+        if config.load != before.load:
             self.view = replace(self.view, load=None)
             self._probe.report_within()
 
@@ -88,7 +82,7 @@ class SimScheduler:
 
     def _on_worker_change(self) -> None:
         now = self._changed_at = self._timeline.now
-        expects_arrivals = any(now < each.arrivals_until for each in self._interests.values())
+        expects_arrivals = now < self._probe.config.arrivals_until
         self._poll_within(_ARRIVAL_INTERVAL if expects_arrivals else POLL_INTERVAL)
 
     def _poll_within(self, seconds: float) -> None:
@@ -157,7 +151,7 @@ class SimScheduler:
         )
 
     def _on_load(self, load: Load) -> None:
-        if self._probe.interest.load and self.view.snapshot and load != self.view.load:
+        if self._probe.config.load and self.view.snapshot and load != self.view.load:
             self.view = replace(self.view, load=load)
             self.on_change()
 
@@ -177,8 +171,8 @@ class SimSchedulerPort:
     async def fresh_view(self) -> SchedulerView:
         return await self.scheduler.fresh_view()
 
-    def want(self, interest: Interest) -> None:
-        self.scheduler.want(self, interest)
+    def configure(self, config: ProbeConfig) -> None:
+        self.scheduler.configure(config)
 
     def start(self, call: Call, on_end: Callable[[Reply], None]) -> None:
         def end(reply: Reply) -> None:

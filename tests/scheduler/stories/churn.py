@@ -13,7 +13,7 @@ from random import Random
 
 from distributed.core import Status
 
-from dask_autoscaler.scheduler.calls import Interest
+from dask_autoscaler.scheduler.calls import ProbeConfig
 from dask_autoscaler.scheduler.isolation import Orders, Verdict
 from tests.scheduler.stories.cluster import main, story
 
@@ -69,8 +69,8 @@ class Churn:
             workers = self._cluster.scheduler.workers.items()
             sizes = {address: int(each.name[0]) for address, each in workers}
             sites = {address: (address, "node") for address, size in sizes.items() if size == ORDINARY}
-            interest = Interest(orders=Orders("g", LARGER, sizes, **more), preemptible=sites)
-            return (await self._cluster.ours.snapshot(interests=[interest])).isolation
+            config = ProbeConfig(orders=(Orders("g", LARGER, sizes, **more),), preemptible=sites)
+            return (await self._cluster.ours.snapshot(config=config)).isolation
 
         chance, report = self._chance, await order()
         verdicts = [Verdict(), Verdict(ORDINARY, ORDINARY), Verdict(LARGER, ORDINARY), Verdict(LARGER, LARGER)]

@@ -4,7 +4,7 @@ import asyncio
 
 from distributed import Client
 
-from dask_autoscaler.scheduler.calls import Bulletin, Interest, Notice
+from dask_autoscaler.scheduler.calls import Bulletin, Notice
 from tests.scheduler.stories.cluster import main, story
 from tests.scheduler.versions import probe_in
 
@@ -18,7 +18,7 @@ def lines_of(client):
 
 
 async def say(cluster, *notices, status=None):
-    await cluster.ours.snapshot(interests=[Interest(bulletin=Bulletin("g", notices, status))])
+    await cluster.ours.snapshot(bulletins=(Bulletin("g", notices, status),))
 
 
 @story()

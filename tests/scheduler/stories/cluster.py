@@ -11,7 +11,7 @@ import dask
 from distributed import Client, Scheduler, Worker, get_worker
 from distributed.core import Status
 
-from dask_autoscaler.scheduler.calls import Interest
+from dask_autoscaler.scheduler.calls import ProbeConfig
 from dask_autoscaler.scheduler.client import SchedulerClient
 from dask_autoscaler.scheduler.snapshot import SchedulerView
 from dask_autoscaler.scheduler.transport import Endpoint
@@ -59,7 +59,7 @@ class Cluster:
         await self.until(lambda: all(each.key in known and known[each.key].processing_on for each in tasks), False)
 
     async def read(self, steals=True, spared=(), failure=""):
-        load = await self.ours.load(Interest(True, steals=steals, spared=spared), 0.01, SchedulerView)
+        load = await self.ours.load(ProbeConfig(True, steals=steals, spared=spared), 0.01, SchedulerView)
         assert (load.without_probe, bool(load.steal_failure)) == (None, bool(failure)), load
         assert failure in load.steal_failure, load
         return load

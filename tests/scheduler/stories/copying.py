@@ -12,7 +12,7 @@ from distributed.core import Status
 
 from dask_autoscaler.pods import WorkerPod
 from dask_autoscaler.probe.contract import LEASE
-from dask_autoscaler.scheduler.calls import Action, Call, Interest, Site
+from dask_autoscaler.scheduler.calls import Action, Call, ProbeConfig, Site
 from dask_autoscaler.scheduler.probing import Probe
 from dask_autoscaler.scheduler.snapshot import Worker as Described
 from dask_operator.manifests.prestop_script import LeavingPod, OwnDrain, SchedulerConnection
@@ -39,7 +39,7 @@ async def preemptible(cluster, *workers):
     """A worker is named after its node and its pod, as in "n1-a". One that is named "steady" is said to be so."""
     sites = {each.address: Site(each.name, each.name.partition("-")[0]) for each in workers}
     steady = tuple(address for address, each in cluster.scheduler.workers.items() if each.name == "steady")
-    snapshot = await cluster.ours.snapshot(True, [Interest(preemptible=sites, steady=steady)])
+    snapshot = await cluster.ours.snapshot(True, ProbeConfig(preemptible=sites, steady=steady))
     return {worker.name: worker for worker in snapshot.workers}, snapshot
 
 
@@ -119,7 +119,7 @@ async def a_going_worker_sends_the_most_precious_first_and_each_new_result_with_
     await cluster.submit(range(1), workers=["going"])
     recipient = await cluster.worker("recipient")
     going.handlers["get_data"] = lambda comm, **sent: order.extend(sent["keys"]) or going.get_data(comm, **sent)
-    await cluster.ours.snapshot(interests=[Interest(going=(going.address,))])
+    await cluster.ours.snapshot(config=ProbeConfig(going=(going.address,)))
     await cluster.until(lambda: len(recipient.data) == 3)
     assert order == [each.key for each in (scattered, *reversed(computed))]
     await cluster.finish()
@@ -263,7 +263,7 @@ async def keeps_both_copies_until_there_is_a_third(cluster, disturb):
 async def a_backup_on_an_evicted_worker_stays_until_it_is_replaced(cluster):
     async def evict(source, backup):
         sites = {each.address: Site(each.name, each.name) for each in (source, backup)}
-        await cluster.ours.snapshot(interests=[Interest(going=(backup.address,), preemptible=sites)])
+        await cluster.ours.snapshot(config=ProbeConfig(going=(backup.address,), preemptible=sites))
         await call(cluster, Action.RETIRE, backup)
 
     await keeps_both_copies_until_there_is_a_third(cluster, evict)
@@ -356,7 +356,7 @@ async def a_going_worker_saves_all_that_can_travel_and_tries_each_new_recipient(
     going, plain = await cluster.worker("going"), await cluster.worker("plain")
     locks = await computed_on(cluster, going, lambda: numpy.array([threading.Lock()]))
     on_gpu, result = await computed_on(cluster, going, OnGpu), await computed_on(cluster, going, bytes, 10)
-    await cluster.ours.snapshot(interests=[Interest(going=(going.address,))])
+    await cluster.ours.snapshot(config=ProbeConfig(going=(going.address,)))
     await cluster.until(lambda: "plain" in holders(cluster, result))
     assert await can_still_fetch(cluster, going, plain)
     assert (await untransferable_on(cluster, going))[:3] == (2, on_gpu.key, True)
@@ -381,7 +381,7 @@ async def a_result_that_kills_whoever_loads_it_is_given_up_and_the_rest_of_its_b
         return comm.abort()
 
     going.handlers["get_data"] = get_data
-    await cluster.ours.snapshot(interests=[Interest(going=(going.address,))])
+    await cluster.ours.snapshot(config=ProbeConfig(going=(going.address,)))
     assert (await untransferable_on(cluster, going))[:2] == (1, deadly.key)
     await cluster.until(lambda: len(holders(cluster, result)) == 2)
     assert len(recipients) == 1

@@ -6,7 +6,7 @@ import time
 from distributed import Nanny
 from distributed.core import Status
 
-from dask_autoscaler.scheduler.calls import Interest
+from dask_autoscaler.scheduler.calls import ProbeConfig
 from dask_autoscaler.scheduler.isolation import Killer, Orders, Verdict
 from dask_autoscaler.scheduler.snapshot import SchedulerView
 from tests.scheduler.stories.cluster import ERRORS, LOOPBACK, gated, main, story
@@ -25,7 +25,7 @@ class ChildlessNanny(Nanny):
 
 
 async def order(cluster, verdicts=None):
-    return await cluster.ours.snapshot(interests=[Interest(orders=Orders("g", LARGER, verdicts=verdicts or {}))])
+    return await cluster.ours.snapshot(config=ProbeConfig(orders=(Orders("g", LARGER, verdicts=verdicts or {}),)))
 
 
 async def doomed_worker(cluster, nanny=None):
@@ -95,7 +95,7 @@ async def a_death_is_reported_and_its_task_gets_a_larger_pod_while_the_load_coun
     assert [(each.address, each.closed) for each in snapshot.deaths] == [(worker.address, False)]
     assert list(snapshot.isolation.holds) == [worker.address]
     snapshot = await order(cluster, {worker.address: Verdict(LARGER, LARGER)})
-    load = await cluster.ours.load(Interest(True), 0.01, lambda: SchedulerView(snapshot=snapshot))
+    load = await cluster.ours.load(ProbeConfig(True), 0.01, lambda: SchedulerView(snapshot=snapshot))
     assert "broken" in load.without_probe.message
     assert [(stage.need, stage.ready) for stage in load.stages if stage.need] == [(("g", LARGER), 1)]
     await worker.close(executor_wait=False)

@@ -7,7 +7,7 @@ import dask.array
 from distributed import KilledWorker
 
 from dask_autoscaler.probe.reservations import WRAPPED_METHODS
-from dask_autoscaler.scheduler.calls import Interest
+from dask_autoscaler.scheduler.calls import ProbeConfig
 from dask_autoscaler.scheduler.isolation import Orders, Verdict
 from tests.scheduler.stories.cluster import ERRORS, gated, main, story
 from tests.scheduler.versions import probe_in
@@ -22,7 +22,7 @@ async def order(cluster, verdicts=None, ceiling=CEILING, others=(), **more):
     for group in others:
         sizes = {address: size for address, size in sizes.items() if address not in group.workers}
     orders = Orders("g", ceiling, sizes, verdicts or {}, ordinary=ORDINARY, **more)
-    return await cluster.ours.snapshot(interests=[Interest(orders=each) for each in (orders, *others)])
+    return await cluster.ours.snapshot(config=ProbeConfig(orders=(orders, *others)))
 
 
 async def die_running(cluster, threads, tasks, **restrictions):
@@ -217,7 +217,7 @@ async def a_death_of_another_cause_is_left_to_dask(cluster):
 @story()
 async def a_kind_that_needed_more_in_an_earlier_run_waits_for_its_pod_with_no_death(cluster):
     await cluster.worker("ordinary")
-    await cluster.ours.snapshot(interests=[Interest(orders=Orders("g", CEILING, remembered={"gated": LARGER}))])
+    await cluster.ours.snapshot(config=ProbeConfig(orders=(Orders("g", CEILING, remembered={"gated": LARGER}),)))
     cluster.tasks += cluster.client.map(gated, range(2))
     await cluster.worker("larger")
     await order(cluster)

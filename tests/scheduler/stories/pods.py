@@ -22,8 +22,7 @@ from dask_autoscaler.pods import WorkerPod
 from dask_autoscaler.ports import DrainedFleet
 from dask_autoscaler.reconcile import Reconciler
 from dask_autoscaler.runtime.metrics import Series
-from dask_autoscaler.scheduler.monitor import Monitor
-from dask_autoscaler.scheduler.port import SchedulerPort
+from dask_autoscaler.scheduler.monitor import Monitor, SchedulerPort
 from dask_autoscaler.scheduler.transport import Endpoint
 from dask_autoscaler.settings import DrainPolicy
 from tests.support import values

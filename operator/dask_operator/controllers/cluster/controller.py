@@ -10,7 +10,6 @@ from dask_autoscaler.kube.workloads import SPEC_HASH
 from dask_autoscaler.problems import find_problem
 from dask_autoscaler.runtime.metrics import SCHEDULERS_LOST
 from dask_autoscaler.runtime.queue import DONE, Result
-from dask_autoscaler.scheduler.calls import Interest
 from dask_operator import events
 from dask_operator.controllers.cluster import lifecycle
 from dask_operator.controllers.cluster.children import (
@@ -139,7 +138,7 @@ class ClusterController(Controller[Cluster]):
         """Replace the scheduler if its spec has changed. Returns `UpToDate=False` if that has to wait."""
         deployment, policy = children.deployment, cluster.spec.scheduler.update_policy
         outdated = deployment is not None and is_outdated(cluster, deployment)
-        state.scheduler.want(Interest(load=outdated and policy == "WhenDisconnected"))  # the load counts the clients
+        state.scheduler.monitor.count_clients(outdated and policy == "WhenDisconnected")
         await self._trials.end(cluster, unless_current=outdated)
         if deployment is None or not outdated:
             state.replaceable_since = None

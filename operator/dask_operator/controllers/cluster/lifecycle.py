@@ -12,7 +12,7 @@ from dask_autoscaler.dask_command import find_command
 from dask_autoscaler.kube.objects import Condition, ContainerStatus, Pod, StateDetail, instant
 from dask_autoscaler.probe.clients import SHUTDOWN_MESSAGE
 from dask_autoscaler.scheduler.calls import Bulletin, ClientMessages, Notice
-from dask_autoscaler.scheduler.port import SchedulerPort
+from dask_autoscaler.scheduler.monitor import SchedulerPort
 from dask_autoscaler.scheduler.snapshot import Snapshot
 from dask_autoscaler.text import count, format_bytes, format_duration
 from dask_autoscaler.units import LONGEST_DURATION

@@ -15,8 +15,7 @@ from dask_autoscaler.kube.objects import Key
 from dask_autoscaler.kube.resources import HPAS, SERVICES, TAINTED_NODES, T
 from dask_autoscaler.quota.costs import QUOTAS
 from dask_autoscaler.runtime.queue import DONE, Result, WorkQueue
-from dask_autoscaler.scheduler.monitor import Monitor
-from dask_autoscaler.scheduler.port import SchedulerPort
+from dask_autoscaler.scheduler.monitor import Monitor, SchedulerPort
 from dask_autoscaler.sizing.decision import Decision
 from dask_operator.controllers.shared.children import WorkloadCaches
 from dask_operator.controllers.shared.status import StatusWriter

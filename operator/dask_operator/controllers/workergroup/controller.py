@@ -17,8 +17,7 @@ from dask_autoscaler.reconcile import Reconciler
 from dask_autoscaler.report import GroupReporter
 from dask_autoscaler.runtime.metrics import Series
 from dask_autoscaler.runtime.queue import DONE, Result, for_each
-from dask_autoscaler.scheduler.monitor import Monitor
-from dask_autoscaler.scheduler.port import SchedulerPort
+from dask_autoscaler.scheduler.monitor import Monitor, SchedulerPort
 from dask_autoscaler.usage.accountant import ACCOUNTING_INTERVAL, Accountant
 from dask_operator import events
 from dask_operator.controllers.shared.base import (
@@ -110,7 +109,8 @@ class WorkerGroupController(Controller[WorkerGroup]):
     def _stop_planning(self, key: Key) -> None:
         if state := self._states.pop(key, None):
             self.wake_named(key.namespace, state.planner.forget(key.name, self.context.clock()))
-            state.scheduler.close()
+            state.scheduler.configure(state.planner.probe_config)
+            state.scheduler.publish(None)
             state.reporter.accountant.close(state.scheduler.monitor.last_snapshot, self.context.clock())
             self._records.release(key)
             state.reporter.metrics.forget()
