@@ -1,4 +1,4 @@
-"""Sizing on workflows that others recorded, in the simulation: once new, and once with the first run's experience.
+"""Sizing on workflows that others recorded, in the simulation: once new, and once with what the first run has learnt.
 
 Each file is a JSON list of tasks. A task is `[kind, seconds, parents]`, whose parents are earlier positions.
 """
@@ -18,8 +18,8 @@ from dask_autoscaler.scheduler.snapshot import Batch
 from dask_autoscaler.settings import SizingPolicy
 from dask_autoscaler.simulation.kubernetes import SimPodSpec
 from dask_autoscaler.simulation.tasks import SimTask
-from dask_autoscaler.sizing.profile import Experience
-from dask_autoscaler.usage.history import experience_of
+from dask_autoscaler.sizing.profile import WorkloadProfile
+from dask_autoscaler.usage.history import profile_of
 from dask_autoscaler.usage.record import Record
 from harness.simulation.workloads import Workload, play
 
@@ -44,7 +44,7 @@ def print_traces(directory: Path) -> None:
     for path in paths:
         trace, chance = _read(path), Random(path.name)
         varied = [(kind, each * chance.uniform(1 - VARIATION, 1 + VARIATION), needs) for kind, each, needs in trace]
-        first, second = _score(trace, Experience()), _score(varied, _experience_after(trace))
+        first, second = _score(trace, WorkloadProfile()), _score(varied, _profile_after(trace))
         scores["first"].append(first)
         scores["second"].append(second)
         print(f"| {path.stem} | {' | '.join(f'{each:.2f}' for each in (*first, *second))} |", flush=True)
@@ -63,25 +63,25 @@ def _read(path: Path) -> Trace:
     return trace
 
 
-def _score(trace: Trace, experience: Experience) -> Score:
+def _score(trace: Trace, workload_profile: WorkloadProfile) -> Score:
     def graph() -> list[list[SimTask]]:
         tasks: list[SimTask] = []
         for kind, seconds, parents in trace:
             tasks.append(SimTask(kind, seconds, dependencies=[tasks[each] for each in parents]))
         return [tasks]
 
-    workload = Workload(PODS, POLICY, graph, experience=experience)
+    workload = Workload(PODS, POLICY, graph, workload_profile=workload_profile)
     bill, quickest = play(workload), play(workload, at_maximum=True)
     return Score(bill.seconds / quickest.seconds, bill.pod_seconds * PODS.threads / bill.task_seconds)
 
 
-def _experience_after(trace: Trace) -> Experience:
+def _profile_after(trace: Trace) -> WorkloadProfile:
     """From the batches that the probe's meter would have recorded."""
     by_kind = defaultdict(list)
     for kind, seconds, _ in trace:
         by_kind[kind].append(seconds)
     batches = (Batch(0, 0, 0, len(s), sum(s), max(s), len(s), function=short_hash(kind)) for kind, s in by_kind.items())
-    return experience_of(Record(batches=tuple(batches)))
+    return profile_of(Record(batches=tuple(batches)))
 
 
 def _summary(scores: list[Score]) -> dict[str, float]:

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from dask_autoscaler.kube.objects import Json
-from dask_autoscaler.scheduler.calls import ClientMessages
+from dask_autoscaler.scheduler.calls import MessageLevel
 from dask_autoscaler.settings import AutoscalerSettings
 from dask_operator.resources.crds import DEFINITIONS, KUBERNETES_SCHEMAS, schema_of
 from dask_sandbox.control_plane import open_sandbox
@@ -52,7 +52,7 @@ def adapt_values_schema() -> Json:
         scheduler=text,
         workers=text,
         settings=only(**settings),
-        clientMessages=text | {"enum": [each.value for each in ClientMessages]},
+        clientMessages=text | {"enum": [each.value for each in MessageLevel]},
         tls=only(secretName=text),
         extraEnv=array,
         volumes=array,

@@ -118,7 +118,7 @@ def worker_paused(problem: Problem, is_leak: bool) -> Event:
 
 
 def memory_raised(task: str, before: int, after: int, for_similar_tasks: bool) -> Event:
-    who = "it and like tasks get pods" if for_similar_tasks else "it gets a pod"
+    who = "it and similar tasks get pods" if for_similar_tasks else "it gets a pod"
     message = f"{_ran_out_alone(task, before)}, so {who} with {format_memory(after)}"
     return Event("MemoryRaised", message, tells_clients=True)
 

@@ -8,7 +8,7 @@ from dask_autoscaler.events import Event, Resize
 from dask_autoscaler.kube.objects import Json
 from dask_autoscaler.plan import Report
 from dask_autoscaler.problems import GATED, QUOTA_EXCEEDED, UNSCHEDULABLE, Problem
-from dask_autoscaler.scheduler.calls import Bulletin, ClientMessages, Notice
+from dask_autoscaler.scheduler.calls import ClientMessage, MessageLevel, MessageSet
 from dask_autoscaler.sizing.decision import TOO_MANY_REPLICAS, Decision
 from dask_autoscaler.text import count, format_duration, plain, some_of
 
@@ -23,17 +23,17 @@ class ClientNotifier:
     def __init__(self, speaker: str) -> None:
         self._speaker = speaker
         # By topic, with the time until which each is repeated.
-        self._news: dict[str, tuple[Notice, float]] = {}
+        self._news: dict[str, tuple[ClientMessage, float]] = {}
 
-    def bulletin(self, report: Report, level: ClientMessages) -> Bulletin:
+    def message_set(self, report: Report, level: MessageLevel) -> MessageSet:
         fresh = [_news_of_event(event) for event in report.news.events if event.tells_clients]
-        if level is ClientMessages.ALL:
+        if level is MessageLevel.ALL:
             fresh += (_news_of_resize(report.pool.name, resize, report.startup) for resize in report.news.resizes)
         known = self._news | {notice.topic: (notice, report.time + _NEWS_LASTS) for notice in fresh}
         current = [(topic, (notice, until)) for topic, (notice, until) in known.items() if report.time < until]
         self._news = dict(current[-_MOST_NEWS:])
         notices = [*_standing_notices(report), *(notice for notice, _ in self._news.values())]
-        return Bulletin(self._speaker, [] if level is ClientMessages.NONE else notices, _status_of(report))
+        return MessageSet(self._speaker, [] if level is MessageLevel.NONE else notices, _status_of(report))
 
 
 class _Wording(NamedTuple):
@@ -124,8 +124,8 @@ _HELD_SHUFFLE = _Wording(
 _BY_REASON = {UNSCHEDULABLE: _NO_NODE, QUOTA_EXCEEDED: _QUOTA, GATED: _ADMISSION, "WorkerSilent": _SILENT}
 
 
-def _standing_notices(report: Report) -> list[Notice]:
-    notices: dict[str, Notice] = {}
+def _standing_notices(report: Report) -> list[ClientMessage]:
+    notices: dict[str, ClientMessage] = {}
     group, new_node = report.pool.name, report.stats.startup_times.on_new_node
     for problem, wording in _problems(report):
         topic = f"{group}/{wording.topic}" if wording.topic else problem.reason
@@ -133,7 +133,7 @@ def _standing_notices(report: Report) -> list[Notice]:
         normal = max(wording.normal, 1.5 * new_node[-1].seconds if wording is _NO_NODE and new_node else 0)
         sentences = (f"{wording.what.format(group=group)}: {plain(problem.message, 400).rstrip('. ')}", wording.remedy)
         line = ". ".join(filter(None, sentences))
-        notices.setdefault(topic, Notice.of(topic, line, normal, wording.cleared.format(group=group)))
+        notices.setdefault(topic, ClientMessage.of(topic, line, normal, wording.cleared.format(group=group)))
     return list(notices.values())
 
 
@@ -150,15 +150,15 @@ def _status_of(report: Report) -> Json:
     }
 
 
-def _news_of_event(event: Event) -> Notice:
+def _news_of_event(event: Event) -> ClientMessage:
     """Events that would be counted in one are told once."""
-    return Notice.of(f"{event.reason}/{plain(event.series or event.message, 300)}", event.message)
+    return ClientMessage.of(f"{event.reason}/{plain(event.series or event.message, 300)}", event.message)
 
 
-def _news_of_resize(group: str, resize: Resize, startup: float) -> Notice:
+def _news_of_resize(group: str, resize: Resize, startup: float) -> ClientMessage:
     arrival = f"; they should be there in about {format_duration(startup)}" if resize.after > resize.before else ""
     change = f"{group} goes from {resize.before} to {count(resize.after, 'pod')}"
-    return Notice.of(f"{group}/{resize.time}/{resize.after}", f"{change}: {plain(resize.why, 500)}{arrival}")
+    return ClientMessage.of(f"{group}/{resize.time}/{resize.after}", f"{change}: {plain(resize.why, 500)}{arrival}")
 
 
 def _problems(report: Report) -> Iterator[tuple[Problem, _Wording]]:

@@ -16,7 +16,7 @@ from dask_autoscaler.problems import Problem
 from dask_autoscaler.scheduler.calls import Reply
 from dask_autoscaler.scheduler.snapshot import SchedulerView, Snapshot
 from dask_autoscaler.settings import DrainPolicy, SizingPolicy
-from dask_autoscaler.sizing.profile import Experience
+from dask_autoscaler.sizing.profile import WorkloadProfile
 from dask_autoscaler.sizing.shape import Shape
 
 
@@ -120,7 +120,7 @@ class GroupConfig(Struct, frozen=True):
     autoscaling: Autoscaling | None = None
     # From an autoscaler that runs elsewhere. It applies unless `autoscaling` acts.
     target: ScaleDownTarget | None = None
-    experience: Experience = Experience()
+    workload_profile: WorkloadProfile = WorkloadProfile()
     # Whether any group of the cluster has an autoscaler.
     cluster_adapts: bool = False
     # The request in the group's status. Only the first plan after a restart reads it.

@@ -22,7 +22,7 @@ from dask_autoscaler.scheduler.isolation import Orders
 from dask_autoscaler.scheduler.load import Load, ShuffleVerdict
 from dask_autoscaler.scheduler.snapshot import Snapshot
 from dask_autoscaler.sizing.allocation import Allocation, Pool
-from dask_autoscaler.sizing.autoscaler import Autoscaler
+from dask_autoscaler.sizing.autoscaler import GroupAutoscaler
 from dask_autoscaler.sizing.decision import Decision
 from dask_autoscaler.sizing.larger_pods import LargerPods
 from dask_autoscaler.sizing.pod_set import PodSet
@@ -44,7 +44,7 @@ class _Group:
     larger_pods: LargerPods
     pods: PodTracker = field(default_factory=PodTracker)
     recovery: Recovery = field(default_factory=Recovery)
-    autoscaler: Autoscaler | None = None
+    autoscaler: GroupAutoscaler | None = None
     stats: GroupStats = field(default_factory=GroupStats)
     supply: Supply = field(default_factory=Supply)
     replicas: int | None = None
@@ -212,7 +212,7 @@ class Planner:
         if config.autoscaling is None:
             group.autoscaler = None
         elif group.autoscaler is None or group.autoscaler.uid != config.autoscaling.uid:
-            group.autoscaler = Autoscaler(config.autoscaling.uid, self._quotas)
+            group.autoscaler = GroupAutoscaler(config.autoscaling.uid, self._quotas)
         return group
 
     def _ordinary_set(self, group: _Group, observed: Observed, pool: Pool, startup: float) -> PodSet | None:
@@ -229,7 +229,7 @@ class Planner:
             policy=policy,
             pool=pool,
             allocation=self._allocate([pool, *map(self._sibling_pool, autoscaling.siblings)], observed.snapshot),
-            load=observed.config.experience.informing(load) if load else Load(),
+            load=observed.config.workload_profile.fill_durations(load) if load else Load(),
             startup=startup,
             replacement_time=group.stats.startup_times.to_replace(policy.startup, observed.now),
             supply=group.supply,
@@ -263,7 +263,7 @@ def _learn(group: _Group, observed: Observed, tracked: Tracked, news: News) -> N
     """Larger pods say nothing of an ordinary one's shape or start-up time, nor of whether one can be had."""
     config, fleet, now = observed.config, observed.fleet, observed.now
     ordinary = [pod for pod in observed.pods if not pod.is_larger]
-    group.stats = learn(group.stats, ordinary, fleet, now, config.experience)
+    group.stats = learn(group.stats, ordinary, fleet, now, config.workload_profile)
     group.stats = learn_of_starts(group.stats, tracked.arrivals, tracked.abandoned, now)
     news.startups = [arrival.seconds for arrival in tracked.arrivals]
     if observed.snapshot:  # without one, no pod seems to have joined
@@ -311,7 +311,7 @@ def _size(group: _Group, pod_set: PodSet, news: News) -> Decision:
     if decision.desired != desired_before:
         news.decision_reason = decision.reason
         if pod_set.policy.recommends_only and decision.desired != pod_set.replicas:
-            news.events.append(events.recommendation(pod_set.replicas, decision.desired, decision.claim.why))
+            news.events.append(events.recommendation(pod_set.replicas, decision.desired, decision.recommendation.why))
     return decision
 
 
@@ -330,7 +330,7 @@ def _remember(group: _Group, plan: Plan, applied: Applied, now: float) -> None:
     for departure in (*drains.departures, *gone):
         news.note_departure(departure)
     news.events += drains.events
-    why = group.decision.claim.why if group.decision else ""
+    why = group.decision.recommendation.why if group.decision else ""
     if scale_down := scale_down_by(gone, drains, plan.observed.replica_pods, why, now):
         news.note_scaling(scale_down)
     # Even a pod that seems empty gets this warning, since its results show only with its next heartbeat.

@@ -20,7 +20,7 @@ from dask_autoscaler.runtime.metrics import (
     WORKER_DEATHS,
     Series,
 )
-from dask_autoscaler.scheduler.calls import Bulletin, ClientMessages
+from dask_autoscaler.scheduler.calls import MessageLevel, MessageSet
 from dask_autoscaler.scheduler.isolation import Killer
 from dask_autoscaler.usage.accountant import Accountant
 from dask_autoscaler.usage.record import Use
@@ -31,11 +31,11 @@ _STATES = {phase.state for phase in PodPhase}
 class GroupReporter:
     """For one group. It never waits and never fails."""
 
-    def __init__(self, metrics: Series, speaker: str, tell_clients: Callable[[Bulletin], None]) -> None:
+    def __init__(self, metrics: Series, speaker: str, tell_clients: Callable[[MessageSet], None]) -> None:
         self.metrics, self.accountant = metrics, Accountant(metrics)
         self._notifier, self._tell_clients = ClientNotifier(speaker), tell_clients
 
-    def publish(self, report: Report, post: Callable[[Event], None], client_messages: ClientMessages) -> None:
+    def publish(self, report: Report, post: Callable[[Event], None], client_messages: MessageLevel) -> None:
         news, ledger = report.news, self.accountant.ledger
         for event in news.events:
             post(event)
@@ -52,7 +52,7 @@ class GroupReporter:
         for departure in news.departures:
             self._count_departure(departure, report.time)
         self._count_pods(report)
-        self._tell_clients(self._notifier.bulletin(report, client_messages))
+        self._tell_clients(self._notifier.message_set(report, client_messages))
 
     def _count_death(self, diagnosis: Diagnosis) -> None:
         self.metrics.of(WORKER_DEATHS).inc()

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from dask_autoscaler.settings import SizingPolicy
 from dask_autoscaler.simulation.kubernetes import SimPodSpec
 from dask_autoscaler.simulation.tasks import SimShuffle, SimTask
-from dask_autoscaler.sizing.profile import Experience
+from dask_autoscaler.sizing.profile import WorkloadProfile
 from harness.simulation.conditions import Conditions
 from harness.simulation.world import FaultyWorkerGroup, FaultyWorld
 
@@ -28,7 +28,7 @@ class Workload(NamedTuple):
     # Computed beforehand, so that its tasks have been timed.
     warm_up: Callable[[], Graph] = list
     conditions: Conditions = Conditions()
-    experience: Experience = Experience()
+    workload_profile: WorkloadProfile = WorkloadProfile()
 
 
 class Bill(NamedTuple):
@@ -78,7 +78,7 @@ def _prepare(workload: Workload, seed: int) -> FaultyWorkerGroup:
     """A group at its minimum, whose autoscaler has seen one pod start."""
     world, policy = FaultyWorld(workload.conditions, seed), workload.policy
     group = world.add_group("workers", workload.pods)
-    group.experience = workload.experience
+    group.workload_profile = workload.workload_profile
     world.timeline.run(1)
     group.autoscale(replace(policy, minimum=max(policy.minimum, 1), maximum=max(policy.minimum, 1)))
     world.timeline.run(2 * workload.pods.startup)

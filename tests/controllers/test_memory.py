@@ -52,7 +52,7 @@ def test_like_tasks_follow_the_first_to_a_larger_pod_which_then_hands_over_and_g
 
     assert (ended(tasks), gate.starts) == ({"finished"}, 4)
     (raised,), (died,) = space.events("MemoryRaised"), space.events("WorkerDied")
-    assert "ran out of memory alone in 200M, so it and like tasks get pods with 400M" in raised
+    assert "ran out of memory alone in 200M, so it and similar tasks get pods with 400M" in raised
     assert all(words in died for words in ("its nanny killed it", "a limit of 200.0 MB", "1 task of hungry"))
     # Ordinary pods may go as idle while the larger ones work.
     until("a larger pod to go", lambda: any("(oversized)" in each for each in space.events("WorkerRetired")))

@@ -30,7 +30,7 @@ from tests.support.in_process import LOOPBACK, eventually
 
 pytestmark = pytest.mark.anyio
 LAST_RELEASE = "ad8616e"
-BULLETINS = [{"speaker": "g", "notices": [], "status": {"name": "g"}}]
+MESSAGE_SETS = [{"speaker": "g", "notices": [], "status": {"name": "g"}}]
 
 
 def orders_for(*workers):
@@ -61,7 +61,7 @@ class Autoscaler:
         await self.load(verdict=(0, 0), spared=[])
         await self.call("copy", sources=[leaving], recipients=[staying], silent=[])
         wanted = {"terminating": [leaving], "draining": [leaving], "spot": {staying: ["pod", "node"]}}
-        reply = await self.call("sync", **wanted, orders=orders_for(staying), bulletins=BULLETINS, meter_seen=())
+        reply = await self.call("sync", **wanted, orders=orders_for(staying), message_sets=MESSAGE_SETS, meter_seen=())
         assert reply["failures"] == {}
 
     async def hold_a_shuffle(self, client):
@@ -86,7 +86,7 @@ class LastRelease(Autoscaler):
         await self.call("copy", sources=[leaving], recipients=[staying], silent=[])
         await self.call("steal", spared=[])
         await self.call("deaths")
-        await self.call("tell", bulletins=BULLETINS, withdrawn=[])
+        await self.call("tell", bulletins=MESSAGE_SETS, withdrawn=[])
         await self.call("backups", workers={staying: ["pod", "node"]})
         await self.call("evacuate", workers=[leaving])
         await self.call("isolate", orders=orders_for(staying))
@@ -355,7 +355,7 @@ BROKEN_SECTIONS = {
     "workers": ("drains", "_replicated_results"),
     "meter": ("meter", "Meter.read"),
     "deaths": ("exits", "WorkerExits.deaths"),
-    "has_lines_pending": ("clients", "ClientNotifier.tell"),
+    "has_lines_pending": ("clients", "MessageRelay.tell"),
 }
 
 
@@ -364,7 +364,9 @@ async def test_a_feature_that_fails_in_a_sync_costs_only_its_own_section(schedul
     module, function = BROKEN_SECTIONS[section]
     ours = Autoscaler(scheduler, version_with(**{module: f"{function} = lambda *_: 1 / 0"}))
     for _ in range(2):
-        reply = await ours.call("sync", orders=orders_for(), spot={}, draining=[], meter_seen=(), bulletins=BULLETINS)
+        reply = await ours.call(
+            "sync", orders=orders_for(), spot={}, draining=[], meter_seen=(), message_sets=MESSAGE_SETS
+        )
         assert "ZeroDivisionError" in reply["failures"].pop(section)
         assert (reply.pop("failures"), set(reply)) == ({}, set(BROKEN_SECTIONS) - {section})
     assert [event["action"] for _, event in scheduler.get_events(EVENT_TOPIC)] == ["add-probe", "probe-failed"]

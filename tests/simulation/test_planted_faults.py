@@ -104,7 +104,7 @@ def decide_with_a_higher_maximum(now, policy, *arguments, **keywords):
     return decide(now, replace(policy, maximum=policy.maximum + 1), *arguments, **keywords)
 
 
-def always_make_way(pod_set, forecast, claims):
+def always_make_way(pod_set, forecast, recommendations):
     """A group gives up one of its busy pods whenever another group is ahead of it, and then needs the pod again."""
     if forecast.ahead and pod_set.pool.joined > 1:
         yield Limit(pod_set.pool.joined - 1, Problem("Preferred", "planted"), drains_after=5)

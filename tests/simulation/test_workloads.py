@@ -9,7 +9,7 @@ from dask_autoscaler.probe.tally import short_hash
 from dask_autoscaler.settings import SizingPolicy
 from dask_autoscaler.simulation.kubernetes import SimPodSpec
 from dask_autoscaler.simulation.world import World
-from dask_autoscaler.sizing.profile import Duration, Experience
+from dask_autoscaler.sizing.profile import Duration, WorkloadProfile
 from harness import graphs
 from harness.modelled import BENCHMARKS, varied
 from harness.simulation.workloads import Workload, play
@@ -60,7 +60,7 @@ def test_pods_that_are_starting_for_a_later_stage_are_not_taken_for_spare():
 def test_a_pod_that_would_only_just_pay_is_added_on_a_measurement_but_not_on_a_memory():
     cold = Workload(SimPodSpec(startup=60), SizingPolicy(0, 8), lambda: [graphs.flat("f", 8, 50)])
     measured = cold._replace(warm_up=lambda: graphs.flat("f", 1, 50))
-    remembered = cold._replace(experience=Experience(durations=(Duration(short_hash("f"), 50, 50),)))
+    remembered = cold._replace(workload_profile=WorkloadProfile(durations=(Duration(short_hash("f"), 50, 50),)))
     assert (play(measured).peak, play(remembered).peak) == (8, 6)
 
 

@@ -13,9 +13,9 @@ from dask_autoscaler.problems import Problem
 from dask_autoscaler.scheduler.load import CapacityRequest, Load, Stage
 from dask_autoscaler.scheduler.snapshot import Worker
 from dask_autoscaler.settings import OPTIMIZE_FOR, SizingPolicy
-from dask_autoscaler.sizing.claims import Claim
-from dask_autoscaler.sizing.decision import History, decide
+from dask_autoscaler.sizing.decision import SizeHistory, decide
 from dask_autoscaler.sizing.estimates import Estimate, EstimateSource, estimate_stages
+from dask_autoscaler.sizing.recommendations import Recommendation
 from dask_autoscaler.sizing.shape import Shape
 from tests.support.values import GB, NOW, autoscaled, joined, observed, pod_spec, reconcile, unjoined
 
@@ -41,9 +41,11 @@ def shaped(**shape):
 
 def follow(policy, targets, replicas=0, startup=10, **options):
     """The decisions for `(time, target)` pairs, where shrinking is granted at once."""
-    history, decisions = History.starting_from(replicas), []
+    history, decisions = SizeHistory.starting_from(replicas), []
     for now, pods in targets:
-        decision, history = decide(now, policy, history, replicas, Claim(pods, "Load", ""), startup=startup, **options)
+        decision, history = decide(
+            now, policy, history, replicas, Recommendation(pods, "Load", ""), startup=startup, **options
+        )
         replicas = decision.desired
         decisions.append(decision)
     return decisions
@@ -249,9 +251,9 @@ def test_a_pod_waits_for_as_long_as_its_results_are_worth():
     delays = [POLICY.data_delay(10, held, 1) for held in (24, 120_000_000, GB)]
     assert delays == [10, 130, 300]
     assert replace(POLICY, data_scale_down_delay=60).data_delay(10, 24, 1) == 60
-    history = History.starting_from(3)
+    history = SizeHistory.starting_from(3)
     for now, left in ((0, 3), (10, 2), (129, 2), (130, 1), (300, 0)):
-        decision, history = decide(now, POLICY, history, 3, Claim(0, "", ""), startup=10, data_delays=delays)
+        decision, history = decide(now, POLICY, history, 3, Recommendation(0, "", ""), startup=10, data_delays=delays)
         assert decision.target.size_with_results == left
 
 

@@ -11,7 +11,7 @@ from dask_autoscaler.kube.workloads import size_of, stored_defaults
 from dask_autoscaler.probe.tally import short_hash
 from dask_autoscaler.scheduler.load import Load, Stage
 from dask_autoscaler.scheduler.snapshot import Batch
-from dask_autoscaler.usage.history import experience_of
+from dask_autoscaler.usage.history import profile_of
 from dask_autoscaler.usage.record import Period, Record, Setup, Use
 from dask_operator.controllers.workergroup.counts import PublishedTarget
 from dask_operator.manifests.metadata import metadata_change
@@ -137,15 +137,19 @@ def test_a_namespaces_history():
     "experiences":[{"likeness":"l","until":2,"startupSeconds":9,"threads":2,
     "durations":[[7,1,2]],"needs":[["f",8]]}]}"""
     found = stored_record(json.loads(history), "").read_history(now=2)
-    (row,), (experience,) = found.sums, found.experiences
+    (row,), (workload_profile,) = found.sums, found.experiences
     assert (row.component, row.labels, row.runs, row.peak_memory) == ("runner", (("a", "b"),), 3, 5)
     later_fields = "restarting unscheduled working memory cpu extra_memory deaths out_of_memory preemptions fallbacks"
     assert [getattr(row.use, name) for name in f"{later_fields} tasks_redone results_lost".split()] == [*range(1, 13)]
-    assert (experience.startup_seconds, experience.durations[0].longest, experience.needs) == (9, 2, (("f", 8),))
+    assert (workload_profile.startup_seconds, workload_profile.durations[0].longest, workload_profile.needs) == (
+        9,
+        2,
+        (("f", 8),),
+    )
 
 
-def remembered_seconds(experience, functions):
-    stages = experience.informing(Load(tuple(Stage(function=each) for each in functions))).stages
+def remembered_seconds(workload_profile, functions):
+    stages = workload_profile.fill_durations(Load(tuple(Stage(function=each) for each in functions))).stages
     return [stage.seconds for stage in stages if stage.seconds is not None]
 
 
@@ -155,19 +159,19 @@ def test_hashes_of_four_digits_are_read_and_stand_for_no_function():
     history = """{"format":"history-1","experiences":[{"likeness":"l","until":2,
     "durations":[[0,1,2],[4242,3,4],[9999,5,6]]}]}"""
     found = stored_record(json.loads(record)).read(now=70)
-    (experience,) = stored_record(json.loads(history), "").read_history(now=2).experiences
+    (workload_profile,) = stored_record(json.loads(history), "").read_history(now=2).experiences
     assert [(each.function, each.group, each.seconds) for each in found.batches] == [(0, 9999, 8), (4242, 17, 8)]
-    assert [(each.function, each.mean) for each in experience.durations] == [(0, 1), (4242, 3), (9999, 5)]
+    assert [(each.function, each.mean) for each in workload_profile.durations] == [(0, 1), (4242, 3), (9999, 5)]
     functions = [0, *(short_hash(f"function_{number}") for number in range(30_000))]
-    assert remembered_seconds(experience, functions) == remembered_seconds(experience_of(found), functions) == []
+    assert remembered_seconds(workload_profile, functions) == remembered_seconds(profile_of(found), functions) == []
 
 
 def test_a_functions_hash_never_changes_since_its_duration_is_stored_under_it():
     record = '{"format":1,"until":70,"batches":[[1,61,69,2,8,5,2,-1,657722875161,999999999999,[],false,1]]}'
     history = '{"format":"history-1","experiences":[{"likeness":"l","until":2,"durations":[[657722875161,3,4]]}]}'
-    (experience,) = stored_record(json.loads(history), "").read_history(now=2).experiences
-    assert remembered_seconds(experience, [short_hash("train")]) == [3]
-    assert remembered_seconds(experience_of(stored_record(json.loads(record)).read(70)), [short_hash("train")]) == [4]
+    (workload_profile,) = stored_record(json.loads(history), "").read_history(now=2).experiences
+    assert remembered_seconds(workload_profile, [short_hash("train")]) == [3]
+    assert remembered_seconds(profile_of(stored_record(json.loads(record)).read(70)), [short_hash("train")]) == [4]
 
 
 def test_the_idle_part_of_what_larger_pods_had_on_top():

@@ -12,14 +12,14 @@ from dask_autoscaler.kube.resources import parse_selector
 from dask_autoscaler.probe.tally import short_hash
 from dask_autoscaler.scheduler.load import Load, Stage
 from dask_autoscaler.scheduler.snapshot import Batch
-from dask_autoscaler.sizing.profile import Duration, Experience
+from dask_autoscaler.sizing.profile import Duration, WorkloadProfile
 from dask_autoscaler.sizing.shape import Shape
 from dask_autoscaler.usage.history import (
     NamespaceHistory,
     compacted_sums,
-    experience_of,
+    profile_of,
     sums_of,
-    with_experience,
+    with_profile,
 )
 from dask_autoscaler.usage.record import Period, Record, Setup, Use, aged
 from dask_operator.report.formats import as_csv, as_html, as_text
@@ -148,16 +148,16 @@ def test_the_page_has_round_ticks_and_headings_and_no_control_character():
 
 
 def test_a_remembered_duration_holds_until_it_is_measured_or_overrun():
-    experience = Experience(durations=(Duration(function=7, mean=2, longest=3),))
+    workload_profile = WorkloadProfile(durations=(Duration(function=7, mean=2, longest=3),))
     stages = (Stage(function=7), Stage(function=8), Stage(function=7, seconds=9), Stage(function=7, elapsed=8))
-    assert [stage.seconds for stage in experience.informing(Load(stages)).stages] == [2, None, 9, None]
+    assert [stage.seconds for stage in workload_profile.fill_durations(Load(stages)).stages] == [2, None, 9, None]
 
 
 def test_no_function_gets_the_remembered_duration_of_another():
     ran = tuple(Batch(1, START, START, 1, 60, 60, 1, function=short_hash(f"slow_{n}")) for n in range(150))
-    experience = experience_of(stored(Record(until=START, batches=ran)).read(START))
+    workload_profile = profile_of(stored(Record(until=START, batches=ran)).read(START))
     names = ["slow_7", *(f"quick_{n}" for n in range(2000))]
-    stages = experience.informing(Load(tuple(Stage(function=short_hash(name)) for name in names))).stages
+    stages = workload_profile.fill_durations(Load(tuple(Stage(function=short_hash(name)) for name in names))).stages
     assert [name for name, stage in zip(names, stages, strict=True) if stage.seconds] == ["slow_7"]
 
 
@@ -170,18 +170,18 @@ def test_batches_that_were_merged_to_shrink_a_record_mix_no_durations():
     )
     record = aged(Record(until=START + 1000, batches=batches))
     assert len(record.batches) < len(batches)
-    assert {each.function: each.mean for each in experience_of(record).durations} == seconds
+    assert {each.function: each.mean for each in profile_of(record).durations} == seconds
 
 
 def test_a_remembered_shape_fills_in_only_what_the_spec_does_not_say():
-    experience = Experience(processes=2, threads=8, memory=5, resources=(("GPU", 1),))
-    assert experience.completing(Shape(threads=2, memory=9)) == Shape(threads=2, memory=9)
-    assert experience.completing(Shape(may_have_more_resources=True)) == Shape(2, 8, 5, {"GPU": 1}, 0, True)
+    workload_profile = WorkloadProfile(processes=2, threads=8, memory=5, resources=(("GPU", 1),))
+    assert workload_profile.completing(Shape(threads=2, memory=9)) == Shape(threads=2, memory=9)
+    assert workload_profile.completing(Shape(may_have_more_resources=True)) == Shape(2, 8, 5, {"GPU": 1}, 0, True)
 
 
 def test_a_later_run_replaces_what_it_measured_and_keeps_the_rest():
-    first = Experience("like", 1, startup_seconds=20, threads=1, durations=(Duration(1, 5, 5), Duration(2, 5, 5)))
-    never_joined = Experience("like", 2, durations=(Duration(1, 9, 9),))
+    first = WorkloadProfile("like", 1, startup_seconds=20, threads=1, durations=(Duration(1, 5, 5), Duration(2, 5, 5)))
+    never_joined = WorkloadProfile("like", 2, durations=(Duration(1, 9, 9),))
     for order in ((first, never_joined), (never_joined, first)):
-        known = with_experience(with_experience({}, order[0]), order[1])["like"]
+        known = with_profile(with_profile({}, order[0]), order[1])["like"]
         assert (known.startup_seconds, known.durations) == (20, (Duration(1, 9, 9), Duration(2, 5, 5)))

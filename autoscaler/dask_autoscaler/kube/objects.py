@@ -136,7 +136,7 @@ class VolumeMount(Model, frozen=True):
     mount_path: str = ""
 
 
-class Probe(Model, frozen=True):
+class ContainerProbe(Model, frozen=True):
     """Only whether there is one matters."""
 
 
@@ -150,7 +150,7 @@ class Container(Model, frozen=True):
     volume_mounts: tuple[VolumeMount, ...] = ()
     ports: tuple[ContainerPort, ...] = ()
     resources: ResourceRequirements = ResourceRequirements()
-    liveness_probe: Probe | None = None
+    liveness_probe: ContainerProbe | None = None
 
 
 class InitContainer(Model, frozen=True):

@@ -60,7 +60,7 @@ class _ContainerEnd(NamedTuple):
     restarts: bool
 
 
-class WorkerExits:
+class DeathTracker:
     """Follows each death that the scheduler tells of, until it is put down to one of a group's pods and a cause."""
 
     def __init__(self) -> None:

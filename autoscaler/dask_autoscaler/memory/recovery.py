@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from dask_autoscaler import events
 from dask_autoscaler.events import Event
-from dask_autoscaler.memory.deaths import Diagnosis, WorkerExits, death_event
+from dask_autoscaler.memory.deaths import DeathTracker, Diagnosis, death_event
 from dask_autoscaler.observed import Observed
 from dask_autoscaler.pods import WorkerPod
 from dask_autoscaler.problems import Problem
@@ -53,7 +53,7 @@ class Recovery:
     """For one group. What tasks need is kept in the probe, so losing what this remembers costs only some waiting."""
 
     def __init__(self) -> None:
-        self._exits = WorkerExits()
+        self._deaths = DeathTracker()
         # By pod name: until when its latest death is shown, and what is said of it.
         self._shown: dict[str, tuple[float, Problem]] = {}
         # By the bytes that the tasks need.
@@ -71,7 +71,7 @@ class Recovery:
     def plan(self, observed: Observed, offer: SizesOnOffer, stats: GroupStats, startup: float) -> RecoveryPlan:
         report = (observed.snapshot and observed.snapshot.isolation) or IsolationReport()
         deaths, news = self._report_deaths(observed, offer)
-        held = {address: diagnosis for address, diagnosis in self._exits.diagnoses.items() if address in report.holds}
+        held = {address: diagnosis for address, diagnosis in self._deaths.diagnoses.items() if address in report.holds}
         verdicts = {
             address: _verdict(diagnosis, report.holds[address], stats.pod_memory, offer.sizes)
             for address, diagnosis in held.items()
@@ -87,13 +87,13 @@ class Recovery:
         hint_patience = min(max(_HINT_STARTUPS * startup, _LEAST_HINT_WAIT), patience)
         stalled, stalled_hints = (self._stalled_for(seconds, observed.now) for seconds in (patience, hint_patience))
         timers = (stall.since + seconds for stall in self._stalls.values() for seconds in (patience, hint_patience))
-        review_at = min([self._exits.review_at, *(timer for timer in timers if timer > observed.now)])
+        review_at = min([self._deaths.review_at, *(timer for timer in timers if timer > observed.now)])
 
         orders = _orders(observed, report, offer.sizes, stats, verdicts, stalled, stalled_hints)
         return RecoveryPlan(orders, news, deaths, review_at)
 
     def _report_deaths(self, observed: Observed, offer: SizesOnOffer) -> tuple[list[Diagnosis], list[Event]]:
-        deaths = list(filter(_is_worth_reporting, self._exits.follow(observed)))
+        deaths = list(filter(_is_worth_reporting, self._deaths.follow(observed)))
         news = [death_event(diagnosis, _remedy(observed, offer)) for diagnosis in deaths]
         self._shown = {pod: (until, problem) for pod, (until, problem) in self._shown.items() if observed.now < until}
         for diagnosis, event in zip(deaths, news, strict=True):
@@ -226,7 +226,7 @@ def _orders(
         workers=workers,
         verdicts=verdicts,
         eased={kind.name: (kind.revision, size) for kind, size in smaller if size is not None},
-        remembered={kind: min(memory, sizes[-1]) for kind, memory in observed.config.experience.needs},
+        remembered={kind: min(memory, sizes[-1]) for kind, memory in observed.config.workload_profile.needs},
         ordinary=sizes[0],
         resources=None if stats.shape.may_have_more_resources else stats.shape.resources,
         stalled=stalled,

@@ -14,8 +14,8 @@ STATUS_KEY = "dask-autoscaler-status"
 # The kubelet copies this file into the status of a container that has ended.
 TERMINATION_LOG = "/dev/termination-log"
 SHUTDOWN_MESSAGE = "dask-autoscaler: a client shut the scheduler down"
-# A bulletin outlasts the lease, since it orders nothing, and an idle scheduler then needs no call to keep it.
-BULLETIN_LASTS = 300.0
+# Messages outlast the lease, since they order nothing, and an idle scheduler then needs no call to keep them.
+MESSAGES_LAST = 300.0
 # A problem is over only once it has been absent for a while: a pod that crashes looks well between crashes, and an
 # operator that has just started knows of no problem yet.
 _CLEARED_AFTER = 8.0
@@ -28,26 +28,26 @@ class _Topic:
         self.there_at_first, self.told = clients, set[str]()
 
 
-class ClientNotifier(Feature):
+class MessageRelay(Feature):
     """Who has been told what is kept here, so that a restart of the operator repeats nothing."""
 
     def __init__(self, scheduler: Any) -> None:
         super().__init__(scheduler)
-        # By speaker: a `model.bulletin.Bulletin`, and when it lapses.
-        self._bulletins: dict[str, tuple[Mapping[str, Any], float]] = {}
+        # By speaker: a `scheduler.calls.MessageSet`, and when it lapses.
+        self._message_sets: dict[str, tuple[Mapping[str, Any], float]] = {}
         self._topics: dict[str, _Topic] = {}
 
     def start(self) -> None:
         self.on_stop.enter_context(wrapping(self, "terminate", _terminate))
         self.on_stop.callback(self.scheduler.task_metadata.pop, STATUS_KEY, None)
 
-    def tell(self, bulletins: Sequence[Mapping[str, Any]], withdrawn: Sequence[str]) -> bool:
-        """Returns whether a line may fall due without any change to the bulletins, so that the caller calls again."""
-        now, known = time.monotonic(), self._bulletins.items()
-        self._bulletins = {speaker: each for speaker, each in known if now < each[1] and speaker not in withdrawn}
-        self._bulletins.update({each["speaker"]: (each, now + BULLETIN_LASTS) for each in bulletins})
+    def tell(self, message_sets: Sequence[Mapping[str, Any]], withdrawn: Sequence[str]) -> bool:
+        """Returns whether a line may fall due without any change to the messages, so that the caller calls again."""
+        now, known = time.monotonic(), self._message_sets.items()
+        self._message_sets = {speaker: each for speaker, each in known if now < each[1] and speaker not in withdrawn}
+        self._message_sets.update({each["speaker"]: (each, now + MESSAGES_LAST) for each in message_sets})
         self.restart(self.scheduler)
-        notices = {notice["topic"]: notice for each, _ in self._bulletins.values() for notice in each["notices"]}
+        notices = {notice["topic"]: notice for each, _ in self._message_sets.values() for notice in each["notices"]}
         clients = {name for name in self.scheduler.client_comms if not name.startswith("Client-worker-")}
         for name, topic in list(self._topics.items()):
             if name in notices or topic.is_standing:
@@ -66,7 +66,7 @@ class ClientNotifier(Feature):
 
     def restart(self, scheduler: Any) -> None:
         """Where `adapt` sizes one of the operator's groups, both speak of it, and `adapt`, which sorts last, wins."""
-        statuses = (self._bulletins[speaker][0]["status"] for speaker in sorted(self._bulletins))
+        statuses = (self._message_sets[speaker][0]["status"] for speaker in sorted(self._message_sets))
         if groups := {status["name"]: status for status in statuses if status}:
             scheduler.task_metadata[STATUS_KEY] = {"groups": list(groups.values())}
         else:

@@ -12,7 +12,7 @@ from typing import Any
 from distributed.core import Status
 from distributed.diagnostics.plugin import SchedulerPlugin
 
-from .clients import ClientNotifier
+from .clients import MessageRelay
 from .contract import NAME_PREFIX
 from .copying import BackupKeeper, Evacuations, WorkerRows
 from .drains import Drains, forget_drains
@@ -73,7 +73,7 @@ class ProbePlugin(SchedulerPlugin):
         replicator, retirements = Replicator(transfers, self._clock), Retirements(scheduler, transfers)
         self.evacuations, self.backups = Evacuations(scheduler, replicator), BackupKeeper(transfers, replicator)
         self.drains = Drains(replicator, transfers, self.evacuations, self.backups, retirements, self.exits)
-        self.isolation, self.clients = Isolation(scheduler, self.counter.needs, self._clock), ClientNotifier(scheduler)
+        self.isolation, self.clients = Isolation(scheduler, self.counter.needs, self._clock), MessageRelay(scheduler)
         counting = self.counter, self.exits, self.metering
         copying = transfers, WorkerRows(scheduler, replicator), self.evacuations, self.backups, retirements, self.drains
         self._features: list[Feature] = [*counting, self.stealing, *copying, self.isolation, self.clients]
@@ -103,7 +103,7 @@ class ProbePlugin(SchedulerPlugin):
         steady: Sequence[str] = (),
         orders: Mapping[str, Mapping[str, Any]] | None = None,
         draining: Sequence[str] | None = None,
-        bulletins: Sequence[Mapping[str, Any]] | None = None,
+        message_sets: Sequence[Mapping[str, Any]] | None = None,
         withdrawn: Sequence[str] = (),
         meter_seen: Sequence[Any] | None = None,
     ) -> dict[str, Any]:
@@ -133,8 +133,8 @@ class ProbePlugin(SchedulerPlugin):
             add("workers", self.drains, self.drains.describe_workers, draining)
         if meter_seen is not None:
             add("meter", self.metering, self.metering.read, meter_seen)
-        if bulletins is not None:
-            add("has_lines_pending", self.clients, self.clients.tell, bulletins, withdrawn)
+        if message_sets is not None:
+            add("has_lines_pending", self.clients, self.clients.tell, message_sets, withdrawn)
         return reply
 
     async def load(

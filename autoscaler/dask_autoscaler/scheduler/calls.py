@@ -16,7 +16,7 @@ from dask_autoscaler.text import plain
 _PREFIX = "dask-autoscaler: "
 
 
-class ClientMessages(StrEnum):
+class MessageLevel(StrEnum):
     """The values of `clientMessages`."""
 
     PROBLEMS = "Problems"
@@ -24,7 +24,7 @@ class ClientMessages(StrEnum):
     NONE = "None"
 
 
-class Notice(Struct, frozen=True):
+class ClientMessage(Struct, frozen=True):
     """Each client gets the `line` once for each `topic`, when that has stood for `after` seconds."""
 
     topic: str
@@ -34,15 +34,15 @@ class Notice(Struct, frozen=True):
     cleared: str = ""
 
     @classmethod
-    def of(cls, topic: str, message: str, after: float = 0.0, cleared: str = "") -> "Notice":
+    def of(cls, topic: str, message: str, after: float = 0.0, cleared: str = "") -> "ClientMessage":
         return cls(topic, _PREFIX + plain(message, 700), after, cleared and _PREFIX + plain(cleared, 300))
 
 
-class Bulletin(Struct, frozen=True):
+class MessageSet(Struct, frozen=True):
     """All that one speaker has to say now. A group's `status` has the fields that docs/clients.md lists."""
 
     speaker: str
-    notices: Sequence[Notice] = ()
+    notices: Sequence[ClientMessage] = ()
     status: Json | None = None
 
 

@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from dask_autoscaler.clock import Clock
-from dask_autoscaler.scheduler.calls import Bulletin, Call, ProbeConfig, Reply
+from dask_autoscaler.scheduler.calls import Call, MessageSet, ProbeConfig, Reply
 from dask_autoscaler.scheduler.isolation import IsolationReport
 from dask_autoscaler.scheduler.load import Load, Stage, probe_unavailable
 from dask_autoscaler.scheduler.probing import Probe, ProbeSync, wants_backups
@@ -69,13 +69,13 @@ class SchedulerClient:
         await self._load_rpc.aclose()
 
     async def snapshot(
-        self, detailed: bool = False, config: ProbeConfig = _NOTHING, bulletins: Sequence[Bulletin] = ()
+        self, detailed: bool = False, config: ProbeConfig = _NOTHING, message_sets: Sequence[MessageSet] = ()
     ) -> Snapshot:
         """Also gives the probe its orders. Only a detailed snapshot tells preStop hooks which workers we drain."""
         self._has_backups = wants_backups(config)
 
         async def by_rpc() -> Snapshot:
-            return await self._snapshot_by_rpc(detailed, config, bulletins)
+            return await self._snapshot_by_rpc(detailed, config, message_sets)
 
         async def by_http() -> Snapshot:
             isolation = IsolationReport(unsupported=_ONLY_HTTP) if config.orders else None
@@ -130,7 +130,9 @@ class SchedulerClient:
                 self._rpc_retry_at = anyio.current_time() + RPC_BACKOFF
             return answer
 
-    async def _snapshot_by_rpc(self, detailed: bool, config: ProbeConfig, bulletins: Sequence[Bulletin]) -> Snapshot:
+    async def _snapshot_by_rpc(
+        self, detailed: bool, config: ProbeConfig, message_sets: Sequence[MessageSet]
+    ) -> Snapshot:
         taken_at = self._clock()
         identity: Identity = await self._rpc.call("identity", Identity)
         if self._endpoint.http_port is None:
@@ -139,7 +141,7 @@ class SchedulerClient:
         snapshot = Snapshot(taken_at, workers, Transport.RPC, detailed=detailed)
         snapshot = await _with_idleness(snapshot, self._rpc.call("check_idle", Amount | None))
         # This comes after `identity`, so a worker that was cordoned there cannot have been given a task since.
-        snapshot = await self._probe_sync.sync(snapshot, config, bulletins)
+        snapshot = await self._probe_sync.sync(snapshot, config, message_sets)
         if detailed:
             if any(worker.assigned is None for worker in snapshot.workers):
                 with suppress(Unsupported):

@@ -71,7 +71,7 @@ class Hold(Struct, frozen=True):
     # The only suspect is restricted to particular workers, so it cannot move to a larger pod.
     is_pinned: bool = False
     like_tasks_finished: bool = False
-    # How many like tasks have been found to need more memory than the rest.
+    # How many similar tasks have been found to need more memory than the rest.
     other_outliers: _Count = 0
 
 
@@ -117,7 +117,7 @@ class IsolationReport(Struct, frozen=True):
 
 
 class Verdict(NamedTuple):
-    """The size that a death's suspects need, and that like tasks get. 0 if the death was not for lack of memory."""
+    """The size that a death's suspects need, and that similar tasks get. 0 if the death was not for lack of memory."""
 
     task_memory: int = 0
     kind_memory: int = 0

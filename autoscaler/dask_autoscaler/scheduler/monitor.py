@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from dask_autoscaler.clock import Clock
 from dask_autoscaler.runtime.metrics import SCHEDULER_ERRORS, Series
 from dask_autoscaler.runtime.queue import Alarm
-from dask_autoscaler.scheduler.calls import Bulletin, Call, ProbeConfig, Reply
+from dask_autoscaler.scheduler.calls import Call, MessageSet, ProbeConfig, Reply
 from dask_autoscaler.scheduler.client import SchedulerClient
 from dask_autoscaler.scheduler.load import Load
 from dask_autoscaler.scheduler.snapshot import LONG_TASK, Outage, SchedulerView, Snapshot
@@ -61,7 +61,7 @@ class Monitor:
         self._on_change, self._on_load = on_change, on_load
         self._session: tuple[SchedulerClient, TaskGroup] | None = None
         self._config, self._counts_clients = ProbeConfig(), False
-        self._bulletins: dict[Hashable, Bulletin] = {}
+        self._message_sets: dict[Hashable, MessageSet] = {}
         # The callbacks that wait for the next snapshot, and whether any of them needs a detailed one.
         self._waiting: dict[Hashable, Callable[[], None]] = {}
         self._detail_wanted = False
@@ -82,12 +82,12 @@ class Monitor:
         wanted_load, self._counts_clients = self._wants_load, is_wanted
         self._start_or_stop_load(wanted_load)
 
-    def publish(self, publisher: Hashable, bulletin: Bulletin | None) -> None:
+    def publish(self, publisher: Hashable, message_set: MessageSet | None) -> None:
         """Replaces what `publisher` tells the scheduler's clients."""
-        before = self._bulletins.pop(publisher, None)
-        if bulletin:
-            self._bulletins[publisher] = bulletin
-        if _topics(bulletin) != _topics(before):
+        before = self._message_sets.pop(publisher, None)
+        if message_set:
+            self._message_sets[publisher] = message_set
+        if _topics(message_set) != _topics(before):
             self._snapshot_alarm.ring_within(0)
 
     def refresh(self, asker: Hashable, then: Callable[[], None], within: float) -> None:
@@ -173,8 +173,8 @@ class Monitor:
         try:
             # Only a detailed snapshot renews our claim on evicted workers, and their reconcile may be stuck in a write.
             in_detail = detailed or bool(self._config.draining) or _may_have_long_task(self.view.snapshot)
-            bulletins = sorted(self._bulletins.values(), key=lambda bulletin: bulletin.speaker)
-            snapshot = await client.snapshot(in_detail, self._config, tuple(bulletins))
+            message_sets = sorted(self._message_sets.values(), key=lambda message_set: message_set.speaker)
+            snapshot = await client.snapshot(in_detail, self._config, tuple(message_sets))
             before = self.view.snapshot
             snapshot = self.last_snapshot = snapshot.following(before)
             self.view = replace(self.view, snapshot=snapshot, outage=None)
@@ -281,13 +281,13 @@ class SchedulerPort:
 
         self.monitor.start(call, end)
 
-    def publish(self, bulletin: Bulletin | None) -> None:
+    def publish(self, message_set: MessageSet | None) -> None:
         """Replaces what the scheduler's clients are told through this port."""
-        self.monitor.publish(self, bulletin)
+        self.monitor.publish(self, message_set)
 
 
-def _topics(bulletin: Bulletin | None) -> list[str]:
-    return [notice.topic for notice in bulletin.notices] if bulletin else []
+def _topics(message_set: MessageSet | None) -> list[str]:
+    return [notice.topic for notice in message_set.notices] if message_set else []
 
 
 def _may_have_long_task(snapshot: Snapshot | None) -> bool:

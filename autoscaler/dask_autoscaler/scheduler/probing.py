@@ -12,10 +12,10 @@ from typing import Any
 import anyio
 from msgspec.structs import replace
 
-from dask_autoscaler.probe.clients import BULLETIN_LASTS
+from dask_autoscaler.probe.clients import MESSAGES_LAST
 from dask_autoscaler.probe.contract import NAME_PREFIX
 from dask_autoscaler.probe.replicator import STEADY
-from dask_autoscaler.scheduler.calls import Bulletin, ProbeConfig
+from dask_autoscaler.scheduler.calls import MessageSet, ProbeConfig
 from dask_autoscaler.scheduler.isolation import Death, IsolationReport
 from dask_autoscaler.scheduler.replies import (
     ProbedDeaths,
@@ -116,21 +116,21 @@ class ProbeSync:
         self._deaths: tuple[Death, ...] = ()
         self._activity: object = None
         self._active_at = self._meter_read_at = 0.0
-        self._bulletins_sent: Sequence[Bulletin] = ()
-        self._bulletins_due = 0.0
+        self._message_sets_sent: Sequence[MessageSet] = ()
+        self._message_sets_due = 0.0
 
-    async def sync(self, snapshot: Snapshot, wanted: ProbeConfig, bulletins: Sequence[Bulletin]) -> Snapshot:
+    async def sync(self, snapshot: Snapshot, wanted: ProbeConfig, message_sets: Sequence[MessageSet]) -> Snapshot:
         """Tells the probe what is wanted, and adds to the snapshot whatever of its reply can be had."""
         now, reply, why_no_reply = snapshot.taken_at, SyncReply({}), ""
-        if arguments := self._arguments(snapshot, wanted, bulletins):
+        if arguments := self._arguments(snapshot, wanted, message_sets):
             try:
                 reply = await self._probe.call("sync", SyncReply, **arguments)
             except Unsupported as error:
                 why_no_reply = str(error)
 
         if reply.has_lines_pending is not None:
-            self._bulletins_sent = bulletins
-            self._bulletins_due = now if reply.has_lines_pending else now + BULLETIN_LASTS / 3
+            self._message_sets_sent = message_sets
+            self._message_sets_due = now if reply.has_lines_pending else now + MESSAGES_LAST / 3
         if meter := _section(reply, "meter", ProbedMeter):
             self._meter = meter.as_meter(self._meter, now)
         if deaths := _section(reply, "deaths", ProbedDeaths):
@@ -146,7 +146,9 @@ class ProbeSync:
             snapshot = _without_backups(snapshot, _section(reply, "holdings", ProbedHoldings), wanted.preemptible)
         return snapshot
 
-    def _arguments(self, snapshot: Snapshot, wanted: ProbeConfig, bulletins: Sequence[Bulletin]) -> dict[str, object]:
+    def _arguments(
+        self, snapshot: Snapshot, wanted: ProbeConfig, message_sets: Sequence[MessageSet]
+    ) -> dict[str, object]:
         arguments: dict[str, object] = {}
         if wanted.going:
             arguments["terminating"] = wanted.going
@@ -159,10 +161,10 @@ class ProbeSync:
         if self._is_meter_due(snapshot):
             self._meter_read_at = snapshot.taken_at
             arguments["meter_seen"] = (self._meter.started, self._meter.last_batch) if self._meter else ()
-        is_renewal_due = bulletins and snapshot.taken_at >= self._bulletins_due
-        if bulletins != self._bulletins_sent or is_renewal_due:
-            withdrawn = {each.speaker for each in self._bulletins_sent} - {each.speaker for each in bulletins}
-            arguments |= {"bulletins": bulletins, "withdrawn": list(withdrawn)}
+        is_renewal_due = message_sets and snapshot.taken_at >= self._message_sets_due
+        if message_sets != self._message_sets_sent or is_renewal_due:
+            withdrawn = {each.speaker for each in self._message_sets_sent} - {each.speaker for each in message_sets}
+            arguments |= {"message_sets": message_sets, "withdrawn": list(withdrawn)}
         return arguments
 
     def _is_meter_due(self, snapshot: Snapshot) -> bool:

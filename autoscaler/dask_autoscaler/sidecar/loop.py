@@ -26,7 +26,7 @@ from dask_autoscaler.report import GroupReporter
 from dask_autoscaler.runtime.metrics import Series
 from dask_autoscaler.runtime.queue import DONE, Result, WorkQueue
 from dask_autoscaler.runtime.service import Health
-from dask_autoscaler.scheduler.calls import ClientMessages, ProbeConfig
+from dask_autoscaler.scheduler.calls import MessageLevel, ProbeConfig
 from dask_autoscaler.scheduler.monitor import Monitor, SchedulerPort
 from dask_autoscaler.scheduler.transport import Endpoint
 from dask_autoscaler.settings import AutoscalerSettings, InvalidSetting
@@ -75,7 +75,7 @@ class Loop:
     """Reconciles one target. `run` returns when the target has been deleted."""
 
     def __init__(
-        self, api: Api, kind: TargetKind[T], found: T, settings: AutoscalerSettings, messages: ClientMessages
+        self, api: Api, kind: TargetKind[T], found: T, settings: AutoscalerSettings, messages: MessageLevel
     ) -> None:
         self._key, self._uid = found.key, found.uid
         self._settings, self._policy = settings, settings.sizing_policy()
@@ -156,7 +156,7 @@ class Loop:
         for problem in filter(None, (decision.unservable, decision.without_probe)):
             self._notify(events.warning_of(problem))
         blockers = {wait.blocker.reason for wait in report.waits if wait.pod.staying}
-        summary = (report.replicas, decision.desired, decision.reason, decision.claim.reason, blockers)
+        summary = (report.replicas, decision.desired, decision.reason, decision.recommendation.reason, blockers)
         if summary != self._last_logged:
             self._last_logged = summary
             logger.info("size %d, desired %d: %s", report.replicas, decision.desired, report.explanation)

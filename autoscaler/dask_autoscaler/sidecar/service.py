@@ -15,7 +15,7 @@ from dask_autoscaler.kube.kubeconfig import Source
 from dask_autoscaler.kube.objects import Key, Object
 from dask_autoscaler.runtime.service import Health, SetupError
 from dask_autoscaler.runtime.tls import client_context
-from dask_autoscaler.scheduler.calls import ClientMessages
+from dask_autoscaler.scheduler.calls import MessageLevel
 from dask_autoscaler.scheduler.transport import Endpoint
 from dask_autoscaler.settings import AutoscalerSettings
 from dask_autoscaler.sidecar.loop import Loop, TargetKind
@@ -38,7 +38,7 @@ class AdaptOptions:
     namespace: str | None
     settings: AutoscalerSettings
     kubeconfig: Source
-    messages: ClientMessages
+    messages: MessageLevel
 
 
 async def run_sidecar(options: AdaptOptions, health: Health) -> None:

@@ -13,7 +13,7 @@ from dask_autoscaler.simulation.dask import SimDask
 from dask_autoscaler.simulation.kubernetes import SimFleet, SimKubernetes, SimPodSpec, WriteFailed
 from dask_autoscaler.simulation.loop import Job, Timeline
 from dask_autoscaler.simulation.scheduler import SimScheduler, SimSchedulerPort
-from dask_autoscaler.sizing.profile import Experience
+from dask_autoscaler.sizing.profile import WorkloadProfile
 from dask_autoscaler.sizing.shape import shape_from_spec
 
 START = 1_700_000_000.0
@@ -59,7 +59,7 @@ class SimWorkerGroup:
         self.world, self.name, self.fleet = world, fleet.group.name, fleet
         self.drain = DrainPolicy()
         self.policy: SizingPolicy | None = None
-        self.experience = Experience()
+        self.workload_profile = WorkloadProfile()
         self.report: Report | None = None
         self._timeline, self._clock, self._publish = world.timeline, world.scheduler.clock, publish
         self._reconciling: Job | None = None
@@ -105,7 +105,11 @@ class SimWorkerGroup:
     async def _reconcile(self) -> Report:
         autoscaling = Autoscaling("autoscaler", self.policy, list(self._siblings())) if self.policy else None
         config = GroupConfig(
-            self.name, self.drain, autoscaling, experience=self.experience, stored_request=self._stored_request
+            self.name,
+            self.drain,
+            autoscaling,
+            workload_profile=self.workload_profile,
+            stored_request=self._stored_request,
         )
         self.report = await self._reconciler.reconcile(self.fleet, config, self._on_report)
         return self.report

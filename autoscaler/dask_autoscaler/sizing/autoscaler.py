@@ -5,15 +5,15 @@ to start on a node that is there, and minutes on a new one. Work that ends soone
 and work that begins within that time needs its pod requested now. So nearly every threshold is a multiple of the
 start-up time, which `stats.py` measures.
 
-The answer takes five steps, which `Autoscaler._size_for_load` follows:
+The answer takes five steps, which `GroupAutoscaler._size_for_load` follows:
 
 1. **Allocate.** Each kind of task goes to the cluster's groups in a fixed order: those that waste no resources on it
    first, and then by priority. A group's share is what the groups ahead of it cannot take. (`allocation.py`)
 2. **Forecast.** The unfinished tasks, those that wait for others too, are laid out over time as if threads were
    unlimited. The width at each moment bounds the pods that can help: a chain needs one, however long it is. What the
    present and the arriving pods will finish within the start-up time is taken off. (`forecast.py`, `demand.py`)
-3. **Claim.** Each reason to have pods names a number, with its figures: the work on arrival, the memory that
-   results take, a client's request, the minimum. The largest wins. (`claims.py`)
+3. **Recommend.** Each reason to have pods names a number, with its figures: the work on arrival, the memory that
+   results take, a client's request, the minimum. The largest wins. (`recommendations.py`)
 4. **Limit.** The maximum, a lack of nodes, a share of a quota or a preferred group may cut that down. (`limits.py`)
 5. **Delay.** A group grows at once, and shrinks only to the highest number within the delay. (`decision.py`)
 
@@ -41,12 +41,12 @@ from dask_autoscaler.events import Event
 from dask_autoscaler.problems import QUOTA_EXCEEDED, Problem
 from dask_autoscaler.quota.division import QuotaDemand, QuotaDivision
 from dask_autoscaler.scheduler.load import ShuffleVerdict
-from dask_autoscaler.sizing.claims import Claim, Rounds, make_claims, next_review
-from dask_autoscaler.sizing.decision import TOO_MANY_REPLICAS, Decision, History, decide
+from dask_autoscaler.sizing.decision import TOO_MANY_REPLICAS, Decision, SizeHistory, decide
 from dask_autoscaler.sizing.forecast import Forecast, make_forecast
 from dask_autoscaler.sizing.idle_pods import IdlePods, count_unmovable, why_unmovable
 from dask_autoscaler.sizing.limits import CAPACITY_UNAVAILABLE, Limit, find_limits
 from dask_autoscaler.sizing.pod_set import PodSet
+from dask_autoscaler.sizing.recommendations import Recommendation, Rounds, next_review, recommend
 from dask_autoscaler.text import count, some_of
 
 # The least time between two ScalingLimited Events, or two PodsIdle Events. Either may recur with every submit.
@@ -56,7 +56,7 @@ _LATE_FRACTION = 0.5
 _LATE_SECONDS = 5.0
 
 
-class Autoscaler:
+class GroupAutoscaler:
     """Sizes a group's ordinary pods. Losing what it remembers only restarts the delays."""
 
     def __init__(self, uid: str, quotas: QuotaDivision) -> None:
@@ -64,7 +64,7 @@ class Autoscaler:
         self.decision: Decision | None = None
         # None while shuffles may start without asking.
         self.shuffle_verdict: ShuffleVerdict | None = None
-        self._history, self._rounds, self._idle_pods = History(), Rounds(), IdlePods()
+        self._history, self._rounds, self._idle_pods = SizeHistory(), Rounds(), IdlePods()
         self._replicas: int | None = None
         # Someone else lowered `replicas`, and the surplus pods have not all left yet.
         self._follows_request = False
@@ -83,9 +83,9 @@ class Autoscaler:
     def _size_for_load(self, pod_set: PodSet, news: list[Event]) -> Decision:
         forecast = make_forecast(pod_set)
         self._rounds = self._rounds.after(pod_set, forecast)
-        claims = make_claims(pod_set, forecast, self._rounds)
-        limits, wanted = find_limits(pod_set, forecast, claims, self._quotas)
-        decision = self._decide(pod_set, _with_notes(claims.largest, pod_set, forecast), limits)
+        recommendations = recommend(pod_set, forecast, self._rounds)
+        limits, wanted = find_limits(pod_set, forecast, recommendations, self._quotas)
+        decision = self._decide(pod_set, _with_notes(recommendations.largest, pod_set, forecast), limits)
 
         self._judge_shuffle(pod_set, forecast, decision, news)
         self._idle_pods = self._idle_pods.after(pod_set)
@@ -93,7 +93,7 @@ class Autoscaler:
             self._idle_pods.problem,
             decision.limit and decision.limit.reason == TOO_MANY_REPLICAS,
         )
-        if idle_pods and is_at_maximum and claims.largest == claims.for_tasks:
+        if idle_pods and is_at_maximum and recommendations.largest == recommendations.for_tasks:
             # While the tasks do not reach the pods that are there, the maximum is not what holds them back.
             decision = replace(decision, limit=None, why=idle_pods.message)
         quota_limits = (limit for limit in limits if limit.why.reason == QUOTA_EXCEEDED)
@@ -118,11 +118,11 @@ class Autoscaler:
         why = (
             f"the size is kept while the scheduler does not answer ({cause})" if cause else "the load is not known yet"
         )
-        decision = self._decide(pod_set, Claim(policy.within_bounds(pod_set.replicas), "NoAnswer", why), ())
+        decision = self._decide(pod_set, Recommendation(policy.within_bounds(pod_set.replicas), "NoAnswer", why), ())
         target = replace(decision.target, needed=policy.minimum)  # so that drains which have begun are not cancelled
         return replace(decision, answered=False, target=target)
 
-    def _decide(self, pod_set: PodSet, claim: Claim, limits: Sequence[Limit]) -> Decision:
+    def _decide(self, pod_set: PodSet, recommendation: Recommendation, limits: Sequence[Limit]) -> Decision:
         policy, startup = pod_set.policy, max(pod_set.startup, pod_set.replacement_time)
         in_order_of_removal = sorted((pod for pod in pod_set.pods if pod.staying), key=lambda p: (p.busy, p.held_bytes))
         decision, self._history = decide(
@@ -130,7 +130,7 @@ class Autoscaler:
             policy,
             self._history,
             pod_set.replicas,
-            claim,
+            recommendation,
             startup=startup,
             growth_blocker=self._growth_blocker(pod_set),
             data_delays=[policy.data_delay(startup, pod.held_bytes, pod.results) for pod in in_order_of_removal],
@@ -143,11 +143,11 @@ class Autoscaler:
         """Restarts the delays when someone else changes `replicas`, and tracks a scale-down that they requested."""
         before, replicas, is_ours = self._replicas, pod_set.replicas, pod_set.observed.fleet.count_is_ours
         if before is None:
-            self._history = History.starting_from(replicas)
+            self._history = SizeHistory.starting_from(replicas)
             self._follows_request = not is_ours and any(pod.replica is Replica.SURPLUS for pod in pod_set.pods)
         elif replicas != before and not is_ours:
             news.append(events.resized_by_someone_else(replicas))
-            self._history, self._follows_request = History.starting_from(replicas), replicas < before
+            self._history, self._follows_request = SizeHistory.starting_from(replicas), replicas < before
         self._replicas = replicas
         if sum(pod.replica in (None, Replica.SURPLUS) for pod in pod_set.pods) <= replicas:
             self._follows_request = False
@@ -201,9 +201,9 @@ def _seconds_to_hold_shuffle(arriving: Sequence[float], forecast: Forecast, long
     return min(wait * (1 + _LATE_FRACTION) + _LATE_SECONDS, longest) if pays_off and wait <= longest else 0
 
 
-def _with_notes(claim: Claim, pod_set: PodSet, forecast: Forecast) -> Claim:
-    """Adds what a reader of the claim's reason would otherwise wonder about."""
-    notes = [claim.why]
+def _with_notes(recommendation: Recommendation, pod_set: PodSet, forecast: Forecast) -> Recommendation:
+    """Adds what a reader of the recommendation's reason would otherwise wonder about."""
+    notes = [recommendation.why]
     if pinned := sum(stage.tasks for stage in pod_set.load.stages if stage.pinned):
         notes.append(f"more pods would not help the {count(pinned, 'task')} pinned to particular workers")
     if isolated := sum(stage.tasks for stage in pod_set.load.stages if not pod_set.runs(stage)):
@@ -211,11 +211,13 @@ def _with_notes(claim: Claim, pod_set: PodSet, forecast: Forecast) -> Claim:
     if unmovable := count_unmovable(pod_set.load.stages):
         why = why_unmovable(pod_set.load).message
         notes.append(f"more pods would not help the {count(unmovable, 'task')} already assigned, because {why}")
-    if forecast.tasks and claim.pods and (short := [pool.name for pool in forecast.ahead if pool.shortage]):
+    if forecast.tasks and recommendation.pods and (short := [pool.name for pool in forecast.ahead if pool.shortage]):
         notes.append(f"this group stands in for {some_of(short)}, which cannot get more pods")
-    elif forecast.tasks and not claim.pods and (able := [pool.name for pool in forecast.ahead if pool.capacity]):
+    elif (
+        forecast.tasks and not recommendation.pods and (able := [pool.name for pool in forecast.ahead if pool.capacity])
+    ):
         notes = [f"{count(forecast.tasks, 'task')} will run on {some_of(able)}, which grows before this group"]
-    return replace(claim, why="; ".join(notes))
+    return replace(recommendation, why="; ".join(notes))
 
 
 def _unservable(pod_set: PodSet, forecast: Forecast) -> Problem | None:

@@ -1,4 +1,4 @@
-"""Turns a claim into a size. A group grows at once, and shrinks only to the highest claim within the delay."""
+"""Turns a recommendation into a size. A group grows at once, and shrinks only to the highest within the delay."""
 
 import math
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ from dask_autoscaler.drain.causes import ScaleDownTarget
 from dask_autoscaler.events import Resize
 from dask_autoscaler.problems import Problem
 from dask_autoscaler.settings import LONGEST_AUTO_DELAY, MOST_REPLICAS, SizingPolicy
-from dask_autoscaler.sizing.claims import Claim
 from dask_autoscaler.sizing.limits import Limit
+from dask_autoscaler.sizing.recommendations import Recommendation
 from dask_autoscaler.text import count, format_duration
 
 # `maxStepUp` and `maxStepDown` limit the change within this time.
@@ -38,25 +38,25 @@ class Peaks(Struct, frozen=True):
         return next(until + window for _, until in self.values if until + window > now)
 
 
-class History(Struct, frozen=True):
-    """The peaks of the claimed pods, of the limits that drain, and of `replicas`.
+class SizeHistory(Struct, frozen=True):
+    """The peaks of the recommended pods, of the limits that drain, and of `replicas`.
 
     Negating the sizes makes their peak the lowest size.
     """
 
-    claims: Peaks = Peaks()
+    recommendations: Peaks = Peaks()
     limits: Peaks = Peaks()
     sizes: Peaks = Peaks()
     negated_sizes: Peaks = Peaks()
 
     @classmethod
-    def starting_from(cls, replicas: int) -> "History":
+    def starting_from(cls, replicas: int) -> "SizeHistory":
         """Pods that existed before the autoscaler started get the full delay too."""
-        return cls(claims=Peaks(((replicas, math.inf),)))
+        return cls(recommendations=Peaks(((replicas, math.inf),)))
 
-    def after(self, claimed: int, limit: int, size: int, now: float, longest_delay: float) -> "History":
-        return History(
-            self.claims.after(claimed, now, longest_delay),
+    def after(self, recommended: int, limit: int, size: int, now: float, longest_delay: float) -> "SizeHistory":
+        return SizeHistory(
+            self.recommendations.after(recommended, now, longest_delay),
             self.limits.after(limit, now, longest_delay),
             self.sizes.after(size, now, STEP_SECONDS),
             self.negated_sizes.after(-size, now, STEP_SECONDS),
@@ -71,7 +71,7 @@ class Decision(Struct, frozen=True):
     target: ScaleDownTarget
     reason: str
     why: str
-    claim: Claim
+    recommendation: Recommendation
     # When the decision may change even if its inputs do not.
     review_at: float = math.inf
     # Why no pod may be added for now, if that is so.
@@ -100,7 +100,7 @@ class Decision(Struct, frozen=True):
         """The change that writing `self.replicas` makes."""
         if self.replicas < replicas:
             return Resize(now, replicas, self.replicas, "Maximum", f"the maximum is {self.replicas}")
-        held_back = self.growth_blocker is not None and self.replicas < self.claim.pods
+        held_back = self.growth_blocker is not None and self.replicas < self.recommendation.pods
         if held_back or not self.answered:  # then only the minimum can have raised the count
             return Resize(now, replicas, self.replicas, "Minimum", f"the minimum is {self.replicas}")
         return Resize(now, replicas, self.replicas, self.reason, self.why)
@@ -109,29 +109,31 @@ class Decision(Struct, frozen=True):
 def decide(
     now: float,
     policy: SizingPolicy,
-    history: History,
+    history: SizeHistory,
     replicas: int,
-    claim: Claim,
+    recommendation: Recommendation,
     *,
     startup: float,
     growth_blocker: Problem | None = None,
     data_delays: Sequence[float] = (),
     limits: Sequence[Limit] = (),
     obtainable: float = math.inf,
-) -> tuple[Decision, History]:
+) -> tuple[Decision, SizeHistory]:
     """`data_delays` has each pod's scale-down delay given the results that it holds, in the order of removal."""
     delay = policy.delay(startup)
-    claim, limited_by = _within_limits(claim, limits, policy)
+    recommendation, limited_by = _within_limits(recommendation, limits, policy)
     # The tightest of the limits for which busy pods are drained too.
     draining = min((limit for limit in limits if limit.drains_after < math.inf), key=_most_pods, default=None)
     longest_delay = max(delay, policy.data_scale_down_delay or 0, LONGEST_AUTO_DELAY)
-    history = history.after(claim.pods, draining.pods if draining else MOST_REPLICAS, replicas, now, longest_delay)
-    size, reason, why = _grow(now, policy, history, replicas, claim, growth_blocker)
+    history = history.after(
+        recommendation.pods, draining.pods if draining else MOST_REPLICAS, replicas, now, longest_delay
+    )
+    size, reason, why = _grow(now, policy, history, replicas, recommendation, growth_blocker)
     step_floor = history.sizes.highest(now, STEP_SECONDS) - (policy.max_step_down or math.inf)
 
     def floor_within(window: float) -> int:
         """The size to which pods may go that have a delay of `window`."""
-        return int(min(size, max(history.claims.highest(now, window), step_floor, policy.minimum)))
+        return int(min(size, max(history.recommendations.highest(now, window), step_floor, policy.minimum)))
 
     # Pods with results: count down through them, up to the first whose own delay has not passed yet.
     remaining, data_delay = len(data_delays), delay
@@ -148,58 +150,65 @@ def decide(
         size=int(min(floor_within(delay), worth_requesting, size_with_tasks)),
         size_with_results=max(min(remaining, size), floor_within(delay)),
         size_with_tasks=size_with_tasks if size_with_tasks < size else None,
-        needed=min(claim.pods, size),
+        needed=min(recommendation.pods, size),
         maximum=policy.maximum,
     )
-    is_making_way = draining is not None and draining.pods == claim.pods
-    if target.size > claim.pods and size <= replicas and not is_making_way:
+    is_making_way = draining is not None and draining.pods == recommendation.pods
+    if target.size > recommendation.pods and size <= replicas and not is_making_way:
         reason = "Delay"
-        if step_floor > history.claims.highest(now, delay):
+        if step_floor > history.recommendations.highest(now, delay):
             why += f"; maxStepDown limits how many pods are removed every {format_duration(STEP_SECONDS)}"
         else:
             why += f"; spare pods are kept for {format_duration(delay)}"
     review_at = min(
-        claim.until,
-        history.claims.next_fall(now, delay),
-        history.claims.next_fall(now, data_delay),
+        recommendation.until,
+        history.recommendations.next_fall(now, delay),
+        history.recommendations.next_fall(now, data_delay),
         history.limits.next_fall(now, drains_after),
         history.sizes.next_fall(now, STEP_SECONDS),
         history.negated_sizes.next_fall(now, STEP_SECONDS),
     )
-    return Decision(size, target, reason, why, claim, review_at, growth_blocker, limit=limited_by), history
+    return Decision(size, target, reason, why, recommendation, review_at, growth_blocker, limit=limited_by), history
 
 
 def _most_pods(limit: Limit) -> float:
     return limit.pods + limit.spare
 
 
-def _within_limits(claim: Claim, limits: Sequence[Limit], policy: SizingPolicy) -> tuple[Claim, Problem | None]:
-    """The claim as the limits and the maximum cut it down, and the problem to report if they do."""
+def _within_limits(
+    recommendation: Recommendation, limits: Sequence[Limit], policy: SizingPolicy
+) -> tuple[Recommendation, Problem | None]:
+    """The recommendation as the limits and the maximum cut it down, and the problem to report if they do."""
     maximum = Limit(policy.maximum, Problem(TOO_MANY_REPLICAS, f"the maximum is {policy.maximum}"))
-    binding = [limit for limit in limits if min(claim.pods, policy.maximum) > limit.pods]
-    binding += [maximum] if claim.pods > policy.maximum else []
+    binding = [limit for limit in limits if min(recommendation.pods, policy.maximum) > limit.pods]
+    binding += [maximum] if recommendation.pods > policy.maximum else []
     if not binding:
-        return claim, None
+        return recommendation, None
     tightest = min(binding, key=lambda limit: limit.pods)
-    pods = int(max(min(claim.pods, *map(_most_pods, binding)), policy.minimum))
+    pods = int(max(min(recommendation.pods, *map(_most_pods, binding)), policy.minimum))
     reason = "Maximum" if tightest is maximum else tightest.why.reason
-    problem = replace(tightest.why, message=f"{count(claim.pods, 'pod')} wanted, but {tightest.why.message}")
-    limited = Claim(pods, reason, f"{claim.why}; {tightest.why.message}", claim.until)
+    problem = replace(tightest.why, message=f"{count(recommendation.pods, 'pod')} wanted, but {tightest.why.message}")
+    limited = Recommendation(pods, reason, f"{recommendation.why}; {tightest.why.message}", recommendation.until)
     return limited, problem if tightest.is_problem else None
 
 
 def _grow(
-    now: float, policy: SizingPolicy, history: History, replicas: int, claim: Claim, blocker: Problem | None
+    now: float,
+    policy: SizingPolicy,
+    history: SizeHistory,
+    replicas: int,
+    recommendation: Recommendation,
+    blocker: Problem | None,
 ) -> tuple[int, str, str]:
     """The new count, with its `reason` and `why`."""
     bounded = policy.within_bounds(replicas)
-    if claim.pods <= bounded:
-        return bounded, claim.reason, claim.why
+    if recommendation.pods <= bounded:
+        return bounded, recommendation.reason, recommendation.why
     if blocker:
-        return bounded, "Blocked", f"not growing while {blocker.message}; {claim.why}"
+        return bounded, "Blocked", f"not growing while {blocker.message}; {recommendation.why}"
     lowest_recent_size = -history.negated_sizes.highest(now, STEP_SECONDS)
-    ceiling = lowest_recent_size + (policy.max_step_up or claim.pods)
-    if ceiling < claim.pods:
-        why = f"growing towards {count(claim.pods, 'pod')} as fast as maxStepUp allows; {claim.why}"
-        return max(bounded, ceiling), claim.reason, why
-    return claim.pods, claim.reason, claim.why
+    ceiling = lowest_recent_size + (policy.max_step_up or recommendation.pods)
+    if ceiling < recommendation.pods:
+        why = f"growing towards {count(recommendation.pods, 'pod')} as fast as maxStepUp allows; {recommendation.why}"
+        return max(bounded, ceiling), recommendation.reason, why
+    return recommendation.pods, recommendation.reason, recommendation.why

@@ -22,10 +22,10 @@ from dask_autoscaler.quota.division import QuotaDemand, QuotaDivision, QuotaShar
 from dask_autoscaler.scheduler.load import Load
 from dask_autoscaler.settings import SizingPolicy
 from dask_autoscaler.sizing.allocation import Pool
-from dask_autoscaler.sizing.claims import Rounds, make_claims, pods_to_keep
 from dask_autoscaler.sizing.decision import Peaks
 from dask_autoscaler.sizing.forecast import make_forecast
 from dask_autoscaler.sizing.pod_set import PodSet
+from dask_autoscaler.sizing.recommendations import Rounds, pods_to_keep, recommend
 from dask_autoscaler.sizing.shape import worker_memory
 from dask_autoscaler.sizing.stats import LONGEST_STARTUP
 from dask_autoscaler.sizing.supply import Supply
@@ -242,7 +242,7 @@ def _pods_needed(observed: Observed, pool: Pool, ordinary: PodSet | None, size: 
         return int(can_begin)
     pod_set = _set_of(size, ordinary)
     forecast = make_forecast(pod_set)
-    to_add, to_keep = make_claims(pod_set, forecast, Rounds()).for_tasks.pods, pods_to_keep(pod_set, forecast)
+    to_add, to_keep = recommend(pod_set, forecast, Rounds()).for_tasks.pods, pods_to_keep(pod_set, forecast)
     return max(to_add, min(to_keep, len(pod_set.pods)), can_begin)
 
 

@@ -1,4 +1,4 @@
-"""What holds a group below the pods that it claims: a lack of capacity, a quota, or a group of higher priority."""
+"""What holds a group below its recommendation: a lack of capacity, a quota, or a group of higher priority."""
 
 import math
 from collections.abc import Iterator
@@ -7,10 +7,10 @@ from typing import NamedTuple
 from dask_autoscaler.drain.causes import REBALANCE
 from dask_autoscaler.problems import QUOTA_EXCEEDED, Problem
 from dask_autoscaler.quota.division import QuotaDemand, QuotaDivision, QuotaShare
-from dask_autoscaler.sizing.claims import Claims, pods_to_keep
 from dask_autoscaler.sizing.demand import ROUNDING
 from dask_autoscaler.sizing.forecast import Forecast
 from dask_autoscaler.sizing.pod_set import PodSet
+from dask_autoscaler.sizing.recommendations import Recommendations, pods_to_keep
 from dask_autoscaler.text import count, some_of
 
 CAPACITY_UNAVAILABLE = "CapacityUnavailable"
@@ -34,14 +34,18 @@ class Limit(NamedTuple):
     is_problem: bool = True
 
 
-def find_limits(pod_set: PodSet, forecast: Forecast, claims: Claims, quotas: QuotaDivision) -> tuple[list[Limit], int]:
+def find_limits(
+    pod_set: PodSet, forecast: Forecast, recommendations: Recommendations, quotas: QuotaDivision
+) -> tuple[list[Limit], int]:
     """Also returns how many pods the set would ask for if there were no quotas."""
     limits = [
         *_for_shortage(pod_set, forecast),
         *_for_larger_pods(pod_set),
-        *_for_preferred_groups(pod_set, forecast, claims),
+        *_for_preferred_groups(pod_set, forecast, recommendations),
     ]
-    wanted = int(min(claims.largest.pods, pod_set.policy.maximum, *(limit.pods + limit.spare for limit in limits)))
+    wanted = int(
+        min(recommendations.largest.pods, pod_set.policy.maximum, *(limit.pods + limit.spare for limit in limits))
+    )
     share = pod_set.quota_share(quotas, _quota_demand(pod_set, forecast, wanted))
     return [*_for_quota_share(pod_set, share), *limits, *_for_quota_refusals(pod_set)], wanted
 
@@ -136,7 +140,7 @@ def _for_quota_share(pod_set: PodSet, share: QuotaShare | None) -> Iterator[Limi
         yield Limit(allowed, Problem(QUOTA_EXCEEDED, why), spare=SPARE_REQUESTS if share.is_next else 0)
 
 
-def _for_preferred_groups(pod_set: PodSet, forecast: Forecast, claims: Claims) -> Iterator[Limit]:
+def _for_preferred_groups(pod_set: PodSet, forecast: Forecast, recommendations: Recommendations) -> Iterator[Limit]:
     """Pods are given up only for those of a preferred group that have joined, so work never moves to and fro."""
     preferred = [pool for pool in forecast.ahead if pool.priority > pod_set.pool.priority and pool.joined]
     if not preferred:
@@ -146,7 +150,7 @@ def _for_preferred_groups(pod_set: PodSet, forecast: Forecast, claims: Claims) -
     is_content = any(not pool.shortage and pool.joined == pool.size < pool.maximum for pool in preferred)
     beyond_preferred = math.ceil(forecast.ready_width - forecast.joined_outside - ROUNDING)
     standing_in = 0 if queuing and is_content else max(beyond_preferred, pods_to_keep(pod_set, forecast), 0)
-    pods = max(standing_in + forecast.occupied, claims.for_tasks.pods, claims.other.pods)
+    pods = max(standing_in + forecast.occupied, recommendations.for_tasks.pods, recommendations.other.pods)
 
     names = some_of([pool.name for pool in preferred])
     why = Problem("Preferred", f"{names} has a higher priority and takes over, which leaves {count(pods, 'pod')} here")

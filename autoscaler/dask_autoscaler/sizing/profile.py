@@ -24,7 +24,7 @@ class Duration(Struct, frozen=True, array_like=True):
     longest: Amount
 
 
-class Experience(Model, frozen=True, omit_defaults=True):
+class WorkloadProfile(Model, frozen=True, omit_defaults=True):
     """It is stored: only add to it."""
 
     # The workload key. Groups with the same one learn from each other.
@@ -52,7 +52,7 @@ class Experience(Model, frozen=True, omit_defaults=True):
             resources=dict(self.resources if declared.may_have_more_resources else ()) | dict(declared.resources),
         )
 
-    def informing(self, load: Load) -> Load:
+    def fill_durations(self, load: Load) -> Load:
         """The load with a remembered duration for each stage that has not been timed, and has not overrun it."""
         known = {duration.function: duration for duration in self.durations if duration.function != SEVERAL_FUNCTIONS}
 

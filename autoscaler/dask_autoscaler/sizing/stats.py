@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from dask_autoscaler.kube.objects import Pod, PodSpec
 from dask_autoscaler.observed import FleetView
 from dask_autoscaler.pods import Arrival, Start, WorkerPod
-from dask_autoscaler.sizing.profile import Experience
+from dask_autoscaler.sizing.profile import WorkloadProfile
 from dask_autoscaler.sizing.shape import Shape, shape_from_spec, worker_memory
 
 DEFAULT_STARTUP = 10.0
@@ -126,7 +126,7 @@ class GroupStats(Struct, frozen=True):
 
 
 def learn(
-    stats: GroupStats, pods: Sequence[WorkerPod], fleet: FleetView, now: float, experience: Experience
+    stats: GroupStats, pods: Sequence[WorkerPod], fleet: FleetView, now: float, workload_profile: WorkloadProfile
 ) -> GroupStats:
     if fleet.pod_spec != stats.spec:
         declared = shape_from_spec(fleet.pod_spec)
@@ -139,14 +139,14 @@ def learn(
         workers = sorted(current, key=len)[(len(current) - 1) // 2]
         stats = replace(stats, shape=stats.declared.as_seen(workers), seen=True)
     elif not stats.seen:
-        stats = replace(stats, shape=experience.completing(stats.declared))
+        stats = replace(stats, shape=workload_profile.completing(stats.declared))
     times = stats.startup_times
     has_just_restarted = times == StartupTimes(remembered=times.remembered)
     if has_just_restarted and fleet.stored_startup is not None:
         times = replace(times, on_existing_node=(Sample(fleet.stored_startup, now),))
     if times.measured is None and times.inferred is None:
         times = replace(times, inferred=_infer_startup(pods))
-    return replace(stats, startup_times=replace(times, remembered=experience.startup_seconds))
+    return replace(stats, startup_times=replace(times, remembered=workload_profile.startup_seconds))
 
 
 def learn_of_starts(

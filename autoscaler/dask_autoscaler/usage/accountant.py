@@ -9,7 +9,7 @@ from dask_autoscaler.plan import Report
 from dask_autoscaler.pods import WorkerPod
 from dask_autoscaler.runtime.metrics import POD_SECONDS, QUEUING_SECONDS, TASK_SECONDS, THREADS, Series
 from dask_autoscaler.scheduler.snapshot import Snapshot
-from dask_autoscaler.sizing.profile import MOST_NEEDS, Experience
+from dask_autoscaler.sizing.profile import MOST_NEEDS, WorkloadProfile
 from dask_autoscaler.usage.ledger import Ledger
 from dask_autoscaler.usage.rates import (
     MeterBaseline,
@@ -103,14 +103,14 @@ class Accountant:
                 self.ledger.note_peaks(peak_bytes, sum(worker.peak_cpu for worker in workers))
         return sum(max(seconds - before.get(address, 0), 0) for address, seconds in self._cpu_seconds.items())
 
-    def _learnt(self, report: Report, workload_key: str) -> Experience:
+    def _learnt(self, report: Report, workload_key: str) -> WorkloadProfile:
         stats, snapshot = report.stats, report.scheduler.snapshot
         if snapshot and snapshot.isolation and not snapshot.isolation.unsupported:
             kinds = (kind for kind in snapshot.isolation.kinds if kind.group == report.pool.name)
             self._needs = tuple((kind.name, kind.memory) for kind in kinds if len(kind.name) < 200)[:MOST_NEEDS]
         if not stats.seen:
-            return Experience(workload_key)
-        return Experience(
+            return WorkloadProfile(workload_key)
+        return WorkloadProfile(
             workload_key,
             startup_seconds=round(stats.startup_times.typical, 1),
             processes=min(stats.shape.processes, 10_000),

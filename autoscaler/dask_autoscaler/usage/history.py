@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from dask_autoscaler.kube.objects import Model
 from dask_autoscaler.scheduler.snapshot import SEVERAL_FUNCTIONS
-from dask_autoscaler.sizing.profile import MOST_DURATIONS, Duration, Experience
+from dask_autoscaler.sizing.profile import MOST_DURATIONS, Duration, WorkloadProfile
 from dask_autoscaler.units import Amount, Count, Name, Time
 from dask_autoscaler.usage.record import Labels, Record, Requests, Use, compact, total
 
@@ -108,7 +108,7 @@ def combined(rows: Sequence[Sum]) -> Sum:
 
 
 FORMAT = "history-1"
-_SUMS_BYTES, _EXPERIENCES_BYTES = 600_000, 150_000
+_SUMS_BYTES, _PROFILES_BYTES = 600_000, 150_000
 # A label with more values than this identifies single runs rather than teams, so it is the first detail to be dropped.
 _MANY_VALUES = 100
 # This many rows keep the names of their clusters until no other detail is left to drop.
@@ -120,7 +120,7 @@ class NamespaceHistory(Model, frozen=True, kw_only=True):
 
     format: str = FORMAT
     sums: tuple[Sum, ...] = ()
-    experiences: tuple[Experience, ...] = ()
+    experiences: tuple[WorkloadProfile, ...] = ()
     # The UIDs of records that are in `sums`, and may not have been deleted yet. Readers skip those records.
     folded: Annotated[tuple[Name, ...], Meta(max_length=10_000)] = ()
 
@@ -168,23 +168,25 @@ def _most_varied_label(rows: Iterable[Sum]) -> tuple[str, int]:
     return max(((key, len(seen)) for key, seen in values.items()), key=lambda pair: pair[1], default=("", 0))
 
 
-def with_experience(known: Mapping[str, Experience], new: Experience) -> dict[str, Experience]:
+def with_profile(known: Mapping[str, WorkloadProfile], new: WorkloadProfile) -> dict[str, WorkloadProfile]:
     """`known` is by workload key. Of two figures the later wins. To fit, the workloads seen longest ago are dropped."""
-    older, newer = sorted((known.get(new.likeness, Experience()), new), key=lambda experience: experience.until)
+    older, newer = sorted(
+        (known.get(new.likeness, WorkloadProfile()), new), key=lambda workload_profile: workload_profile.until
+    )
     measured = {duration.function for duration in newer.durations}
     durations = (*newer.durations, *(duration for duration in older.durations if duration.function not in measured))
     # If no worker joined in the later run, it measured no pod and no task's memory, so the earlier figures stay.
     merged = replace(newer if newer.threads else older, likeness=new.likeness, until=newer.until)
     merged = replace(merged, durations=durations[:MOST_DURATIONS])
     latest_first = sorted(
-        {**known, new.likeness: merged}.values(), key=lambda experience: experience.until, reverse=True
+        {**known, new.likeness: merged}.values(), key=lambda workload_profile: workload_profile.until, reverse=True
     )
-    while len(msgspec.json.encode(latest_first)) > _EXPERIENCES_BYTES:
+    while len(msgspec.json.encode(latest_first)) > _PROFILES_BYTES:
         latest_first.pop()
-    return {experience.likeness: experience for experience in latest_first}
+    return {workload_profile.likeness: workload_profile for workload_profile in latest_first}
 
 
-def experience_of(record: Record) -> Experience:
+def profile_of(record: Record) -> WorkloadProfile:
     """What a later run can learn from this one. The durations of the functions that took most time come first."""
     by_function = defaultdict(list)
     for batch in (batch for batch in record.batches if batch.tasks and batch.function != SEVERAL_FUNCTIONS):

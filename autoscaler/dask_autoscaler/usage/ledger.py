@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from dask_autoscaler.events import Resize
 from dask_autoscaler.scheduler.snapshot import Batch
-from dask_autoscaler.sizing.profile import Experience
+from dask_autoscaler.sizing.profile import WorkloadProfile
 from dask_autoscaler.sizing.shape import Shape
 from dask_autoscaler.text import plain
 from dask_autoscaler.usage.record import (
@@ -88,7 +88,7 @@ class Ledger:
         memory, cpu = min(max(self._latest.peak_memory, memory), 2**62), max(self._latest.peak_cpu, round(cpu, 2))
         self._latest = replace(self._latest, peak_memory=memory, peak_cpu=cpu)
 
-    def note_learnt(self, learnt: Experience) -> None:
+    def note_learnt(self, learnt: WorkloadProfile) -> None:
         self._latest = replace(self._latest, learnt=learnt)
 
     def note_companion(self, companion: Companion) -> None:

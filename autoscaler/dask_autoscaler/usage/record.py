@@ -16,7 +16,7 @@ from msgspec.structs import astuple, replace
 from dask_autoscaler.events import Resize
 from dask_autoscaler.kube.objects import Json, Model
 from dask_autoscaler.scheduler.snapshot import SEVERAL_FUNCTIONS, Batch
-from dask_autoscaler.sizing.profile import Experience
+from dask_autoscaler.sizing.profile import WorkloadProfile
 from dask_autoscaler.units import Amount, Count, Name, Time
 
 FORMAT = 1
@@ -155,8 +155,8 @@ class Record(Model, frozen=True, kw_only=True):
     # The most bytes and cores that one ordinary pod's workers were seen to use.
     peak_memory: Count = 0
     peak_cpu: Amount = 0
-    # What a later run can begin with. Its durations are left empty, since `experience_of` derives them from `batches`.
-    learnt: Experience = Experience()
+    # What a later run can begin with. Its durations are left empty, since `profile_of` derives them from `batches`.
+    learnt: WorkloadProfile = WorkloadProfile()
 
     def use_within(self, since: float, until: float) -> Use:
         overlapping = (period for period in self.periods if since < period.until and period.since < until)

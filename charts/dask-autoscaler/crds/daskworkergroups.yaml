@@ -2343,8 +2343,8 @@ spec:
                       message: 'write a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
                   preemptible: {type: boolean, description: 'The pods may vanish, as on spot nodes. Their costly results get
                       a second copy, and they are never pinned.'}
-                  useHistory: {type: boolean, description: 'Begin with what like groups in this namespace have learnt, and
-                      pass on what this one learns. Default: `true`.'}
+                  useHistory: {type: boolean, description: 'Begin with what similar groups in this namespace have learnt,
+                      and pass on what this one learns. Default: `true`.'}
                   handOverOnEviction: {type: boolean, description: 'Add a preStop hook and a grace period, so that an evicted
                       worker can move its results to others. Default: `true`.'}
                 required: [spec]

@@ -10,7 +10,7 @@ import msgspec
 from dask_autoscaler.kube.cache import ALL_NAMESPACES
 from dask_autoscaler.kube.kubeconfig import Source
 from dask_autoscaler.runtime.service import LOG_FORMATS, LOG_LEVELS, Health, configure_logging, run_service
-from dask_autoscaler.scheduler.calls import ClientMessages
+from dask_autoscaler.scheduler.calls import MessageLevel
 from dask_autoscaler.settings import AutoscalerSettings, InvalidSetting
 from dask_autoscaler.sidecar.deployment import DEPLOYMENT
 from dask_autoscaler.sidecar.loop import TargetKind
@@ -143,7 +143,7 @@ def _setting_options(command: F) -> F:
 @setting("--dry-run", is_flag=True, help="Log decisions and change nothing, as --mode Recommend does.")
 @setting(
     "--client-messages",
-    type=click.Choice([choice.value for choice in ClientMessages]),
+    type=click.Choice([choice.value for choice in MessageLevel]),
     default="Problems",
     help="What Dask clients are told on their standard error. `All` adds each resize.",
 )
@@ -165,7 +165,7 @@ def adapt(
     namespace = namespace and checked_name("--namespace", namespace)
 
     async def main(health: Health) -> None:
-        endpoint, messages = endpoint_at(scheduler), ClientMessages(client_messages)
+        endpoint, messages = endpoint_at(scheduler), MessageLevel(client_messages)
         await run_sidecar(AdaptOptions(endpoint, kind, name, namespace, settings, kubeconfig, messages), health)
 
     run(partial(run_service, listen, main))

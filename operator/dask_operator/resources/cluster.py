@@ -5,7 +5,7 @@ from typing import Annotated
 
 from dask_autoscaler.kube.objects import Json, Object
 from dask_autoscaler.kube.resources import Resource
-from dask_autoscaler.scheduler.calls import ClientMessages
+from dask_autoscaler.scheduler.calls import MessageLevel
 from dask_autoscaler.settings import COUNT, DURATION, InvalidSetting, doc, read_choice, read_duration
 from dask_operator.resources.common import (
     API_VERSION,
@@ -22,7 +22,7 @@ from dask_operator.resources.workergroup import WorkerSpec
 
 UPDATE_POLICIES = ["WhenIdle", "WhenDisconnected", "Immediate"]
 SHUTDOWN_ACTIONS = ["Restart", "Suspend", "Delete"]
-CLIENT_MESSAGES = [choice.value for choice in ClientMessages]
+CLIENT_MESSAGES = [choice.value for choice in MessageLevel]
 IDLE_ACTIONS = ["Delete", "Suspend"]
 
 
@@ -89,9 +89,9 @@ class ClusterSpec(CrdModel, frozen=True, kw_only=True):
     ] = "Problems"
 
     @property
-    def messages(self) -> ClientMessages:
+    def messages(self) -> MessageLevel:
         """A wrong value is reported by `check_at`, and must not stop the groups meanwhile."""
-        return ClientMessages(self.client_messages if self.client_messages in CLIENT_MESSAGES else "Problems")
+        return MessageLevel(self.client_messages if self.client_messages in CLIENT_MESSAGES else "Problems")
 
     @property
     def idle_seconds(self) -> float:

@@ -79,7 +79,7 @@ class StoredRecord(Object, frozen=True, kw_only=True):
     def read_history(self, now: float) -> NamespaceHistory:
         found = self._decode(NamespaceHistory, history.FORMAT)
         self._check_times(
-            [row.until for row in found.sums] + [experience.until for experience in found.experiences], now
+            [row.until for row in found.sums] + [workload_profile.until for workload_profile in found.experiences], now
         )
         return found
 

@@ -109,7 +109,7 @@ class WorkerSpec(DrainSettings, frozen=True, kw_only=True, omit_defaults=True):
         ),
     ] = False
     use_history: Annotated[
-        bool, doc("Begin with what like groups in this namespace have learnt, and pass on what this one learns.")
+        bool, doc("Begin with what similar groups in this namespace have learnt, and pass on what this one learns.")
     ] = True
     hand_over_on_eviction: Annotated[
         bool, doc("Add a preStop hook and a grace period, so that an evicted worker can move its results to others.")

@@ -4,11 +4,11 @@ import asyncio
 
 from distributed import Client
 
-from dask_autoscaler.scheduler.calls import Bulletin, Notice
+from dask_autoscaler.scheduler.calls import ClientMessage, MessageSet
 from tests.scheduler.stories.cluster import main, story
 from tests.scheduler.versions import probe_in
 
-STUCK = Notice.of("stuck", "it is \x1b[2J stuck\nfor now", cleared="it moves again")
+STUCK = ClientMessage.of("stuck", "it is \x1b[2J stuck\nfor now", cleared="it moves again")
 
 
 def lines_of(client):
@@ -18,12 +18,16 @@ def lines_of(client):
 
 
 async def say(cluster, *notices, status=None):
-    await cluster.ours.snapshot(bulletins=(Bulletin("g", notices, status),))
+    await cluster.ours.snapshot(message_sets=(MessageSet("g", notices, status),))
 
 
 @story()
 async def a_late_client_hears_of_what_stands_and_not_of_old_news(cluster):
-    first, news, brief = lines_of(cluster.client), Notice.of("news", "it died"), Notice.of("brief", "wait", 600, "over")
+    first, news, brief = (
+        lines_of(cluster.client),
+        ClientMessage.of("news", "it died"),
+        ClientMessage.of("brief", "wait", 600, "over"),
+    )
     await say(cluster, STUCK, news, brief)
     async with Client(cluster.scheduler.address, asynchronous=True, set_as_default=False) as client:
         late = lines_of(client)

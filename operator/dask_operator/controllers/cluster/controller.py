@@ -188,7 +188,7 @@ class ClusterController(Controller[Cluster]):
 
     async def _apply_idle_timeout(self, cluster: Cluster, state: ClusterState, due: float | None, now: float) -> Result:
         snapshot = state.scheduler.view.snapshot
-        state.scheduler.publish(lifecycle.idle_bulletin(cluster, due, now))
+        state.scheduler.publish(lifecycle.idle_messages(cluster, due, now))
         if due is None or snapshot is None or cluster.spec.suspend:
             return DONE
         notice_period = lifecycle.idle_notice_period(cluster)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from dask_autoscaler.dask_command import find_command
 from dask_autoscaler.kube.objects import Condition, ContainerStatus, Pod, StateDetail, instant
 from dask_autoscaler.probe.clients import SHUTDOWN_MESSAGE
-from dask_autoscaler.scheduler.calls import Bulletin, ClientMessages, Notice
+from dask_autoscaler.scheduler.calls import ClientMessage, MessageLevel, MessageSet
 from dask_autoscaler.scheduler.monitor import SchedulerPort
 from dask_autoscaler.scheduler.snapshot import Snapshot
 from dask_autoscaler.text import count, format_bytes, format_duration
@@ -93,13 +93,15 @@ def idle_notice_period(cluster: Cluster) -> float:
     return min(cluster.spec.idle_seconds / 2, LONGEST_IDLE_NOTICE)
 
 
-def idle_bulletin(cluster: Cluster, due: float | None, now: float) -> Bulletin | None:
-    if due is None or now < due - idle_notice_period(cluster) or cluster.spec.messages is ClientMessages.NONE:
+def idle_messages(cluster: Cluster, due: float | None, now: float) -> MessageSet | None:
+    if due is None or now < due - idle_notice_period(cluster) or cluster.spec.messages is MessageLevel.NONE:
         return None
     fate = "suspended" if cluster.spec.idle_action == "Suspend" else "deleted"
     what = f"the cluster is idle, and in {format_duration(max(due - now, 1))} its idleTimeout has it {fate}"
     line = f"{what}, with any results that it holds. Submit a task to keep it"
-    return Bulletin("", [Notice.of("idle timeout", line, cleared="the cluster is no longer about to time out")])
+    return MessageSet(
+        "", [ClientMessage.of("idle timeout", line, cleared="the cluster is no longer about to time out")]
+    )
 
 
 def shutdown_deadline(cluster: Cluster) -> float:

@@ -11,8 +11,8 @@ from dask_autoscaler.kube.api import ApiError
 from dask_autoscaler.kube.cache import list_objects
 from dask_autoscaler.kube.objects import Json, Key
 from dask_autoscaler.runtime.queue import DONE, Result, WorkQueue
-from dask_autoscaler.sizing.profile import Experience
-from dask_autoscaler.usage.history import NamespaceHistory, compacted_sums, experience_of, sums_of, with_experience
+from dask_autoscaler.sizing.profile import WorkloadProfile
+from dask_autoscaler.usage.history import NamespaceHistory, compacted_sums, profile_of, sums_of, with_profile
 from dask_autoscaler.usage.record import Record
 from dask_operator.controllers.shared.base import Context
 from dask_operator.resources.common import as_json
@@ -46,19 +46,19 @@ class UsageHistory:
         self._retention = context.options.usage_retention
         self._queue = WorkQueue("usage history", context.clock, at_once=1)
         # By namespace, and then by workload key.
-        self._experiences: dict[str, dict[str, Experience]] = defaultdict(dict)
+        self._profiles: dict[str, dict[str, WorkloadProfile]] = defaultdict(dict)
 
     async def run(self) -> NoReturn:
         for namespace in self._context.options.namespaces:
             self._queue.add(Key(namespace, ""))
         await self._queue.run(self._review)
 
-    def experience(self, namespace: str, workload_key: str) -> Experience:
-        return self._experiences.get(namespace, {}).get(workload_key) or Experience()
+    def workload_profile(self, namespace: str, workload_key: str) -> WorkloadProfile:
+        return self._profiles.get(namespace, {}).get(workload_key) or WorkloadProfile()
 
-    def learn(self, namespace: str, experience: Experience) -> None:
-        if experience.likeness and experience.until > self._context.clock() - self._retention:
-            self._experiences[namespace] = with_experience(self._experiences[namespace], experience)
+    def learn(self, namespace: str, workload_profile: WorkloadProfile) -> None:
+        if workload_profile.likeness and workload_profile.until > self._context.clock() - self._retention:
+            self._profiles[namespace] = with_profile(self._profiles[namespace], workload_profile)
 
     def note_end_of_run(self, namespace: str) -> None:
         if self._retention:
@@ -76,7 +76,7 @@ class UsageHistory:
         for record in found:
             by_namespace[record.namespace].append(record)
         if not found:
-            self._experiences.pop(scope.namespace, None)
+            self._profiles.pop(scope.namespace, None)
         for namespace, records in by_namespace.items():
             delay = _REVIEW_INTERVAL
             try:
@@ -98,13 +98,13 @@ class UsageHistory:
         unfolded = [record for record in found if not record.is_history and record not in already_folded]
         ended = await self._ended(unfolded, now)
 
-        self._experiences[namespace] = {
-            workload_key: experience
-            for workload_key, experience in self._experiences[namespace].items()
-            if experience.until > horizon
+        self._profiles[namespace] = {
+            workload_key: workload_profile
+            for workload_key, workload_profile in self._profiles[namespace].items()
+            if workload_profile.until > horizon
         }
-        for experience in (*history.experiences, *(experience_of(record) for _, record in reversed(ended))):
-            self.learn(namespace, experience)
+        for workload_profile in (*history.experiences, *(profile_of(record) for _, record in reversed(ended))):
+            self.learn(namespace, workload_profile)
 
         folding = _due_for_folding(ended, horizon)[-_MOST_PER_FOLD:]
         to_delete = [*already_folded, *(record for record, _ in folding)]
@@ -114,7 +114,7 @@ class UsageHistory:
                 rows += sums_of(content, record.spec.cluster, content.group, daily=True)
             history = NamespaceHistory(
                 sums=compacted_sums(rows, horizon),
-                experiences=tuple(self._experiences[namespace].values()),
+                experiences=tuple(self._profiles[namespace].values()),
                 folded=tuple(record.uid for record in to_delete),
             )
             stored = await self._write(namespace, stored, history) if stored or history.sums else None

@@ -15,7 +15,7 @@ from dask_autoscaler.kube.cache import Cache, list_objects
 from dask_autoscaler.kube.objects import Json, Key, Object, OwnerReference
 from dask_autoscaler.runtime.queue import DONE, Result, WorkQueue, for_each
 from dask_autoscaler.usage.accountant import Accountant
-from dask_autoscaler.usage.history import experience_of
+from dask_autoscaler.usage.history import profile_of
 from dask_autoscaler.usage.ledger import LedgerEntry, with_entry
 from dask_autoscaler.usage.record import MOST_LABELS, Labels, Record, Use, total
 from dask_operator import events
@@ -201,7 +201,7 @@ class UsageRecords:
         for entry in entries:
             record = with_entry(record, entry, self._retention)
         record = replace(record, group=tracked.group.name, kind=tracked.owner.kind, labels=tracked.labels)
-        self.history.learn(tracked.group.namespace, experience_of(record))
+        self.history.learn(tracked.group.namespace, profile_of(record))
         # The cluster's own labels stay out of the metadata, or Argo CD would take the record for one of its objects.
         labels = {CLUSTER_LABEL: tracked.cluster.name, RUN_LABEL: tracked.owner.uid}
         metadata: Json = {"labels": labels, "ownerReferences": [] if self._retention else [tracked.owner]}

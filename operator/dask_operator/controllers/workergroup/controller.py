@@ -164,7 +164,7 @@ class WorkerGroupController(Controller[WorkerGroup]):
         workload_key = workload_key_of(cluster, group, policy.pod)
         config = replace(
             config,
-            experience=self._records.history.experience(group.namespace, workload_key),
+            workload_profile=self._records.history.workload_profile(group.namespace, workload_key),
             cluster_adapts=group.metadata.count_is_ours or bool(self.context.autoscalers.under(cluster.key)),
             stored_request=stored_request(group),
         )

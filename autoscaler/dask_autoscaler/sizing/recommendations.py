@@ -1,4 +1,4 @@
-"""The reasons to have pods. Each function claims a number of pods for one reason, and the largest claim wins."""
+"""The reasons to have pods. Each function recommends a number of pods for one reason, and the largest wins."""
 
 import bisect
 import math
@@ -64,34 +64,34 @@ class Rounds(Struct, frozen=True):
         )
 
 
-class Claim(Struct, frozen=True):
+class Recommendation(Struct, frozen=True):
     """A number of pods, and the reason to have them."""
 
     pods: int
     # `reason` is one word, for metrics and Events. `why` is a sentence with the figures.
     reason: str
     why: str
-    # When the claim expires even if nothing changes.
+    # When the recommendation expires even if nothing changes.
     until: float = math.inf
 
 
-_NONE = Claim(0, "Idle", "no task needs a pod")
+_NONE = Recommendation(0, "Idle", "no task needs a pod")
 
 
-class Claims(NamedTuple):
-    """The largest claim of each kind. Only `to_keep` is unable to add a pod."""
+class Recommendations(NamedTuple):
+    """The largest recommendation of each kind. Only `to_keep` is unable to add a pod."""
 
-    for_tasks: Claim
-    to_keep: Claim
-    other: Claim
+    for_tasks: Recommendation
+    to_keep: Recommendation
+    other: Recommendation
 
     @property
-    def largest(self) -> Claim:
-        """In a tie, the claim that is listed first gives the reason."""
+    def largest(self) -> Recommendation:
+        """In a tie, the recommendation that is listed first gives the reason."""
         return _largest(*self)
 
 
-def make_claims(pod_set: PodSet, forecast: Forecast, rounds: Rounds) -> Claims:
+def recommend(pod_set: PodSet, forecast: Forecast, rounds: Rounds) -> Recommendations:
     policy, load = pod_set.policy, pod_set.load
     for_tasks = _largest(
         _for_work_on_arrival(pod_set, forecast),
@@ -109,12 +109,14 @@ def make_claims(pod_set: PodSet, forecast: Forecast, rounds: Rounds) -> Claims:
         _for_leaving_holders(pod_set),
         _for_costly_holders(pod_set),
         _to_learn_resources(pod_set, forecast),
-        Claim(0 if load.clients == 0 else policy.minimum_while_connected, "ClientConnected", "a client is connected"),
-        Claim(policy.minimum, "Minimum", f"the minimum is {policy.minimum}"),
+        Recommendation(
+            0 if load.clients == 0 else policy.minimum_while_connected, "ClientConnected", "a client is connected"
+        ),
+        Recommendation(policy.minimum, "Minimum", f"the minimum is {policy.minimum}"),
     )
     for_tasks = _with_substitutes(_one_first_if_threads_unknown(for_tasks, pod_set, forecast), pod_set)
-    # A rollout's surge pod is among those that could be kept, but is no replica: claiming it would add one more.
-    return Claims(for_tasks, replace(to_keep, pods=min(to_keep.pods, pod_set.replicas)), other)
+    # A rollout's surge pod is among those that could be kept, but is no replica: recommending it would add one more.
+    return Recommendations(for_tasks, replace(to_keep, pods=min(to_keep.pods, pod_set.replicas)), other)
 
 
 def next_review(pod_set: PodSet, forecast: Forecast) -> float:
@@ -126,8 +128,8 @@ def _earliest(startup: float) -> float:
     return _EARLY_SECONDS + _EARLY_FRACTION * startup
 
 
-def _largest(*claims: Claim) -> Claim:
-    return max((_NONE, *claims), key=lambda claim: claim.pods)
+def _largest(*recommendations: Recommendation) -> Recommendation:
+    return max((_NONE, *recommendations), key=lambda recommendation: recommendation.pods)
 
 
 def _describe_work(pod_set: PodSet, forecast: Forecast) -> str:
@@ -137,7 +139,7 @@ def _describe_work(pod_set: PodSet, forecast: Forecast) -> str:
     return f"{count(forecast.tasks, 'task')} would take one pod {work} ({forecast.source.value})"
 
 
-def _for_work_on_arrival(pod_set: PodSet, forecast: Forecast) -> Claim:
+def _for_work_on_arrival(pod_set: PodSet, forecast: Forecast) -> Recommendation:
     """As many pods as would each be busy for long enough, counting from when a new pod would join."""
     objective, startup = forecast.objective, pod_set.startup
     early, delay = _earliest(startup), pod_set.policy.delay(startup)
@@ -157,10 +159,10 @@ def _for_work_on_arrival(pod_set: PodSet, forecast: Forecast) -> Claim:
     if forecast.occupied:
         why += f"; {count(forecast.occupied, 'other pod')} cannot help (paused, unresponsive or full of pinned tasks)"
     paused = any(worker.status == "paused" for pod in pod_set.pods for worker in pod.workers)
-    return Claim(pods + forecast.occupied, "MemoryPressure" if paused else "Load", why)
+    return Recommendation(pods + forecast.occupied, "MemoryPressure" if paused else "Load", why)
 
 
-def _for_tasks_that_nobody_can_time(pod_set: PodSet, forecast: Forecast) -> Claim:
+def _for_tasks_that_nobody_can_time(pod_set: PodSet, forecast: Forecast) -> Recommendation:
     """The estimates cannot improve before a new pod joins, so `optimizeFor` picks a point in their range of pods.
 
     The tasks need one pod at the low end, and N at the high end. Halfway is the square root of N, which is wrong
@@ -172,40 +174,44 @@ def _for_tasks_that_nobody_can_time(pod_set: PodSet, forecast: Forecast) -> Clai
     still_to_join = forecast.outside - forecast.joined_outside
     pods = math.ceil(min(guess - still_to_join, forecast.ready_width - forecast.outside) - ROUNDING)
     tasks = count(forecast.tasks, "task")
-    return Claim(pods, "Load", f"no worker is free to time the {tasks}, so the first guess is {count(pods, 'pod')}")
+    return Recommendation(
+        pods, "Load", f"no worker is free to time the {tasks}, so the first guess is {count(pods, 'pod')}"
+    )
 
 
-def _for_recurring_work(pod_set: PodSet, forecast: Forecast, rounds: Rounds) -> Claim:
+def _for_recurring_work(pod_set: PodSet, forecast: Forecast, rounds: Rounds) -> Recommendation:
     """When new work arrives while tasks keep queuing, expect as much work again as was done while they queued."""
     queued_long_enough = rounds.queuing.seconds >= pod_set.policy.profile.least_queuing * pod_set.startup
     if not (rounds.has_new_work and rounds.queuing.holds and queued_long_enough):
         return _NONE
     justified = forecast.objective.most_for_recurring(forecast.demand.work, rounds.queuing.seconds * forecast.supply)
     why = f"new tasks keep arriving, and tasks have been queuing for {format_duration(rounds.queuing.seconds)}"
-    return Claim(math.ceil(min(forecast.ready_width, justified) - forecast.outside), "RecurringLoad", why)
+    return Recommendation(math.ceil(min(forecast.ready_width, justified) - forecast.outside), "RecurringLoad", why)
 
 
-def _to_take_over(forecast: Forecast, rounds: Rounds) -> Claim:
+def _to_take_over(forecast: Forecast, rounds: Rounds) -> Recommendation:
     """A stream of tasks that never queues, because groups of lower priority run it, should still move here."""
     width = forecast.ready_width - forecast.outside - ROUNDING
     if not (rounds.takes_over and forecast.stand_ins and width <= forecast.available + forecast.stand_ins):
         return _NONE
     why = f"new tasks keep arriving, and {count(math.ceil(width), 'pod')} would take them over from a lower priority"
-    return Claim(math.ceil(width), "Preferred", why)
+    return Recommendation(math.ceil(width), "Preferred", why)
 
 
-def _with_substitutes(claim: Claim, pod_set: PodSet) -> Claim:
-    if not claim.pods or not (substitutes := pod_set.supply.substitutes):
-        return claim
-    why = f"{claim.why}; {count(substitutes, 'other pod')} failed to start"
-    return replace(claim, pods=claim.pods + substitutes, why=why)
+def _with_substitutes(recommendation: Recommendation, pod_set: PodSet) -> Recommendation:
+    if not recommendation.pods or not (substitutes := pod_set.supply.substitutes):
+        return recommendation
+    why = f"{recommendation.why}; {count(substitutes, 'other pod')} failed to start"
+    return replace(recommendation, pods=recommendation.pods + substitutes, why=why)
 
 
-def _one_first_if_threads_unknown(claim: Claim, pod_set: PodSet, forecast: Forecast) -> Claim:
-    if claim.pods > 1 and pod_set.pool.shape.threads is None:
+def _one_first_if_threads_unknown(
+    recommendation: Recommendation, pod_set: PodSet, forecast: Forecast
+) -> Recommendation:
+    if recommendation.pods > 1 and pod_set.pool.shape.threads is None:
         why = "one pod starts first, because the pod spec does not say how many threads a worker has"
-        return Claim(1, "Learning", f"the scheduler has {count(forecast.tasks, 'task')}; {why}")
-    return claim
+        return Recommendation(1, "Learning", f"the scheduler has {count(forecast.tasks, 'task')}; {why}")
+    return recommendation
 
 
 def pods_to_keep(pod_set: PodSet, forecast: Forecast) -> int:
@@ -221,56 +227,56 @@ def pods_to_keep(pod_set: PodSet, forecast: Forecast) -> int:
     return max(useful_for(forecast.demand), useful_for(forecast.high_demand))
 
 
-def _keep_for_upcoming_work(pod_set: PodSet, forecast: Forecast) -> Claim:
+def _keep_for_upcoming_work(pod_set: PodSet, forecast: Forecast) -> Recommendation:
     pods = min(pods_to_keep(pod_set, forecast), sum(pod.staying for pod in pod_set.pods), pod_set.replicas)
     too_late = f"another would take {format_duration(pod_set.startup)} to start, and find too little left"
-    return Claim(
+    return Recommendation(
         pods, "Load", f"{_describe_work(pod_set, forecast)}, which keeps {count(pods, 'pod')} busy; {too_late}"
     )
 
 
-def _keep_for_running_tasks(pod_set: PodSet) -> Claim:
+def _keep_for_running_tasks(pod_set: PodSet) -> Recommendation:
     """The forecast shrinks as work runs out, but a pod's scale-down delay should start only once the pod is idle."""
     busy_workers, staying = pod_set.load.busy_workers, (pod for pod in pod_set.pods if pod.staying)
     busy = sum(pod.busy if busy_workers is None else not busy_workers.isdisjoint(pod.addresses) for pod in staying)
-    return Claim(busy, "Load", f"tasks are running on {count(busy, 'pod')}")
+    return Recommendation(busy, "Load", f"tasks are running on {count(busy, 'pod')}")
 
 
-def _keep_asking(pod_set: PodSet, forecast: Forecast) -> Claim:
+def _keep_asking(pod_set: PodSet, forecast: Forecast) -> Recommendation:
     """While other groups do this one's work, its waiting pods stay, or nothing would show that nodes are back."""
     if not (pod_set.supply.shortage and forecast.fallback):
         return _NONE
     pods = math.ceil(forecast.ready_width - forecast.outside - ROUNDING)
-    return Claim(pods, "Load", f"the ready and running tasks would fill {count(pods, 'pod')}")
+    return Recommendation(pods, "Load", f"the ready and running tasks would fill {count(pods, 'pod')}")
 
 
-def _for_memory(pod_set: PodSet) -> Claim:
+def _for_memory(pod_set: PodSet) -> Recommendation:
     held = sum(pod.held_bytes for pod in pod_set.pods)
     pods = math.ceil(held / pod_set.pool.shape.memory_for_results)
     why = f"the workers hold {format_bytes(held)} of results, which need the memory of {count(pods, 'pod')}"
     # One pod's worth of results may fit in another group. If not, the drain keeps the last holder anyway.
-    return Claim(pods, "MemoryPressure", why) if pods > 1 else _NONE
+    return Recommendation(pods, "MemoryPressure", why) if pods > 1 else _NONE
 
 
-def _for_requests(pod_set: PodSet) -> Claim:
-    pool, claims = pod_set.pool, []
+def _for_requests(pod_set: PodSet) -> Recommendation:
+    pool, recommendations = pod_set.pool, []
     for request in pod_set.load.requests:
         is_for_this_group = request.group == pool.name if request.group else pool.is_default
         if is_for_this_group and pod_set.now < request.until:
             why = f"a client asked for {count(request.pods, 'pod')} until {instant(request.until)}"
-            claims.append(Claim(request.pods, "Requested", why, request.until))
-    return _largest(*claims)
+            recommendations.append(Recommendation(request.pods, "Requested", why, request.until))
+    return _largest(*recommendations)
 
 
-def _for_scatter(pod_set: PodSet) -> Claim:
+def _for_scatter(pod_set: PodSet) -> Recommendation:
     """The data goes to the group that plain tasks would grow first."""
     pools = [pool for pool in (pod_set.pool, *pod_set.siblings) if pool.can_start_a_pod_now or pool is pod_set.pool]
     if pod_set.load.waiting_scatters and min(pools, key=lambda pool: pool.rank({})) is pod_set.pool:
-        return Claim(1, "Scatter", "a client is waiting for a worker to scatter data to")
+        return Recommendation(1, "Scatter", "a client is waiting for a worker to scatter data to")
     return _NONE
 
 
-def _for_leaving_holders(pod_set: PodSet) -> Claim:
+def _for_leaving_holders(pod_set: PodSet) -> Recommendation:
     """A pod that has to leave needs a worker to hand its results to: in its own group, if that can get one now.
 
     An eviction may not leave the time to wait for `provisionTimeout`.
@@ -281,11 +287,13 @@ def _for_leaving_holders(pod_set: PodSet) -> Claim:
         is_our_turn = giver is pool or (next_in_line is pool and not (giver.can_start_a_pod_now or giver.joined))
         elsewhere = (worker for worker in pod_set.workers if worker.address not in giver.addresses | pool.addresses)
         if is_our_turn and not any(worker.accepting for worker in elsewhere):
-            return Claim(1, "HandOver", f"a pod is needed to take over the results of one that is leaving {giver.name}")
+            return Recommendation(
+                1, "HandOver", f"a pod is needed to take over the results of one that is leaving {giver.name}"
+            )
     return _NONE
 
 
-def _for_costly_holders(pod_set: PodSet) -> Claim:
+def _for_costly_holders(pod_set: PodSet) -> Recommendation:
     """One pod of the default group, to relieve a costlier group's pod that is kept only for its results."""
     pool = pod_set.pool
     for other in pod_set.siblings if pool.is_default else ():
@@ -294,12 +302,12 @@ def _for_costly_holders(pod_set: PodSet) -> Claim:
         elsewhere = (worker for worker in pod_set.workers if worker.address not in other.addresses | pool.addresses)
         if other.shape.costs_more_than(pool.shape) and not any(worker.accepting for worker in elsewhere):
             results = f"{format_bytes(other.parked_bytes)} of results from {other.name}, whose pods cost more"
-            return Claim(1, "HandOver", f"a pod is needed to take over {results}")
+            return Recommendation(1, "HandOver", f"a pod is needed to take over {results}")
     return _NONE
 
 
-def _to_learn_resources(pod_set: PodSet, forecast: Forecast) -> Claim:
+def _to_learn_resources(pod_set: PodSet, forecast: Forecast) -> Recommendation:
     if forecast.unservable and pod_set.pool.shape.may_have_more_resources:
         why = "tasks need resources that the pod spec does not show; one pod starts, in case its Dask config has them"
-        return Claim(1, "Learning", why)
+        return Recommendation(1, "Learning", why)
     return _NONE
