@@ -120,7 +120,7 @@ class BackupKeeper(Feature):
             self._keep_active()
 
     def back_up(self, spot: Mapping[str, Sequence[str]], steady: Sequence[str]) -> dict[str, list[Any]]:
-        """`spot` has each such worker's pod and node. Returns a `model.snapshot.Holdings` for every worker."""
+        """`spot` has each such worker's pod and node. Returns a `scheduler.snapshot.Holdings` for every worker."""
         exposed = self._replicator.list_workers(spot, steady)
         if spot or (steady and STEADY.copies):
             if not self.hears_transitions:  # nobody has been following the results, as after a failure

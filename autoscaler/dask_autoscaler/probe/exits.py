@@ -121,7 +121,7 @@ class WorkerExits(Feature):
                 self.records[-1].note_losses(event)
 
     def losses(self) -> dict[str, tuple[int, int, int]]:
-        """A `model.snapshot.Exit` for each worker of which Dask said what went with it."""
+        """A `scheduler.snapshot.Exit` for each worker of which Dask said what went with it."""
         return {
             each.address: (each.assigned, each.lost_results, each.saved_results)
             for each in self.records

@@ -17,7 +17,7 @@ from .exits import WorkerExit, WorkerExits
 from .feature import Feature, noticing_scatters, wrapping
 from .meter import Meter
 from .shuffles import ShuffleGate
-from .stealing import may_need_stealing, sample_assignments, work_stealing
+from .stealing import sample_assignments, work_stealing
 from .tally import MOST_COHORTS, Tally
 
 REQUEST_KEY = "dask-autoscaler"
@@ -206,7 +206,6 @@ class LoadCounter(Feature):
             "pinned": [each for each, task in busy.items() if task.worker_restrictions and not task.loose_restrictions],
             "unmovable": list({task.processing_on.address for task, is_movable in assignments if not is_movable}),
             "work_stealing": work_stealing(scheduler) is not None,
-            "may_need_stealing": may_need_stealing(scheduler),
             "submissions": self._submissions,
             "worker_changes": self._worker_changes,
             "waiting_scatters": self._waiting_scatters,

@@ -145,7 +145,7 @@ class Meter:
 
 
 def _row(batch: _BatchCounter, number: int, latest: dict[Any, int], last_active: dict[Any, float]) -> list[Any]:
-    """The fields of `model.work.Batch`, in their order. `latest` has the last batch number of each group and level."""
+    """The fields of a `Batch`, in their order. `latest` has the last batch number of each group and level."""
     cohort, name = batch.cohort, batch.cohort.name
     parents = {each.name for each in cohort.group.dependencies} if name else set()
     after = [

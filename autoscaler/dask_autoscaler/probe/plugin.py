@@ -23,7 +23,7 @@ from .load import LoadCounter, Metering
 from .meter import Meter
 from .replicator import Replicator
 from .retirements import Retirements
-from .stealing import Stealing
+from .stealing import Stealing, may_need_stealing
 from .transfers import Transfers
 
 _LONGEST_SILENCE = 300.0
@@ -140,13 +140,17 @@ class ProbePlugin(SchedulerPlugin):
     async def load(
         self, seen: Any, interval: float, timeout: float, verdict: Any, spared: Sequence[str] | None = None
     ) -> dict[str, Any] | None:
-        """The long poll for the load. Unless `spared` is None, it then moves waiting tasks to any other free worker."""
+        """The long poll for the load. Unless `spared` is None, it first moves waiting tasks to any other free worker.
+
+        By the end of the poll its caller may have gone, or stood aside for another autoscaler, so nothing moves then.
+        """
+        if spared is not None and self.stealing.attempt(may_need_stealing, self._scheduler):
+            self.stealing.attempt(self.stealing.steal, spared)
         load = None if self.counter.failure else await self.counter.load(seen, interval, timeout, verdict)
         if self.counter.failure:
             # As Dask replies when a handler has raised, but with no traceback in its log.
             return {"status": "error", "exception_text": self.counter.failure}
-        if load and spared is not None and load["may_need_stealing"]:
-            self.stealing.attempt(self.stealing.steal, spared)
+        if load and spared is not None:
             load["steal_failure"] = self.stealing.failure[:300]
         return load
 

@@ -209,7 +209,7 @@ class Transfers(DaskCluster):
         return by_holder
 
     def untransferable(self) -> dict[str, tuple[int, str, bool, str]]:
-        """A `model.snapshot.Untransferable` for each worker that has stranded results."""
+        """A `scheduler.snapshot.Untransferable` for each worker that has stranded results."""
         summaries = {}
         for holder, tasks in self.stranded().items():
             # One that a new worker might yet load is named first, since that is a reason to wait.

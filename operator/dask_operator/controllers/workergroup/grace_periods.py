@@ -44,7 +44,8 @@ class GracePeriods:
         if self._may_have_a_worker(pod):
             self._had_workers.add(key)
             return Result(now + 1)
-        if key not in self._had_workers and now < (started_at(pod) or pod.created) + _MAY_YET_JOIN:
+        is_new = key not in self._had_workers and now < (started_at(pod) or pod.created) + _MAY_YET_JOIN
+        if is_new and self._has_a_scheduler(pod):
             return Result(now + 1)
         if now < since + USUAL_EXIT:
             self._empty_since[key] = since
@@ -56,11 +57,15 @@ class GracePeriods:
     def _may_have_a_worker(self, pod: Pod) -> bool:
         monitor, neighbours = self._monitors.get(cluster_of(pod)), self._pods.under(cluster_of(pod))
         if monitor is None or monitor.view.snapshot is None:
-            schedulers = (other for other in neighbours if other.metadata.labels.get(COMPONENT_LABEL) == "scheduler")
-            return any(scheduler.running and not scheduler.deleting for scheduler in schedulers)
+            return self._has_a_scheduler(pod)
         others = {ip: other for other in neighbours if other.uid != pod.uid for ip in other.own_ips}
         placement = place_workers(monitor.view.snapshot.workers, [pod], others)
         return bool(placement.workers_in(pod)) or placement.may_have_worker_in(pod)
+
+    def _has_a_scheduler(self, pod: Pod) -> bool:
+        neighbours = self._pods.under(cluster_of(pod))
+        schedulers = (other for other in neighbours if other.metadata.labels.get(COMPONENT_LABEL) == "scheduler")
+        return any(scheduler.running and not scheduler.deleting for scheduler in schedulers)
 
 
 def _has_long_grace(pod: Pod) -> bool:
