@@ -30,8 +30,8 @@ FAILING_TIMEOUT = 30.0
 # With no pod that works, the spec is the likelier cause. But a group's first pod can land on a bad node too.
 ALL_FAILING_TIMEOUT = 120.0
 MAX_BACKOFF_FACTOR = 8
-# The last check before a deletion is repeated after this many pods.
-_REPLACED_AT_ONCE = 32
+# At most this many pods are deleted before they are checked against a fresh snapshot again.
+DELETIONS_PER_SNAPSHOT = 32
 # A fall of less than this share of a paused worker's memory is noise.
 _LEAST_FALL = 0.01
 
@@ -110,7 +110,7 @@ class PodTracker:
         for pod in tracked.pods:
             limits = dict(_time_limits(pod, fleet, snapshot is not None, spec_works))
             _follow_timers(self._records[pod.uid], pod, limits, now, tracked)
-        del tracked.overdue[_REPLACED_AT_ONCE:]
+        del tracked.overdue[DELETIONS_PER_SNAPSHOT:]
         return tracked
 
     def note_replaced(self, overdue: Overdue) -> None:

@@ -13,6 +13,7 @@ from dask_autoscaler.kube.objects import Deployment, Key
 from dask_autoscaler.kube.resources import SIZING_MANAGER
 from dask_autoscaler.kube.workloads import NO_DEFAULTS
 from dask_autoscaler.observed import FleetView
+from dask_autoscaler.pod_tracker import DELETIONS_PER_SNAPSHOT
 from dask_autoscaler.pods import ORDINARY, WorkerPod
 from dask_autoscaler.ports import DrainedFleet, Removal
 from dask_autoscaler.runtime.queue import DONE, Result, for_each
@@ -25,9 +26,6 @@ from dask_operator.manifests.metadata import with_do_not_disrupt
 from dask_operator.manifests.workers import WorkerTemplate
 from dask_operator.resources.autoscaler import AUTOSCALERS, Autoscaler
 from dask_operator.resources.workergroup import WorkerGroup, WorkerPolicy
-
-# At most this many pods are deleted before they are checked against a fresh snapshot again.
-DELETIONS_PER_SNAPSHOT = 32
 
 
 class GroupWorkers:
