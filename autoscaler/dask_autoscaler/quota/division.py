@@ -8,7 +8,7 @@ handed out one pod at a time, always to the set that has fewest. A set that come
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -179,9 +179,14 @@ def share_quotas(free: QuotaAmounts, users: Sequence[QuotaUser]) -> dict[SetName
     given, blocked_by = _hand_out({key: amount + _taken(users, key) for key, amount in free.items()}, users)
     blocked = [user for user in users if user.name in blocked_by]
     # A set stays a donor while its pod drains, since the quota still counts that pod.
-    donors = [user for user in blocked if max(user.demand.pods, user.charged) > given[user.name]]
-    owed = [user for user in users if user.demand.pods < given[user.name]]
-    owed_quotas = {quota for user in owed for quota, _ in user.cost}
+    donors = {user.name: user for user in blocked if max(user.demand.pods, user.charged) > given[user.name]}
+    owed = {user.name: user for user in users if user.demand.pods < given[user.name]}
+
+    # By the name of each quota that has run out: the groups that draw on it, and those that are owed pods from it.
+    takers = [user for user in users if user.charged or user.demand.pods or user.demand.wanted]
+    spent = set(blocked_by.values())
+    rivals = {quota: _groups_of(user for user in takers if user.draws_on(quota)) for quota in spent}
+    recipients = {quota: _groups_of(user for user in owed.values() if user.draws_on(quota)) for quota in spent}
 
     def turn(user: QuotaUser) -> tuple[bool, int, SetName]:
         return given[user.name] >= user.demand.needed, given[user.name] + user.demand.pods_ahead, user.name
@@ -189,19 +194,18 @@ def share_quotas(free: QuotaAmounts, users: Sequence[QuotaUser]) -> dict[SetName
     first_in_line = {blocked_by[user.name]: user for user in sorted(blocked, key=turn, reverse=True)}
 
     def share_of(user: QuotaUser) -> QuotaShare:
-        quota, is_owed = blocked_by.get(user.name, ""), user.demand.pods < given[user.name]
-        own_donors = [donor for donor in donors if is_owed and user.draws_on(blocked_by[donor.name])]
-        takers = (other for other in users if other.charged or other.demand.pods or other.demand.wanted)
-        rivals = _groups_of([other for other in takers if other.draws_on(quota)]) if quota else ()
+        quota, is_owed = blocked_by.get(user.name, ""), user.name in owed
+        own_donors = [donor for donor in donors.values() if user.draws_on(blocked_by[donor.name])] if is_owed else []
+        waiting = recipients.get(quota, ())
         return QuotaShare(
             pods=given[user.name],
             quota=quota,
-            rivals=tuple(group for group in rivals if group != user.name.group),
+            rivals=tuple(group for group in rivals.get(quota, ()) if group != user.name.group),
             # While a set has yet to get its share of a quota, no other may be waiting to take the pod meant for it.
-            is_next=first_in_line.get(quota) is user and quota not in owed_quotas,
-            yields=quota in owed_quotas and not is_owed,
+            is_next=first_in_line.get(quota) is user and not waiting,
+            yields=bool(waiting) and not is_owed,
             donors=_groups_of(own_donors),
-            recipients=_groups_of([other for other in owed if other.draws_on(quota)]) if user in donors else (),
+            recipients=waiting if user.name in donors else (),
             donors_are_draining=any(donor.demand.is_making_way for donor in own_donors),
         )
 
@@ -244,5 +248,5 @@ def _hand_out(
     return given, blocked_by
 
 
-def _groups_of(users: Sequence[QuotaUser]) -> tuple[str, ...]:
+def _groups_of(users: Iterable[QuotaUser]) -> tuple[str, ...]:
     return tuple(sorted({user.name.group for user in users}))
