@@ -36,6 +36,9 @@ class FleetView(Struct, frozen=True):
     is_default: bool = True
     max_surge: int = 0
     max_unavailable: int = 0
+    max_unavailable_is_set: bool = False
+    # The pods' new image waits for the scheduler's, so none of them counts as out of date for now.
+    rollout_is_held: bool = False
     # These three are finite only in a fleet that can replace one particular pod.
     paused_timeout: float = math.inf
     pending_timeout: float = math.inf

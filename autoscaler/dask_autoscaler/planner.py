@@ -325,7 +325,7 @@ def _remember(group: _Group, plan: Plan, applied: Applied, now: float) -> None:
     group.drains, gone = drains.state, []
     for pod, departure in drains.removals:
         if pod.uid in applied.removed:
-            group.drains = group.drains.after_removing(pod, departure.cause)
+            group.drains = group.drains.after_removing(pod, departure.cause, now)
             gone.append(departure)
     for departure in (*drains.departures, *gone):
         news.note_departure(departure)

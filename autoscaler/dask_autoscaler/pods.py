@@ -213,6 +213,11 @@ class WorkerPod(Struct, frozen=True):
         )
 
     @property
+    def longest_task(self) -> float:
+        """For how long its oldest running task has run. 0 where the probe has not said."""
+        return max((worker.longest_task or 0 for worker in self.workers), default=0)
+
+    @property
     def silent(self) -> bool:
         return any(worker.silent for worker in self.workers)
 

@@ -38,6 +38,8 @@ class DrainPolicy(Struct, frozen=True):
 
     timeout: float = 600.0
     lifo: bool = True
+    # For each pod of a rollout, in place of `timeout`.
+    rollout_timeout: float = math.inf
 
 
 class Guess(Enum):
@@ -181,13 +183,17 @@ class DrainSettings(Model, frozen=True, kw_only=True, omit_defaults=True):
 
     drain_timeout: Annotated[
         int | str | None,
-        doc("How long a requested removal waits for tasks, shuffles and results. 10m if unset.", **DURATION),
+        doc(
+            "How long a scale-down, or each pod of a rollout, waits for tasks, shuffles and results. If unset, a "
+            "scale-down waits 10m, and a rollout has no deadline.",
+            **DURATION,
+        ),
     ] = None
     fallback: Annotated[
         str | None,
         doc(
-            "What a requested removal does once the scheduler has been unusable for 30s: `LIFO` (if unset) removes the "
-            "newest pods, `Never` waits.",
+            "What a removal with a deadline does once the scheduler has been unusable for 30s: `LIFO` (if unset) "
+            "removes the newest pods, `Never` waits.",
             enum=FALLBACKS,
         ),
     ] = None
@@ -195,9 +201,11 @@ class DrainSettings(Model, frozen=True, kw_only=True, omit_defaults=True):
     def drain_policy(self, base: DrainPolicy | None = None) -> DrainPolicy:
         """These settings, with those of `base` for any that are unset."""
         base = base or DrainPolicy()
-        timeout, fallback = self.drain_timeout, self.fallback
+        timeout = None if self.drain_timeout is None else read_duration("drainTimeout", self.drain_timeout)
+        fallback = self.fallback
         return DrainPolicy(
-            timeout=base.timeout if timeout is None else read_duration("drainTimeout", timeout),
+            timeout=base.timeout if timeout is None else timeout,
+            rollout_timeout=base.rollout_timeout if timeout is None else timeout,
             lifo=base.lifo if fallback is None else read_choice("fallback", fallback, FALLBACKS) == "LIFO",
         )
 

@@ -138,6 +138,8 @@ class FaultyScheduler(SimScheduler):
             # While tasks are completing, the HTTP API gives no more than the workers' names.
             return Worker(worker.address, worker.name, running=1, results=1, described=False)
         described = super()._describe(worker, detailed)
+        if detailed and self._rpc and worker.running:
+            described = replace(described, longest_task=self._timeline.now - min(t.started_at for t in worker.running))
         if worker.name in self._dask.gpu_workers:
             described = replace(described, resources=GPU)
         if self._dask.is_paused(worker) and not worker.cordoned:

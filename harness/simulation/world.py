@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from random import Random
 
 from dask_autoscaler.clock import ServerClock
+from dask_autoscaler.drain.causes import ROLLOUT
 from dask_autoscaler.drain.progress import Departure
 from dask_autoscaler.events import Event
 from dask_autoscaler.plan import Report
@@ -105,9 +106,10 @@ class FaultyWorkerGroup(SimWorkerGroup):
         self._reconciling = None
 
     def restart(self) -> None:
-        """The new process knows only what is in the group's status: the request, if the spec has not changed since."""
-        current = self._reported_generation == self.fleet.generation
-        self._start_reconciler(self.report.request if self.report and current else None)
+        """The new process knows only what is in the group's status: the request, unless an edit has ended that."""
+        request = self.report.request if self.report else None
+        stands = self._reported_generation == self.fleet.generation or (request and request.cause is ROLLOUT)
+        self._start_reconciler(request if stands else None)
 
     def wake(self, after: float = DEBOUNCE) -> None:
         queue_delay = self.world.conditions.queue_delay

@@ -1,5 +1,7 @@
 """Spec changes take effect, and cost no work."""
 
+import re
+
 from harness.specs import IMAGE, MISSING_IMAGE, env_of, scheduler, workers
 from harness.waiting import until
 from tests.support.work import finish, lost, scatter, wait_for_polls
@@ -18,6 +20,11 @@ def test_workers_roll_within_their_surge_and_keep_tasks_and_results(space, gate)
     space.edit(worker=workers(2, env={"RELEASE": "2"}))
     space.wait_for("daskworkergroups", "c-default", "Draining", True, saying="running 1 task")
     assert len(client.nthreads()) == 3
+    for waiting in (("daskworkergroups", "c-default"), CLUSTER):
+        message = space.wait_for(*waiting, "UpToDate", False, "RollingOut", "no deadline")
+        assert re.search(r"waiting for pod c-default-worker-\S+, with no deadline, .*: it is running 1 task", message)
+    space.edit(worker={"drainTimeout": "1h"})
+    space.wait_for(*CLUSTER, "UpToDate", False, "RollingOut", "up to the drainTimeout of 1h")
     finish(gate, tasks)
 
     def rolled():
@@ -28,6 +35,20 @@ def test_workers_roll_within_their_surge_and_keep_tasks_and_results(space, gate)
     until("two new pods and no other", rolled, every=0.1)
     assert (gate.starts, lost(client, results + tasks)) == (2, 0)
     space.wait_for(*CLUSTER, "UpToDate", True)
+
+
+def test_a_full_quota_holds_up_a_rollout_only_if_max_unavailable_is_set(space):
+    space.cluster(workers(2, env={"RELEASE": "1"}, maxUnavailable=0))
+    client = space.connect(2)
+    results = scatter(client)
+    space.post("resourcequotas", {"metadata": {"name": "team"}, "spec": {"hard": {"pods": 3}}})
+    until("a full quota", lambda: space.get("resourcequotas", "team")["status"].get("used") == {"pods": "3"})
+    space.edit(worker=workers(2, env={"RELEASE": "2"}))
+    space.wait_for(*CLUSTER, "UpToDate", False, "RolloutStalled", "raise the quota")
+    assert releases(space.pods()) == ["1", "1"]
+    space.edit(worker={"maxUnavailable": None})
+    until("two new pods and no other", lambda: releases(space.pods()) == ["2", "2"])
+    assert lost(client, results) == 0
 
 
 def test_a_bad_image_stalls_the_rollout_and_reverting_recovers(space):

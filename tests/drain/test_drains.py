@@ -8,6 +8,8 @@ from dask_autoscaler.drain.progress import CallLog, Outcome, Progress
 from dask_autoscaler.drain.state_machine import Phase, Remove, StateMachine
 from dask_autoscaler.observed import GroupConfig
 from dask_autoscaler.planner import Planner
+from dask_autoscaler.pods import WorkerPod
+from dask_autoscaler.problems import QUOTA_EXCEEDED, Problem
 from dask_autoscaler.scheduler.calls import Action, Call, Reply
 from dask_autoscaler.scheduler.snapshot import (
     Exit,
@@ -18,8 +20,8 @@ from dask_autoscaler.scheduler.snapshot import (
     Untransferable,
     Worker,
 )
-from dask_autoscaler.settings import DrainPolicy
-from tests.support.values import GB, NOW, joined, observed, reconcile, snapshot, unjoined
+from dask_autoscaler.settings import DrainPolicy, DrainSettings
+from tests.support.values import GB, NOW, joined, observed, pod, pod_spec, reconcile, snapshot, unjoined
 
 REQUESTED = Drain(SCALE_DOWN, NOW)
 GENTLY = DrainPolicy()
@@ -172,6 +174,46 @@ def test_an_old_pod_drains_only_once_its_replacement_has_joined():
     assert steps([old, joined("new")], 1, max_surge=1) == [("begin", "old")]
 
 
+def test_a_rollout_has_a_deadline_only_if_some_drain_timeout_is_set():
+    """The drain has no `replicas`, as when an earlier release recorded it."""
+
+    def step(replicas, group=None, autoscaler=None):
+        policy = DrainSettings(drain_timeout=autoscaler).drain_policy(DrainSettings(drain_timeout=group).drain_policy())
+        old = joined("old", tasks=1, cordoned=True, outdated=True, drain=Drain(ROLLOUT, NOW - 3600))
+        ((_, drain),) = plan([old, joined("new")][: replicas + 1], replicas, policy=policy).annotations
+        return drain.cause, steps([replace(old, drain=drain), joined("new")], 1, policy=policy)[0][0]
+
+    assert step(1) == (ROLLOUT, "wait")
+    assert step(1, group="10m") == step(1, autoscaler="10m") == step(1, "2h", "10m") == (ROLLOUT, "retire")
+    assert step(0)[0] is SCALE_DOWN
+
+
+def test_a_rollout_with_no_deadline_passes_over_a_pod_that_cannot_go_and_takes_no_work_by_lifo():
+    pods = [holding(joined("lock", outdated=True)), joined("b", held=GB, outdated=True), joined("c"), joined("d")]
+    overdue = Request(ROLLOUT, 3, 0)
+    assert steps(pods, 3, max_surge=1, request=overdue) == [("begin", "b")]
+    assert steps([pods[0], pods[2]], 1, max_surge=1, request=replace(overdue, replicas=1)) == [("wait", "lock")]
+
+    def when_unable_to_retire(**state):
+        pods = [joined("old", outdated=True, **state), joined("new")]
+        seen = observed(pods, 1, view=SchedulerView(snapshot(pods), Outage(0, "blocked")), max_surge=1)
+        return [pod.uid for pod, _ in reconcile(Planner(), seen)[0].drains.removals]
+
+    assert [when_unable_to_retire(**state) for state in ({}, {"tasks": 1}, {"held": 1})] == [["old"], [], []]
+
+
+def test_a_rollout_that_waits_for_the_schedulers_image_keeps_its_extra_pod():
+    pods = [joined("a", tasks=1), joined("b", tasks=1)]
+    assert steps(pods, 1, request=Request(ROLLOUT, 1, 0), rollout_is_held=True) == []
+
+
+@pytest.mark.parametrize(("memory", "begun"), [("1Gi", [("begin", "old")]), ("2Gi", [])])
+def test_an_old_pod_frees_quota_only_for_a_new_one_that_would_fit_in_its_place(memory, begun):
+    old = replace(joined("old", outdated=True), objects=(pod("old", spec=pod_spec(limits={"memory": "1Gi"})),))
+    refused = WorkerPod("new", "new", 0, problem=Problem(QUOTA_EXCEEDED, "exceeded quota"))
+    assert steps([old, refused], 1, max_surge=1, pod_spec=pod_spec(limits={"memory": memory})) == begun
+
+
 def test_a_raised_count_calls_off_a_drain_or_replaces_a_cordoned_pod():
     assert steps([joined("a", drain=REQUESTED)], 1) == [("cancel", "a")]
     assert plan([joined("a", tasks=1, cordoned=True, drain=REQUESTED)], 1).to_add == 1
@@ -204,7 +246,7 @@ def test_only_a_cause_with_a_deadline_ever_removes_a_pod_that_has_workers(cause,
     long_overdue = StateMachine(observed([pod], 0, view=view), CallLog({"a": progress}), replicas=0)
     assert long_overdue.phase_of(pod) is phase
     step = long_overdue.next_step(pod, Drain(cause, 0))
-    assert isinstance(step, Remove) == (phase is Phase.EMPTY or cause in (SCALE_DOWN, ROLLOUT))
+    assert isinstance(step, Remove) == (phase is Phase.EMPTY or cause is SCALE_DOWN)
 
 
 def test_a_drain_goes_on_as_soon_as_the_scheduler_answers():

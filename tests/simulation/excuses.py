@@ -178,7 +178,7 @@ class Inquiry:
         return self._is_overdue(self._loss.at) or (hook_gave_up and self._hook_was_alone())
 
     def _fell_back_to_lifo(self) -> bool:
-        if not self._requests.standing_at(self._decided_at):
+        if self._requests.deadline_at(self._decided_at) == math.inf:
             return False
         in_flight = 2 * self._world.conditions.write_delay + POLL_INTERVAL
         since = ended = -math.inf

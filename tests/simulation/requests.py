@@ -64,8 +64,13 @@ class UserRequests:
         return [each for each in self._requests if each.since <= time <= each.until + in_flight]
 
     def deadline_at(self, time: float) -> float:
-        """When `drainTimeout` runs out for the oldest request that stood at `time`. Infinity if none stood."""
-        return min((each.since for each in self.standing_at(time)), default=math.inf) + self._group.drain.timeout
+        """The first deadline of the requests that stood at `time`. A rollout has one only if `drainTimeout` is set."""
+        policy = self._group.drain
+        deadlines = (
+            each.since + (policy.rollout_timeout if each.to is None else policy.timeout)
+            for each in self.standing_at(time)
+        )
+        return min(deadlines, default=math.inf)
 
     def allowed_a_pod(self, since: float, until: float) -> bool:
         """Whether no count of 0 was in force between these times."""

@@ -2,7 +2,7 @@
 
 import math
 
-from dask_autoscaler.settings import DrainPolicy, SizingPolicy
+from dask_autoscaler.settings import DrainSettings, SizingPolicy
 from dask_autoscaler.simulation.kubernetes import SimPodSpec
 from dask_autoscaler.simulation.loop import sleep
 from dask_autoscaler.simulation.tasks import SimShuffle, SimTask
@@ -12,10 +12,15 @@ from harness.simulation.world import FaultyWorld
 QUICK_PODS = SimPodSpec(startup=5)
 
 
+def policy_with(drain_timeout):
+    """None leaves `drainTimeout` unset."""
+    return DrainSettings(drain_timeout=drain_timeout).drain_policy()
+
+
 def start(pods, timeout=40, spec=QUICK_PODS, **conditions):
     world = FaultyWorld(Conditions(**conditions))
     group = world.add_group("default", spec)
-    group.drain = DrainPolicy(timeout)
+    group.drain = policy_with(timeout)
     group.fleet.set_replicas(pods)
     world.timeline.run(spec.startup + 25)
     return world, group

@@ -14,6 +14,7 @@ from dask_autoscaler.scheduler.snapshot import Batch
 from dask_autoscaler.usage.history import profile_of
 from dask_autoscaler.usage.record import Period, Record, Setup, Use
 from dask_operator.controllers.workergroup.counts import PublishedTarget
+from dask_operator.controllers.workergroup.status import stored_request
 from dask_operator.manifests.metadata import metadata_change
 from dask_operator.manifests.scheduler import scheduler_address, scheduler_hash, service_hash
 from dask_operator.manifests.workers import WorkerTemplate, default_group, default_group_change
@@ -48,6 +49,17 @@ def test_a_drain():
     called_off = annotated("drain", '{"cause":"order","since":"1970-01-01T00:01:40Z","replicas":2,"calledOff":true}')
     assert recorded_drain(called_off) == Drain(SCALE_DOWN, 100, replicas=2, called_off=True)
     assert recorded_drain(annotated("drain", "nonsense")) is None
+
+
+def test_a_request_with_and_without_its_cause():
+    def cause_of(order, replicas):
+        rolling = {"type": "UpToDate", "status": "False", "reason": "RollingOut"}
+        order = {"replicas": 2, "since": "1970-01-01T00:01:40Z", **order}
+        status = {"replicas": replicas, "order": order, "conditions": [rolling]}
+        return stored_request(msgspec.convert(default_group(CLUSTER) | {"status": status}, WorkerGroup)).cause
+
+    assert (cause_of({}, 3), cause_of({}, 4)) == (ROLLOUT, SCALE_DOWN)
+    assert (cause_of({"cause": "order"}, 3), cause_of({"cause": "rollout"}, 4)) == (SCALE_DOWN, ROLLOUT)
 
 
 def test_a_larger_pods_size():

@@ -27,6 +27,8 @@ if TYPE_CHECKING:  # a pod holds its drain
 DRAIN_ANNOTATION = "autoscaler.dask.org/drain"
 # A pace that a disk and a modest network can keep up.
 _BYTES_MOVED_PER_SECOND = 20e6
+# A task that has run for this long, or a drain that has waited for this long, is not expected to end soon.
+LONG_WAIT = 60.0
 
 
 class Replica(Enum):
@@ -59,12 +61,16 @@ class Cause:
     name: str
     replica: Replica
     wanted: Callable[[ReplicaCounts], DrainsWanted] = lambda counts: DrainsWanted()
-    # A user asked for the removal, so it is carried out: at `drainTimeout`, or by LIFO if the scheduler is unusable.
+    # A user asked for the removal, so the pod is drained whatever it is doing.
     requested: bool = False
+    # After how long a requested removal gives up on the pod's work. Only if it ever does may it fall back to LIFO.
+    timeout: Callable[[DrainPolicy], float] = lambda policy: math.inf
     # Kubernetes is already deleting the pod, so we can neither keep it nor remove it sooner.
     terminating: bool = False
     # A pod that is running tasks may be cordoned.
     takes_busy_pods: bool = True
+    # Where only some pods can drain at a time, those that run a long task let the others go first.
+    takes_long_tasks_last: bool = False
     # The drain waits for its results to fit elsewhere, even when no new pod is on its way to take them.
     insists_on_headroom: bool = True
     # Recording the drain is what starts the pod's replacement, so the pod is chosen even if it cannot go yet.
@@ -84,7 +90,7 @@ class Cause:
 
     @property
     def has_deadline(self) -> bool:
-        """A drain with no deadline never costs work."""
+        """Whether its drains can have one, given the settings. All others never cost work."""
         return self.requested or self.terminating
 
 
@@ -167,8 +173,28 @@ def _yield_to_scale_down(
 
 def _follow_spec(draining: Sequence[tuple[WorkerPod, Drain]], counts: ReplicaCounts, now: float) -> dict[str, Drain]:
     """Reverting the spec calls a drain off, and editing it once more restarts its clock."""
-    changed = ((pod, drain) for pod, drain in draining if drain.called_off == pod.outdated)
-    return {pod.uid: replace(drain, since=now, called_off=not pod.outdated) for pod, drain in changed}
+    revised = {}
+    for pod, drain in draining:
+        terms = replace(drain, replicas=counts.goal)
+        if drain.called_off == pod.outdated:
+            terms = replace(terms, since=now, called_off=not pod.outdated)
+        if terms != drain:
+            revised[pod.uid] = terms
+    taken_over = _taken_by_scale_down(draining, counts)
+    return revised | {pod.uid: Drain(SCALE_DOWN, now, replicas=counts.goal) for pod in taken_over}
+
+
+def _taken_by_scale_down(draining: Sequence[tuple[WorkerPod, Drain]], counts: ReplicaCounts) -> list[WorkerPod]:
+    """The pods of a rollout that a requested scale-down needs, if it is to end by its own deadline.
+
+    It takes other pods where it can, but leaves no more old pods draining than there are replicas.
+    """
+    lowered_by = max((drain.replicas - counts.goal for _, drain in draining if drain.replicas is not None), default=0)
+    if counts.follows_load or (lowered_by <= 0 and counts.goal):
+        return []
+    others = counts.surplus + sum(pod.cause is SCALE_DOWN for pod in counts.leaving)
+    least_to_lose = sorted((pod for pod, _ in draining), key=lambda pod: (pod.busy, pod.longest_task))
+    return least_to_lose[: max(lowered_by - others, len(draining) - counts.goal, 0)]
 
 
 # The table
@@ -178,7 +204,13 @@ EVICTION = Cause("eviction", Replica.REPLACED, terminating=True, insists_on_head
 
 # Someone has lowered `replicas` or the autoscaler's `maximum`, or deleted the group.
 SCALE_DOWN = Cause(
-    "order", Replica.SURPLUS, _surplus_pods, requested=True, revise=_follow_replicas, follows_replicas=True
+    "order",
+    Replica.SURPLUS,
+    _surplus_pods,
+    requested=True,
+    timeout=lambda policy: policy.timeout,
+    revise=_follow_replicas,
+    follows_replicas=True,
 )
 
 # A worker has stayed paused, with memory that only a new process gets back. The drain goes on even if the worker
@@ -198,9 +230,12 @@ ROLLOUT = Cause(
     Replica.REPLACED,
     _outdated_pods,
     requested=True,
+    timeout=lambda policy: policy.rollout_timeout,
+    takes_long_tasks_last=True,
     insists_on_headroom=False,
     applies_to=lambda pod: pod.outdated,
     revise=_follow_spec,
+    follows_replicas=True,
 )
 
 # No task needs this larger pod any more. It was never counted in `replicas`, and ordinary tasks would keep it busy.
@@ -269,7 +304,7 @@ class Drain(Struct, frozen=True):
         """When the wait for the pod's tasks must end."""
         if self.cause.terminating:
             return self.since + time_for_tasks(self.grace_period, pod.held_bytes)
-        return self.since + policy.timeout if self.cause.requested and not self.called_off else math.inf
+        return math.inf if self.called_off else self.since + self.cause.timeout(policy)
 
 
 def recorded_drain(holder: Object) -> Drain | None:

@@ -7,14 +7,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dask_autoscaler import events
-from dask_autoscaler.drain.causes import CAUSES, Cause, Drain, Replica, Request
+from dask_autoscaler.drain.causes import CAUSES, LONG_WAIT, ROLLOUT, Cause, Drain, Replica, Request
 from dask_autoscaler.drain.progress import RETRY_INTERVAL, CallLog, Departure, Dropped, Outcome, departure_of
+from dask_autoscaler.drain.rollout import counts_for_rollout, has_no_deadline, is_rolling
 from dask_autoscaler.drain.selection import ReplicaCounts, begin_drains
 from dask_autoscaler.drain.state_machine import (
     Cancel,
     Cordon,
     Delegate,
     ForceRetire,
+    Phase,
     RecordDrain,
     Remove,
     Retire,
@@ -30,7 +32,7 @@ from dask_autoscaler.scheduler.calls import Action, Call
 from dask_autoscaler.scheduler.snapshot import Snapshot, Transport
 from dask_autoscaler.text import count
 
-# How soon to take the next snapshot while a pod drains, and while a pod should drain but none can yet.
+# How soon to take the next snapshot while a pod drains, and while none can yet or all wait for long tasks.
 DRAINING_INTERVAL = 0.5
 WAITING_INTERVAL = 2.0
 _REMEMBERED_REMOVALS = 1000
@@ -57,11 +59,12 @@ class DrainState(Struct, frozen=True):
     # What `replicas` was before we tried to lower it for pods that have yet to be removed. 0 if there are none.
     lowered_from: int = 0
 
-    def after_removing(self, pod: WorkerPod, cause: Cause) -> "DrainState":
+    def after_removing(self, pod: WorkerPod, cause: Cause, now: float) -> "DrainState":
         removed = [*self.removed.items(), *((deleted.uid, pod.joined) for deleted in pod.objects)]
         # Where pods are replaced one after another, each gets the whole `drainTimeout`.
-        restarts_clock = cause.requested and cause.replica is Replica.REPLACED
-        request = None if restarts_clock else self.request
+        request = self.request
+        if request and request.cause is cause and cause.replica is Replica.REPLACED:
+            request = replace(request, since=now)
         return replace(self, request=request, removed=dict(removed[-_REMEMBERED_REMOVALS:]))
 
 
@@ -87,7 +90,8 @@ def plan_drains(state: DrainState, observed: Observed, counts: ReplicaCounts) ->
     calls, replies = state.calls, observed.replies
     for reply in replies:
         calls = calls.after_reply(reply, observed.now)
-    request = _current_request(state.request, observed, counts)
+    counts = counts_for_rollout(observed, counts, state.request)
+    request = _current_request(state.request, observed, counts) or _standing_rollout(state.request, observed, counts)
     plan = _plan_round(replace(state, calls=calls, request=request), observed, counts)
 
     lowered_from = state.lowered_from if any(pod.replica is Replica.RELEASED for pod in observed.pods) else 0
@@ -120,7 +124,7 @@ def _plan_round(state: DrainState, observed: Observed, counts: ReplicaCounts) ->
 
     state, evictions = _follow_evictions(state, observed)
     machine = StateMachine(observed, state.calls, counts.goal)
-    steps = [*_continue_drains(machine, counts), *begin_drains(machine, counts, state.request)]
+    steps = [*_continue_drains(machine, counts), *_begin_drains(machine, counts, state.request)]
     if frozen := observed.fleet.frozen:
         steps = [step if isinstance(step, Cancel) or step.pod.terminating else Wait(step.pod, frozen) for step in steps]
 
@@ -135,7 +139,7 @@ def _plan_round(state: DrainState, observed: Observed, counts: ReplicaCounts) ->
         for step in steps
         if isinstance(step, Remove) and not step.cause.terminating
     ]
-    is_draining = snapshot and (state.evicted or any(step.pod.drain for step in steps))
+    is_draining = snapshot and (state.evicted or any(_may_soon_end(step.pod, machine) for step in steps))
     interval = 0 if annotations or removals else DRAINING_INTERVAL if is_draining else WAITING_INTERVAL
     waits = [step for step in steps if isinstance(step, Wait)]
     return DrainPlan(
@@ -179,6 +183,27 @@ def _continue_drains(machine: StateMachine, counts: ReplicaCounts) -> list[Step]
         return RecordDrain(pod, revised[pod.uid]) if pod.uid in revised else machine.next_step(pod, drain)
 
     return [step_for(pod, drain) for pod, drain in draining]
+
+
+def _begin_drains(machine: StateMachine, counts: ReplicaCounts, request: Request | None) -> list[Step]:
+    """Only a request that has a deadline can be overdue, or take a pod by LIFO whatever that pod is doing."""
+    has_deadline = request is not None and request.cause.timeout(machine.policy) < math.inf
+
+    def is_forbidden(step: Step) -> bool:
+        if isinstance(step, Remove) and step.outcome is Outcome.UNCONFIRMED:
+            return not machine.may_use_lifo(step.pod, step.cause)
+        return False
+
+    steps = begin_drains(machine, counts, request if has_deadline else None)
+    return [Wait(step.pod, machine.no_answer) if is_forbidden(step) else step for step in steps]
+
+
+def _may_soon_end(pod: WorkerPod, machine: StateMachine) -> bool:
+    """Whether the pod's drain is worth following closely. With no deadline, it may wait hours for a task."""
+    if (drain := pod.drain) is None:
+        return False
+    is_lasting = machine.now >= drain.since + LONG_WAIT and drain.deadline(pod, machine.policy) == math.inf
+    return not (is_lasting and machine.phase_of(pod) is Phase.FINISHING)
 
 
 def _calls_for(steps: Sequence[Step], machine: StateMachine) -> tuple[CallLog, list[Call]]:
@@ -234,6 +259,13 @@ def _current_request(before: Request | None, observed: Observed, counts: Replica
     else:
         still_stands = any(map(before.cause.applies_to, observed.pods))
     return before if still_stands else None
+
+
+def _standing_rollout(before: Request | None, observed: Observed, counts: ReplicaCounts) -> Request | None:
+    """With no clock to stop, the request stands throughout. Its count tells a scale-down from the rollout's surge."""
+    if not (is_rolling(observed) and has_no_deadline(observed)):
+        return None
+    return Request(ROLLOUT, counts.replicas, before.since if before and before.cause is ROLLOUT else observed.now)
 
 
 # What to report

@@ -20,8 +20,9 @@ the results that those tasks made. Only a pod with no worker left is deleted.
   cause and the starting time are stored, as an annotation (`causes.py`).
 - **Snapshots are late.** A step rests only on a snapshot that was begun after the call before it had ended, and a
   worker's own count of running tasks is trusted only from its second heartbeat after the cordon (`progress.py`).
-- **Only a user or Kubernetes sets a deadline.** Our own drains wait for ever, and so never cost work. Past a deadline,
-  tasks are given up, but results still go to any worker that can take them: a spill is better than a loss.
+- **Only a user or Kubernetes sets a deadline.** Our own drains wait for ever, and so never cost work. So does a
+  rollout, unless `drainTimeout` is set. Past a deadline, tasks are given up, but results still go to any worker that
+  can take them: a spill is better than a loss.
 
 `StateMachine.next_step` has the table of transitions: for each phase, one before the deadline and one after it.
 """
@@ -32,7 +33,7 @@ from functools import cached_property
 
 from msgspec import Struct
 
-from dask_autoscaler.drain.causes import Cause, Drain, Replica, seconds_to_move
+from dask_autoscaler.drain.causes import LONG_WAIT, Cause, Drain, Replica, seconds_to_move
 from dask_autoscaler.drain.headroom import TOLERABLE, Headroom, memory_share_of
 from dask_autoscaler.drain.progress import REFUSED, CallLog, Outcome
 from dask_autoscaler.observed import Observed
@@ -62,6 +63,7 @@ CLIENT_RESTART = Problem("WorkerRestarting", "a client is restarting the workers
 MOVING = Problem("MovingResults", "its results are being moved")
 UNRANKED = Problem("Unranked", "tasks are running, and without RPC the scheduler cannot say which workers they need")
 DELEGATED = Problem("SchedulerChoosing", "the scheduler is choosing workers to retire")
+LONG_TASK = Problem("RunningTasks", "it is running a long task, so other pods go first")
 UNTRANSFERABLE = "UntransferableResult"
 
 
@@ -163,7 +165,7 @@ class StateMachine:
         phase, cause = self.phase_of(pod), drain.cause
         if self.awaits_restart(cause):
             return Wait(pod, CLIENT_RESTART)
-        if phase is not Phase.EMPTY and cause.requested and self.lifo_is_due and not drain.called_off:
+        if phase is not Phase.EMPTY and self.may_use_lifo(pod, cause) and not drain.called_off:
             return self._fall_back_to_lifo(pod, drain)
         # fmt: off
         before_deadline, after_deadline = {
@@ -292,7 +294,16 @@ class StateMachine:
     # What keeps a pod. `selection.py` asks the same before it chooses one.
 
     def activity_blocker(self, pod: WorkerPod, cause: Cause) -> Problem | None:
-        """What the pod is doing that a cordon would disturb."""
+        """What the pod is doing that a cordon would disturb, or that would make its drain hold up the others."""
+        if blocker := self._disturbance(pod, cause):
+            return blocker
+        goes_later = cause.takes_long_tasks_last and pod.staying and pod.longest_task >= LONG_WAIT
+        return LONG_TASK if goes_later and self._has_quicker_pod(cause) else None
+
+    def _has_quicker_pod(self, cause: Cause) -> bool:
+        return any(cause.applies_to(pod) and not self._disturbance(pod, cause) for pod in self._quick_pods)
+
+    def _disturbance(self, pod: WorkerPod, cause: Cause) -> Problem | None:
         if blocker := _untransferable(pod):
             return blocker
         if self._was_just_refused(pod):
@@ -315,10 +326,21 @@ class StateMachine:
 
     def awaits_restart(self, cause: Cause) -> bool:
         """`client.restart()` fails unless as many workers come back as there were."""
-        return self.snapshot is not None and self.snapshot.restarting and not cause.has_deadline
+        can_wait = not cause.terminating and cause.timeout(self.policy) == math.inf
+        return self.snapshot is not None and self.snapshot.restarting and can_wait
+
+    def may_use_lifo(self, pod: WorkerPod, cause: Cause) -> bool:
+        """LIFO drops whatever the pod runs and holds, so with no deadline it takes only a pod that has nothing."""
+        if not (cause.requested and self.lifo_is_due):
+            return False
+        has_nothing = not (self.snapshot.busy or pod.holds_results) if self.snapshot else not pod.running
+        return has_nothing or cause.timeout(self.policy) < math.inf
 
     def _may_cordon_while_busy(self, pod: WorkerPod, cause: Cause) -> bool:
-        """Without the probe, a later shuffle would wait for the pod's tasks. It waits for a paused worker anyway."""
+        """Without the probe, a later shuffle would wait for the pod's tasks. It waits for a paused worker anyway.
+
+        A pod that has to go is cordoned all the same, or a stream of tasks would keep it for ever.
+        """
         is_harmless = (self.snapshot is not None and self.snapshot.shuffles_avoid_cordons) or not pod.takes_tasks
         return cause.takes_busy_pods and self._can_cordon and (cause.has_deadline or is_harmless)
 
@@ -341,6 +363,11 @@ class StateMachine:
     @cached_property
     def _all_replicas_joined(self) -> bool:
         return sum(pod.joined and pod.keeps_its_place for pod in self.observed.replica_pods) >= self._replicas
+
+    @cached_property
+    def _quick_pods(self) -> list[WorkerPod]:
+        staying = (pod for pod in self.observed.replica_pods if pod.staying and pod.joined)
+        return [pod for pod in staying if pod.longest_task < LONG_WAIT]
 
     @cached_property
     def _a_pod_is_arriving(self) -> bool:

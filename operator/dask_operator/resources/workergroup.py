@@ -71,9 +71,13 @@ class WorkerSpec(DrainSettings, frozen=True, kw_only=True, omit_defaults=True):
         int | str, doc("Extra pods during a rollout: a number, or a percentage rounded up.", **_PODS_OR_PERCENTAGE)
     ] = "25%"
     max_unavailable: Annotated[
-        int | str,
-        doc("Unavailable pods during a rollout: a number, or a percentage rounded down.", **_PODS_OR_PERCENTAGE),
-    ] = 0
+        int | str | None,
+        doc(
+            "Unavailable pods during a rollout: a number, or a percentage rounded down. If unset: 0, or 1 while a "
+            "quota has no room for an extra pod.",
+            **_PODS_OR_PERCENTAGE,
+        ),
+    ] = None
     pending_timeout: Annotated[
         int | str,
         doc("A pod that is pending for this long, and has no scheduling gate, is replaced. 0 disables it.", **DURATION),
@@ -118,8 +122,8 @@ class WorkerSpec(DrainSettings, frozen=True, kw_only=True, omit_defaults=True):
     def _policy(self) -> WorkerPolicy:
         replicas = read_count("replicas", self.replicas)
         surge = math.ceil(_pod_count("maxSurge", self.max_surge, replicas))
-        unavailable = math.floor(_pod_count("maxUnavailable", self.max_unavailable, replicas))
-        if self.max_surge in (0, "0%") and self.max_unavailable in (0, "0%"):
+        unavailable = math.floor(_pod_count("maxUnavailable", self.max_unavailable or 0, replicas))
+        if self.max_surge in (0, "0%") and self.max_unavailable in (None, 0, "0%"):
             raise InvalidSetting("maxSurge", "0, with a maxUnavailable of 0, would block every rollout: raise one")
         return WorkerPolicy(
             pod=read_pod_spec("spec", self.spec),
@@ -159,6 +163,7 @@ class RequestStatus(CrdModel, frozen=True):
 
     replicas: Annotated[int, doc("The number of pods that was requested.")]
     since: Annotated[datetime, doc("When `drainTimeout` began for pods that have not yet been chosen for removal.")]
+    cause: Annotated[str, doc("`order` for a scale-down, or `rollout`.")] = ""
 
 
 class PodReport(CrdModel, frozen=True):

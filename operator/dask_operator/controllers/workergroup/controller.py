@@ -145,8 +145,9 @@ class WorkerGroupController(Controller[WorkerGroup]):
             return DONE
         state = self._state_of(group, monitor)
         config, autoscaler = group_config(self.context, cluster, group, policy)
-        assert config.drain
-        template = WorkerTemplate(cluster, group, address, config.drain.timeout)
+        drain = config.drain
+        assert drain
+        template = WorkerTemplate(cluster, group, address, drain.timeout)
         image_waits = self._awaits_scheduler(cluster, group, policy)
         for_job = cluster.controller is not None and cluster.controller.kind == JOBS.kind
         fleet = GroupFleet(
@@ -182,7 +183,7 @@ class WorkerGroupController(Controller[WorkerGroup]):
 
         deployments, now = deployments_of(group, self._workloads).values(), self.context.clock()
         refused = state.workers.refusal
-        status = describe_group(template, report, deployments, image_waits, refused)
+        status = describe_group(template, drain, report, deployments, image_waits, refused)
         summary = GroupSummary(None if report.scheduler.asking else status, _sizing_summary(autoscaler, report))
         self._publish(fleet.group, summary)
         if refused:

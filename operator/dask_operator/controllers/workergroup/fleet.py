@@ -100,7 +100,7 @@ class GroupFleet(DrainedFleet):
         known_defaults = self.workers.default_memory
         view = observe_group(self.group, self.policy, self.spec_hash, self.context.workloads, now, known_defaults)
         self.workers.default_memory = view.default_memory
-        view = replace(view, going_nodes=self.context.going_nodes)
+        view = replace(view, going_nodes=self.context.going_nodes, rollout_is_held=self.spec_hash is None)
         view = replace(view, pending_timeout=self.policy.pending_timeout, join_timeout=self.policy.join_timeout)
         if self.group.deleting:
             return replace(view, replicas=0, count_is_ours=False, max_surge=0)

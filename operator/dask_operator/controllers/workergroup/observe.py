@@ -81,6 +81,7 @@ def observe_group(
         is_default=group.is_default,
         max_surge=policy.max_surge,
         max_unavailable=policy.max_unavailable,
+        max_unavailable_is_set=group.spec.worker.max_unavailable is not None,
         preemptible=group.spec.worker.preemptible,
         paused_timeout=policy.paused_timeout,
         stored_startup=group.status.startup_seconds,

@@ -1,5 +1,6 @@
 """A worker group's status, derived in full from one reconcile."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterable
 
@@ -7,9 +8,10 @@ from dask_autoscaler.drain.causes import ROLLOUT, SCALE_DOWN, Replica, Request
 from dask_autoscaler.kube.objects import Condition, Deployment, find_condition, instant
 from dask_autoscaler.plan import Report
 from dask_autoscaler.pods import WorkerPod
-from dask_autoscaler.problems import GATED
+from dask_autoscaler.problems import GATED, QUOTA_EXCEEDED
+from dask_autoscaler.settings import DrainPolicy
 from dask_autoscaler.sizing.stats import GroupStats
-from dask_autoscaler.text import count, format_memory, plain
+from dask_autoscaler.text import count, format_duration, format_memory, plain
 from dask_operator.controllers.shared.conditions import (
     NotAccepted,
     accepted,
@@ -52,6 +54,7 @@ def describe_suspension(group: WorkerGroup) -> WorkerGroupStatus:
 
 def describe_group(
     template: WorkerTemplate,
+    policy: DrainPolicy,
     report: Report,
     deployments: Collection[Deployment],
     awaits_scheduler: bool,
@@ -71,7 +74,7 @@ def describe_group(
             accepted(refusal),
             _workers_ready(report, refusal),
             pods_healthy(report.problem or report.join_problem or next(iter(report.deaths.values()), None)),
-            _up_to_date(template, report, deployments, awaits_scheduler, refusal),
+            _up_to_date(template, policy, report, deployments, awaits_scheduler, refusal),
             _draining(report, pods),
             *([_recovers_memory(report)] if template.group.spec.worker.max_memory else []),
         ),
@@ -79,17 +82,20 @@ def describe_group(
 
 
 def stored_request(group: WorkerGroup) -> Request | None:
-    """The request that was under way before the operator restarted, unless the spec has changed since."""
-    status = group.status
-    if status.order is None or status.observed_generation != group.metadata.generation:
+    """The request that was under way before the operator restarted. An edit since then ends only a scale-down."""
+    if (order := group.status.order) is None:
         return None
-    # The status does not name the request's cause. A scale-down takes precedence over a rollout.
-    has_surplus = (status.replicas or 0) > status.order.replicas + group.policy().max_surge
-    outdated = find_condition(status.conditions, "UpToDate")
-    rolling = outdated is not None and outdated.reason in ("RollingOut", "RolloutStalled")
-    return Request(
-        ROLLOUT if rolling and not has_surplus else SCALE_DOWN, status.order.replicas, status.order.since.timestamp()
-    )
+    if order.cause == ROLLOUT.name or (not order.cause and _seems_to_be_rollout(group, order)):
+        return Request(ROLLOUT, order.replicas, order.since.timestamp())
+    is_current = group.status.observed_generation == group.metadata.generation
+    return Request(SCALE_DOWN, order.replicas, order.since.timestamp()) if is_current else None
+
+
+def _seems_to_be_rollout(group: WorkerGroup, order: RequestStatus) -> bool:
+    """For a request that was stored without its cause. A scale-down takes precedence over a rollout."""
+    has_surplus = (group.status.replicas or 0) > order.replicas + group.policy().max_surge
+    outdated = find_condition(group.status.conditions, "UpToDate")
+    return outdated is not None and outdated.reason in ("RollingOut", "RolloutStalled") and not has_surplus
 
 
 def _seen_shape(group: WorkerGroup, stats: GroupStats) -> ObservedShape | None:
@@ -100,9 +106,9 @@ def _seen_shape(group: WorkerGroup, stats: GroupStats) -> ObservedShape | None:
 
 def _order(report: Report) -> RequestStatus | None:
     drains = (pod.drain for pod in report.pods if pod.drain and not pod.drain.called_off)
-    begun = (drain.since for drain in drains if drain.cause.requested)
-    since = report.request.since if report.request else max(begun, default=None)
-    return None if since is None else RequestStatus(report.replicas, instant(since))
+    begun = (drain for drain in drains if drain.cause.requested)
+    latest = report.request or max(begun, key=lambda drain: drain.since, default=None)
+    return None if latest is None else RequestStatus(report.replicas, instant(latest.since), latest.cause.name)
 
 
 def _workers_ready(report: Report, refusal: NotAccepted | None) -> Condition:
@@ -121,6 +127,7 @@ def _workers_ready(report: Report, refusal: NotAccepted | None) -> Condition:
 
 def _up_to_date(
     template: WorkerTemplate,
+    policy: DrainPolicy,
     report: Report,
     deployments: Iterable[Deployment],
     awaits_scheduler: bool,
@@ -129,18 +136,43 @@ def _up_to_date(
     if awaits_scheduler:
         message = "the workers' image changed with the scheduler's, which must be replaced first"
         return condition("UpToDate", False, "WaitingForScheduler", message)
-    if outdated := sum(pod.outdated for pod in report.pods):
-        progress = f"{count(outdated, 'pod')} still to replace"
-        problems = [pod.problem for pod in report.pods if pod.problem and not (pod.outdated or pod.joined)]
-        problem = next((found for found in problems if found.reason != GATED), None)
-        if cause := refusal or (problem and f"{problem.reason}: {problem.message}"):
-            return condition("UpToDate", False, "RolloutStalled", f"{progress}; correct or revert the spec: {cause}")
-        return condition(
-            "UpToDate", False, "RollingOut", f"{progress}; {problems[0].message}" if problems else progress
-        )
+    if any(pod.outdated for pod in report.pods):
+        return _rolling_out(report, policy, refusal)
     if any(has_ignored_edits(deployment, template.spec_hash) for deployment in deployments):
         return ignored_edits("a worker pod")
     return condition("UpToDate", True, "UpToDate")
+
+
+def _rolling_out(report: Report, policy: DrainPolicy, refusal: NotAccepted | None) -> Condition:
+    """Says what the rollout waits for: an old pod's work, or else a new pod."""
+    progress = f"{count(sum(pod.outdated for pod in report.pods), 'pod')} still to replace"
+    waits = sorted(
+        (wait for wait in report.waits if wait.pod.outdated), key=lambda wait: (wait.pod.staying, wait.pod.name)
+    )
+    new = [pod for pod in report.pods if pod.staying and not (pod.outdated or pod.joined)]
+    # A quota is no obstacle while an old pod is making room, or a new one is starting in that room.
+    is_making_room = bool(waits) or any(pod.drain or (pod.object and pod in new) for pod in report.pods)
+    passing = (GATED, QUOTA_EXCEEDED) if is_making_room else (GATED,)
+    problem = next((pod.problem for pod in new if pod.problem and pod.problem.reason not in passing), None)
+    if cause := refusal or (problem and f"{problem.reason}: {problem.message}"):
+        fix = "raise the quota" if problem and problem.reason == QUOTA_EXCEEDED else "correct or revert the spec"
+        return condition("UpToDate", False, "RolloutStalled", f"{progress}; {fix}: {cause}")
+
+    if waits:
+        which = f"pod {waits[0].pod.name}" + (f" and {len(waits) - 1} more" if len(waits) > 1 else "")
+        timeout = ROLLOUT.timeout(policy)
+        limit = "with no deadline, since drainTimeout is unset"
+        if timeout < math.inf:
+            limit = f"up to the drainTimeout of {format_duration(timeout)}"
+        awaited = f"waiting for {which}, {limit}: {plain(waits[0].blocker.message, 300)}"
+    elif report.scheduler.snapshot is None:
+        awaited = "waiting for the scheduler to answer"
+    elif new:
+        why = next((f": {pod.problem.message}" for pod in new if pod.problem), "")
+        awaited = f"waiting for {count(len(new), 'new pod')} to join{why}"
+    else:
+        awaited = ""
+    return condition("UpToDate", False, "RollingOut", f"{progress}; {awaited}" if awaited else progress)
 
 
 def _recovers_memory(report: Report) -> Condition:
