@@ -67,18 +67,36 @@ spec:
     - {name: tcp-comm, port: 8786}
     - {name: http-dashboard, port: 8787}
 ---
+# Whoever reaches a scheduler's or a worker's port can run code there, so admit only this namespace.
+# For clients elsewhere, add to `from`: {namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: NAME}}}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: dask
+spec:
+  podSelector:
+    matchExpressions:
+      - {key: app, operator: In, values: [dask-scheduler, dask-worker]}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector: {}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: worker
 spec:
-  # No `replicas`: applying this file again would reset it, and remove pods without draining them.
+  # No `replicas`: applying this file again would reset it.
+  strategy:
+    rollingUpdate: {maxSurge: 25%, maxUnavailable: 0}  # a new worker is there to take an old one's results
   selector:
     matchLabels: {app: dask-worker}
   template:
     metadata:
       labels: {app: dask-worker}
     spec:
+      terminationGracePeriodSeconds: 86400  # the longest that a drain waits for tasks; a drained pod goes at once
       containers:
         - name: worker
           image: ghcr.io/dask/dask:latest
@@ -86,3 +104,13 @@ spec:
           args: [dask, worker, "tcp://dask:8786", --nthreads, "1", --memory-limit, 1GiB]
           resources:
             limits: {memory: 1Gi}
+          # Both look for a connection to the scheduler: 2252 is its port, 8786, in hexadecimal.
+          # So a rollout goes on only once a new worker has connected, and SIGTERM waits until adapt has drained the old one.
+          readinessProbe:
+            exec:
+              command: [sh, -c, "grep -qs ':2252 01 ' /proc/net/tcp /proc/net/tcp6"]
+            periodSeconds: 2
+          lifecycle:
+            preStop:
+              exec:
+                command: [sh, -c, "while grep -qs ':2252 01 ' /proc/net/tcp /proc/net/tcp6; do sleep 1; done"]

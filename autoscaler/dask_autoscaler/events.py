@@ -201,6 +201,14 @@ def wrong_pod_removed(survivors: list[str]) -> Event:
     return Event("WrongPodRemoved", message, warning=True)
 
 
+def no_pre_stop_hook(container: str) -> Event:
+    risk = "so a rollout, `kubectl scale` or an eviction stops its worker undrained, and loses its tasks and results"
+    fix = "add the hook and the grace period of examples/sidecar.yaml"
+    return Event(
+        "NoPreStopHook", f"Container {container} has no preStop hook, {risk}: {fix}", warning=True, series="hook"
+    )
+
+
 def _worker_lost(who: str, why: str, dropped: str) -> Event:
     return Event("WorkerLost", f"Lost {who}: {why}; dropped {dropped}", warning=True, tells_clients=True)
 

@@ -1,6 +1,7 @@
 """charts/dask-adapt, beside a release that has the official chart's shape."""
 
 import os
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from tests.support.work import finish, lost
 ADAPT, DASK = ROOT / "charts/dask-adapt", Path(__file__).with_name("dask-shaped")
 
 
-def test_it_scales_the_release_and_an_upgrade_of_that_neither_fails_nor_removes_a_worker(space, gate):
+def test_it_scales_the_release_and_an_upgrade_of_that_neither_fails_nor_costs_work(space, gate):
     def upgrade(*flags):
         env = {"KUBECONFIG": str(space.sandbox.kubeconfig), "PATH": f"{ensure_kubernetes()}:{os.environ['PATH']}"}
         command = [ADAPT / "upgrade-dask.sh", space.name, "my", DASK, *flags]
@@ -29,7 +30,11 @@ def test_it_scales_the_release_and_an_upgrade_of_that_neither_fails_nor_removes_
         "daskRelease": "my",
         "settings": {"maximum": 3, "targetDuration": "1s", "scaleDownDelay": 1, "dataScaleDownDelay": 1},
     }
-    assert chart.helm("install", "adapt", ADAPT, *where, values=values).returncode == 0
+    installed = chart.helm("install", "adapt", ADAPT, *where, values=values)
+    assert installed.returncode == 0
+    (hookless,) = client.nthreads()
+    space.kubectl(*shlex.split(installed.stdout.partition("  kubectl ")[2]))
+    until("the first worker to go", lambda: hookless not in client.nthreads())
     tasks = gate.submit(client, 30)
     until("three at work", lambda: gate.starts == 3)
     pods = space.names("pods", "component=worker")
@@ -38,7 +43,10 @@ def test_it_scales_the_release_and_an_upgrade_of_that_neither_fails_nor_removes_
     upgrade()
     upgrade("--server-side=false")  # as Helm 3 does it
     assert space.names("pods", "component=worker") == pods
+    upgrade("--set=worker.tag=next")  # the hook from the chart's notes is still there, and drains the old pods
+    until("a cordon", lambda: "closing_gracefully" in str(client.scheduler_info()["workers"]))
     finish(gate, tasks)
+    until("the old pods to go", lambda: pods.isdisjoint(space.names("pods", "component=worker")))
     until("one worker", lambda: len(space.names("pods", "component=worker")) == 1)
     assert (gate.starts, lost(client, tasks)) == (30, 0)
 

@@ -1,5 +1,6 @@
 """`adapt` on an ordinary Deployment, with no more than the Role of examples/sidecar.yaml."""
 
+import json
 import os
 import re
 import signal
@@ -15,10 +16,18 @@ from harness.program import Service, complaint
 from harness.waiting import stays, until
 from tests.support.lean_sandbox import open_lean_sandbox
 from tests.support.marks import in_soak
-from tests.support.work import Churn, finish, lost, scatter
+from tests.support.work import Churn, Gate, finish, lost, scatter
 
 EXAMPLE = specs.ROOT / "examples/sidecar.yaml"
 QUICK = ("--scale-down-delay=1", "--data-scale-down-delay=1")
+
+
+def example_manifests():
+    return list(yaml.load_all(EXAMPLE.read_text(), yaml.CSafeLoader))
+
+
+def example_worker():
+    return example_manifests()[-1]["spec"]["template"]["spec"]["containers"][0]
 
 
 def deploy(space, name, replicas, spec):
@@ -64,8 +73,8 @@ def control_plane():
 
 @pytest.fixture
 def kubeconfig(space, tmp_path):
-    for manifest in yaml.load_all(EXAMPLE.read_text(), yaml.CSafeLoader):
-        if manifest["kind"] != "Deployment":
+    for manifest in example_manifests():
+        if manifest["kind"] not in ("Deployment", "NetworkPolicy"):
             space.post(f"{manifest['kind'].lower()}s", manifest)
     return space.sandbox.write_kubeconfig(tmp_path / "kubeconfig", space.token("dask-adapt"), space.name)
 
@@ -91,6 +100,31 @@ def test_the_example_grows_and_shrinks_and_loses_nothing(space, gate):
     assert (gate.starts, lost(client, results + tasks)) == (60, 0)
     assert len(space.wait_for_events("WorkerRetired", 2)) == 2
     assert space.events("WrongPodRemoved") == []
+
+
+def test_the_example_drains_on_a_rollout_and_on_kubectl_scale_and_admits_only_its_namespace(space, tmp_path):
+    def drains(*command):
+        """Each worker holds the only copy of a task's result, and runs another task until its pod is cordoned."""
+        gate, before = Gate(tmp_path), space.names("pods", "app=dask-worker")
+        results = [client.submit(os.urandom, 1000, workers=[each], pure=False) for each in client.nthreads()]
+        until("the results", lambda: all(result.done() for result in results))
+        tasks = gate.occupy(client)
+        space.kubectl(*command)
+        until("a cordon", lambda: "closing_gracefully" in str(client.scheduler_info()["workers"]))
+        finish(gate, tasks)
+        until("the old pods to go", lambda: before.isdisjoint(space.names("pods", "app=dask-worker")))
+        return (gate.starts, lost(client, results + tasks)) == (len(tasks), 0)
+
+    space.kubectl("apply", "-f", str(EXAMPLE))
+    client = space.connect(1, labels="app=dask-scheduler")
+    assert drains("set", "image", "deployment/worker", f"worker={specs.IMAGE.replace('latest', 'next')}")
+    assert drains("scale", "deployment/worker", "--replicas=0")
+    assert space.events("NoPreStopHook") == space.events("WorkerLost") == []
+
+    policy = json.loads(space.kubectl("get", "networkpolicy/dask", "--output=json"))["spec"]
+    (selector,) = policy["podSelector"]["matchExpressions"]
+    assert {each["metadata"]["labels"][selector["key"]] for each in space.list("pods")} == set(selector["values"])
+    assert (policy["policyTypes"], policy["ingress"]) == (["Ingress"], [{"from": [{"podSelector": {}}]}])
 
 
 def test_it_removes_the_very_pod_that_retired_and_finds_the_http_api(space, adapt, gate):
@@ -213,21 +247,36 @@ def test_a_bad_flag_is_one_line_that_names_the_fix(flags, fix):
     assert fix in complaint("adapt", "--listen=127.0.0.1:0", *flags)
 
 
-def test_with_the_documented_hook_a_deleted_pod_hands_over(space, adapt):
-    (hook,) = re.findall(r"```yaml\n(.*?)```", (specs.ROOT / "docs/sidecar.md").read_text(), re.DOTALL)
-    client = start_dask(space, 1, **yaml.safe_load(hook))
+def test_it_warns_once_of_a_missing_hook_and_with_the_documented_one_a_deleted_pod_hands_over(space, adapt):
+    def set_hook(hook):
+        change = [{"op": "add", "path": "/spec/template/spec/containers/0/lifecycle", "value": hook}]
+        space.kubectl("patch", "deployment/worker", "--type=json", f"--patch={json.dumps(change)}")
+
+    def warnings():
+        return sum(each["count"] for each in space.list("events") if each["reason"] == "NoPreStopHook")
+
+    (documented,) = re.findall(r"```yaml\n(.*?)```", (specs.ROOT / "docs/sidecar.md").read_text(), re.DOTALL)
+    hook = yaml.safe_load(documented)["containers"][0]["lifecycle"]
+    assert hook == example_worker()["lifecycle"]
+    client = start_dask(space, 0)
+    adapt("--minimum=1")
+    assert "Container worker has no preStop hook" in space.wait_for_events("NoPreStopHook")[0]
+    (hookless,) = until("a worker", client.nthreads)
+    set_hook(hook)
+    until("a new worker alone", lambda: len(worker_pods(space)) == 1 and client.nthreads().keys() - {hookless})
+
     results, deleted = scatter(client), worker_pods(space)[0]["metadata"]["name"]
-    adapt("--minimum=1").wait_for_log("the minimum is 1")
     space.delete("pods", deleted)
     until("the pod to go", lambda: not space.find("pods", deleted))
-    assert lost(client, results) == 0
+    assert (lost(client, results), warnings()) == (0, 1)
+    set_hook({})
+    until("a second warning", lambda: warnings() == 2)
 
 
 @pytest.mark.parametrize("seed", [0, *map(in_soak, range(1, 6))])
 def test_churn_loses_nothing(space, adapt, tmp_path, seed):
     chance = Random(seed)
-    wait = "while grep -qs ':2252 01 ' /proc/net/tcp /proc/net/tcp6; do sleep 1; done"
-    churn = Churn(start_dask(space, 2, lifecycle={"preStop": {"exec": {"command": ["sh", "-c", wait]}}}), tmp_path)
+    churn = Churn(start_dask(space, 2, lifecycle=example_worker()["lifecycle"]), tmp_path)
     service = adapt("--minimum=1", "--maximum=2", *QUICK)
     service.wait_until_ready()
 

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from dask_autoscaler import events
+from dask_autoscaler.dask_command import find_command
 from dask_autoscaler.drain.causes import DRAIN_ANNOTATION, Drain, eviction_of, recorded_drain
 from dask_autoscaler.kube.api import READ, Permission
 from dask_autoscaler.kube.cache import Cache
-from dask_autoscaler.kube.objects import Deployment, Pod
+from dask_autoscaler.kube.objects import Container, Deployment, DeploymentSpec, Json, Pod, PodSpec, PodTemplate
 from dask_autoscaler.kube.resources import (
     DEPLOYMENTS,
     HPAS,
@@ -34,10 +35,28 @@ from dask_autoscaler.sidecar.deletion_order import (
 from dask_autoscaler.sidecar.loop import Target, TargetContext, TargetKind
 
 
+# Only the target's hooks are read. The operator's pods each have a large one, which its caches must not keep.
+class _Container(Container, frozen=True):
+    lifecycle: Json = {}
+
+
+class _PodSpec(PodSpec, frozen=True):
+    containers: tuple[_Container, ...] = ()
+
+
+class _PodTemplate(PodTemplate, frozen=True):
+    spec: _PodSpec = _PodSpec()
+
+
+class _DeploymentSpec(DeploymentSpec, frozen=True):
+    template: _PodTemplate = _PodTemplate()
+
+
 class CountedDeployment(Deployment, frozen=True, kw_only=True):
-    """A Deployment whose metadata also shows which field manager last set `replicas`."""
+    """A Deployment that also shows which field manager last set `replicas`, and its containers' hooks."""
 
     metadata: CountedMetadata
+    spec: _DeploymentSpec = _DeploymentSpec()
 
 
 _COUNTED = DEPLOYMENTS.read_as(CountedDeployment)
@@ -59,6 +78,8 @@ class DeploymentTarget(Target, DrainedFleet):
         self._expected_removals: set[str] = set()
         # Once `replicas` has been 0, the API server no longer records who sets it through the scale subresource.
         self._written_count: int | None = None
+        self._checked_spec: _PodSpec | None = None
+        self._lacks_hook = False
 
     def conflicting_autoscaler(self) -> str:
         owner = self._deployment.controller
@@ -70,6 +91,7 @@ class DeploymentTarget(Target, DrainedFleet):
         deployment = self._deployment = self._deployments.get(self._deployment.key) or self._deployment
         if self._written_count != deployment.spec.replicas:
             self._written_count = None
+        self._check_hook(deployment.spec.template.spec)
         objects = pods_of(deployment, self._replica_sets, self._pods)
         live, failure = [pod for pod in objects if not pod.deleting], find_problem(deployment, None, now)
         frozen = why_unsettled(deployment, self._replica_sets.under(deployment.uid), live, failure is not None)
@@ -137,6 +159,16 @@ class DeploymentTarget(Target, DrainedFleet):
 
     async def _annotate(self, pod: Pod, name: str, value: str | None) -> None:
         await self._pods.patch(pod, {"metadata": {"annotations": {name: value}}})
+
+    def _check_hook(self, spec: _PodSpec) -> None:
+        """Warn once if the worker has no preStop hook, and again only if one is added and taken away."""
+        if spec == self._checked_spec:
+            return
+        worker = find_command(spec, "worker").container.name
+        lacks_hook = not any(each.name == worker and each.lifecycle.get("preStop") for each in spec.containers)
+        if lacks_hook and not self._lacks_hook:
+            self._context.notify(events.no_pre_stop_hook(worker))
+        self._checked_spec, self._lacks_hook = spec, lacks_hook
 
     def _check_removals(self, live: Sequence[Pod]) -> None:
         """Warn if Kubernetes ignored the deletion cost, which is only a hint. The surviving pod restarts its worker."""

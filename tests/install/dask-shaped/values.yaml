@@ -1,1 +1,1 @@
-worker: {replicas: 1}
+worker: {replicas: 1, tag: latest}

@@ -20,7 +20,7 @@ spec:
     spec:
       containers:
         - name: {{ $role }}
-          image: ghcr.io/dask/dask:latest
+          image: ghcr.io/dask/dask:{{ eq $role "worker" | ternary $.Values.worker.tag "latest" }}
           imagePullPolicy: IfNotPresent
           args: {{ printf "dask %s --no-dashboard %s" $role $flags | splitList " " | toJson }}
 {{- end }}
