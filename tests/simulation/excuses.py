@@ -32,6 +32,7 @@ class Excuse(StrEnum):
     NOT_BARRED = "a task that a starting worker takes after its pod was deleted"
     OUTLASTED = "A task or a shuffle that outlasts the deadline"
     SHUFFLE_AFTER_CORDON = "Without the probe, a shuffle that starts while a busy pod is cordoned"
+    STAYED_PAUSED = "A shuffle with a worker that has stayed paused"
     UNSEEN_TASK = "Without RPC, a task that starts just as its worker is retired"
     HUNG = "The results of a worker that never wakes"
     TOO_LATE = "Results that take longer to copy than the time that is left"
@@ -86,6 +87,11 @@ class Inquiry:
     def _excuse_for_shuffles(self) -> Excuse | None:
         """A cordon stalls a shuffle, so that is when the harm is done."""
         cordoned_at = self._log.cordoned.since(self._loss.at)
+        at, fleet = self._loss.at, self._pod.deployment.fleet
+        if any(
+            log.shuffling.includes(at) and at <= log.left_at and stayed_paused(log, fleet, at) for log in self._logs
+        ):
+            return Excuse.STAYED_PAUSED
         if not self._world.dask.has_probe and all(cordoned_at <= began for began in self._loss.shuffles):
             return Excuse.SHUFFLE_AFTER_CORDON
         return Excuse.OUTLASTED if self._is_overdue(min(cordoned_at, self._loss.at)) else None
@@ -276,6 +282,11 @@ class Inquiry:
         startup = self._pod.deployment.fleet.spec.startup * (1 + world.conditions.startup_spread)
         # It takes three writes at most: the count, the evicted pod's Deployment, and the new one.
         return until > could_begin + startup + 3 * self._reaction_time
+
+
+def stayed_paused(log: WorkerLog, fleet: SimFleet, time: float) -> bool:
+    """Whether the worker had been in one pause for `pausedTimeout` by then."""
+    return any(min(end, time) >= start + fleet.paused_timeout for start, end in log.paused)
 
 
 def started_unseen(world: FaultyWorld, loss: Loss) -> bool:

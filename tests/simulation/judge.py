@@ -11,7 +11,7 @@ from dask_autoscaler.simulation.world import START
 from harness.simulation.dask import PAUSE_SHARE
 from harness.simulation.records import Ending, HandOver, Loss
 from harness.simulation.world import FaultyWorld
-from tests.simulation.excuses import Excuse, Inquiry, started_unseen
+from tests.simulation.excuses import Excuse, Inquiry, started_unseen, stayed_paused
 from tests.simulation.requests import UserRequests
 
 # In a requested removal a recipient may hold as large a share of its memory as the leaving worker does, plus this.
@@ -87,7 +87,10 @@ class Judge:
         cannot_stay = any(log.cordoned.since(at) < at or log.hung.includes(at) for log in logs)
         rollout = any(request.to is None for request in requests.standing_at(at))
         unreported = any(at - world.conditions.heartbeat_interval - 0.1 <= each <= at for each in world.dask.scatters)
-        return stopping or cannot_stay or rollout or unreported or at >= requests.deadline_at(at)
+        # No further pod will come for a paused one that has its replacement, and that can spill as much as it did.
+        newest = max(worker.joined_at for worker in hand_over.held_bytes)
+        replaced = any(stayed_paused(log, fleet, newest) for log in logs)
+        return stopping or cannot_stay or rollout or replaced or unreported or at >= requests.deadline_at(at)
 
     def _headroom(self, hand_over: HandOver, requested: bool) -> int:
         """What the other workers could take before they pause."""

@@ -13,6 +13,7 @@ from tests.simulation.stories import (
     seconds_to_finish,
     seconds_until,
     start,
+    start_shuffle,
     stays_as_it_is,
     submit,
 )
@@ -69,6 +70,17 @@ def test_a_long_task_on_the_paused_worker_finishes_and_holds_up_no_other_replace
     assert sorted(worker in world.dask.leaked for worker in world.dask.workers.values()) == [False, False, True]
     world.timeline.run(2000)
     assert (long.starts, is_intact(world, [long, *results]), is_leaking(world), pods_ever(group)) == (1, True, False, 4)
+
+
+def test_a_shuffle_that_a_leaking_worker_stalls_starts_again_without_it():
+    world, group = start(2)
+    transfer, outputs = start_shuffle(world, 10)
+    world.timeline.run(1)
+    leaking = next(worker for worker in world.dask.workers.values() if not worker.running)
+    result = world.dask.scatter(leaking, MB)
+    world.dask.leak(leaking)
+    assert TIMEOUT < seconds_to_finish(world) < TIMEOUT + 60
+    assert (transfer.starts, all(each.holders for each in (result, *outputs)), deployments(group)) == (2, True, [2])
 
 
 def test_a_restarted_operator_finishes_the_replacement_that_was_begun():

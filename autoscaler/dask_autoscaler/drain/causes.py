@@ -75,6 +75,8 @@ class Cause:
     insists_on_headroom: bool = True
     # Recording the drain is what starts the pod's replacement, so the pod is chosen even if it cannot go yet.
     starts_replacement: bool = False
+    # The pod's worker is stuck, and with it any shuffle that it takes part in. Its exit makes Dask begin that again.
+    restarts_shuffles: bool = False
     # Once this is false of a pod, its drain is cancelled, unless the pod is already cordoned.
     applies_to: Callable[[WorkerPod], bool] = lambda pod: True
     # New terms, by pod UID, for those of its drains whose request has been withdrawn or made again.
@@ -220,6 +222,7 @@ PAUSED = Cause(
     Replica.REPLACED,
     _leaking_pods,
     starts_replacement=True,
+    restarts_shuffles=True,
     revise=_yield_to_scale_down,
     follows_replicas=True,
 )

@@ -193,8 +193,10 @@ class StateMachine:
             return self._abandon_results(pod, drain)
         # A pod that takes no task need not wait for its replacement, which may need that pod's quota or node.
         awaits_replacement = cause.starts_replacement and pod.takes_tasks and not self._all_replicas_joined
+        activity = self.activity_blocker(pod, cause)
+        ends_shuffle = activity is PROTECTED and cause.restarts_shuffles and self._is_in_stalled_shuffle(pod)
         blocker = (
-            self.activity_blocker(pod, cause)
+            (None if ends_shuffle else activity)
             or (UNREPLACED if awaits_replacement else None)
             or results_blocker(pod, self.headroom, self.fill_limit(pod, cause, COMFORTABLE))
             or (UNRANKED if self.scheduler_must_choose else None)
@@ -202,7 +204,7 @@ class StateMachine:
         if blocker:
             may_stay = pod.cancellable and not (cause.terminating or cause.starts_replacement)
             return Cancel(pod, blocker) if may_stay else Wait(pod, blocker)
-        return Cordon(pod) if self._can_cordon else Retire(pod)
+        return Cordon(pod) if self._can_cordon and not ends_shuffle else Retire(pod)
 
     def _await_reply(self, pod: WorkerPod, drain: Drain) -> Step:
         return Wait(pod, SILENT if pod.silent else MOVING)
@@ -349,6 +351,12 @@ class StateMachine:
         if self.snapshot is None or self.snapshot.ranking is None:
             return False
         return any(address not in self.snapshot.ranks for address in pod.addresses)
+
+    def _is_in_stalled_shuffle(self, pod: WorkerPod) -> bool:
+        """For a protected pod. The worker that stays paused may be another pod's, which waits for this one to go."""
+        if any(worker.paused for worker in pod.workers):
+            return not pod.running_tasks
+        return not pod.busy and any(other.leaking and self._is_protected(other) for other in self.observed.pods)
 
     def _was_just_refused(self, pod: WorkerPod) -> bool:
         return self.calls.progress_of(pod).recently_refused(pod, self.now)
