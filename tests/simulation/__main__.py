@@ -1,6 +1,6 @@
 """`python -m tests.simulation SEED` prints one history. `... FIRST LAST` plays a range, and counts its losses.
 
-A word before the seeds, one of `capacity`, `memory` and `leaks`, chooses another kind of history.
+A word before the seeds, one of `capacity`, `memory`, `leaks` and `rollouts`, chooses another kind of history.
 """
 
 import sys
@@ -10,11 +10,11 @@ from dask_autoscaler.simulation.world import START
 from harness.simulation.world import FaultyWorld
 from tests.simulation.capacity_histories import CapacityHistory
 from tests.simulation.excuses import Excuse
-from tests.simulation.histories import LeakingHistory, SeededHistory
+from tests.simulation.histories import LeakingHistory, RolloutHistory, SeededHistory
 from tests.simulation.memory_histories import MemoryHistory
 
 History = SeededHistory | CapacityHistory | MemoryHistory
-KINDS = {"capacity": CapacityHistory, "memory": MemoryHistory, "leaks": LeakingHistory}
+KINDS = {"capacity": CapacityHistory, "memory": MemoryHistory, "leaks": LeakingHistory, "rollouts": RolloutHistory}
 
 
 def print_history(history: History) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from random import Random
 from typing import TypeVar
 
-from dask_autoscaler.settings import DrainPolicy, SizingPolicy
+from dask_autoscaler.settings import SizingPolicy
 from dask_autoscaler.simulation.kubernetes import SimPodSpec
 from dask_autoscaler.simulation.tasks import SimShuffle, SimTask, SimWorker
 from dask_autoscaler.simulation.world import START
@@ -13,15 +13,19 @@ from harness.simulation.dask import WORKER_TTL
 from harness.simulation.records import Ending
 from harness.simulation.world import FaultyWorkerGroup, FaultyWorld
 from tests.simulation.judge import Breach, Judge
+from tests.simulation.stories import policy_with
 
 T = TypeVar("T")
 
-# Long enough, once the user has stopped, for every rollout and scale-down to have run into its deadline.
+# Long enough, once the user has stopped, for every task to have ended and every drain to have met its deadline.
 _SETTLING_TIME = 7200.0
 
 
 class SeededHistory:
     """The same seed gives the same history. `setup` and `steps` say what was done, for reading a failure."""
+
+    # The values of `drainTimeout` to choose from. None leaves it unset.
+    _drain_timeouts: Sequence[int | None] = (15, 40, None)
 
     def __init__(self, seed: int) -> None:
         chance = self._chance = Random(seed)
@@ -63,16 +67,16 @@ class SeededHistory:
 
     def _add_group(self, name: str) -> None:
         chance = self._chance
-        timeout = chance.choice([15, 40, 600])
+        timeout = chance.choice(self._drain_timeouts)
         spec = SimPodSpec(
             startup=chance.choice([3, 20, 60]),
             threads=chance.choice([1, 2]),
             memory=chance.choice([10**9, 10**9, 2 * 10**9]),
-            grace_period=timeout + 30,
+            grace_period=round(policy_with(timeout).timeout) + 30,
             named=chance.random() < 0.5,
         )
         group = self.world.add_group(name, spec)
-        group.drain = DrainPolicy(timeout)
+        group.drain = policy_with(timeout)
         rollout = group.fleet.max_surge, group.fleet.max_unavailable = chance.choice([(1, 0), (2, 0), (0, 1), (1, 1)])
         group.fleet.set_replicas(chance.randint(1, 4) if group.fleet.is_default else chance.randint(0, 2))
         preemptible = group.fleet.preemptible = chance.random() < 0.5
@@ -277,6 +281,28 @@ class LeakingHistory(SeededHistory):
         for worker in self._some_workers(2):
             self.world.dask.leak(worker)
             self.steps.append((self.world.timeline.now, f"{worker.address} leaks"))
+
+
+class RolloutHistory(SeededHistory):
+    """The same history with `drainTimeout` unset, tasks that outlast a scale-down's deadline, and edits at any time."""
+
+    _drain_timeouts = (None,)
+
+    def play(self, steps: int = 8) -> list[Breach]:
+        timeline, begins = self.world.timeline, 2 * max(group.fleet.spec.startup for group in self.world.groups)
+        timeline.after(begins, self._submit_long_tasks)
+        for _ in range(3):
+            timeline.after(begins + 90 * self._chance.random(), self._edit)
+        return super().play(steps)
+
+    def _submit_long_tasks(self) -> None:
+        number = self._chance.choice([1, 3])
+        self.world.dask.submit([SimTask("nap700", 700) for _ in range(number)])
+        self.steps.append((self.world.timeline.now, f"submit {number} tasks of 700s"))
+
+    def _edit(self) -> None:
+        self.steps.append((self.world.timeline.now, self.edit()))
+        self._review_requests()
 
 
 def seeds_with_theme(theme: str, count: int) -> range:

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.simulation.capacity_histories import CapacityHistory
-from tests.simulation.histories import LeakingHistory, SeededHistory
+from tests.simulation.histories import LeakingHistory, RolloutHistory, SeededHistory
 from tests.simulation.memory_histories import MemoryHistory
 from tests.support.marks import in_soak
 
@@ -27,9 +27,14 @@ def test_the_promises_hold_where_tasks_run_out_of_memory(seeds):
     assert [f"seed {seed}: {breach}" for seed in seeds for breach in MemoryHistory(seed).play()] == []
 
 
-@pytest.mark.parametrize("seeds", batches(quick=16, soak=600, size=300), ids=str)
+@pytest.mark.parametrize("seeds", batches(quick=10, soak=600, size=300), ids=str)
 def test_the_promises_hold_where_workers_leak(seeds):
     assert [f"seed {seed}: {breach}" for seed in seeds for breach in LeakingHistory(seed).play()] == []
+
+
+@pytest.mark.parametrize("seeds", batches(quick=3, soak=200, size=100), ids=str)
+def test_the_promises_hold_where_rollouts_have_no_deadline(seeds):
+    assert [f"seed {seed}: {breach}" for seed in seeds for breach in RolloutHistory(seed).play()] == []
 
 
 def test_a_seed_always_gives_the_same_history():

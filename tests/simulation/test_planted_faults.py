@@ -1,11 +1,12 @@
 """The judge fails a product that has any one of these faults, and names the promise that the fault breaks."""
 
+import math
 from typing import NamedTuple
 
 import pytest
 from msgspec.structs import replace
 
-from dask_autoscaler.drain.causes import CAUSES, ROLLOUT
+from dask_autoscaler.drain.causes import CAUSES, ROLLOUT, Drain
 from dask_autoscaler.drain.progress import Dropped
 from dask_autoscaler.drain.state_machine import Retire
 from dask_autoscaler.planner import _probe_config_for
@@ -36,6 +37,10 @@ def always(value):
     return lambda *_: value
 
 
+def hurried_deadline(drain, pod, policy, deadline=Drain.deadline):
+    return deadline(drain, pod, replace(policy, rollout_timeout=15) if policy.rollout_timeout == math.inf else policy)
+
+
 FAULTS = {
     "the last save is removed": Fault(
         f"{DRAIN}.headroom.Headroom.can_save", always(False), "results lost", "full workers"
@@ -61,6 +66,9 @@ FAULTS = {
         lambda *arguments: replace(_probe_config_for(*arguments), preemptible={}),
         "results lost",
         "preemptions",
+    ),
+    "a rollout has a deadline with nothing set": Fault(
+        f"{DRAIN}.causes.Drain.deadline", hurried_deadline, "tasks lost"
     ),
     "a rollout never begins": Fault(
         f"{DRAIN}.selection.CAUSES", [cause for cause in CAUSES if cause is not ROLLOUT], "goal not reached"
