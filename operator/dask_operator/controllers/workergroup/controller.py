@@ -31,9 +31,7 @@ from dask_operator.controllers.shared.base import (
 from dask_operator.controllers.shared.children import adopt, is_orphan, owned_child, set_finalizer
 from dask_operator.controllers.shared.conditions import NotAccepted, checking_spec
 from dask_operator.controllers.shared.membership import (
-    check_cluster_unchanged,
     delete_if_cluster_is_gone,
-    find_cluster,
     join_cluster,
 )
 from dask_operator.controllers.shared.monitors import SchedulerMonitors
@@ -43,7 +41,7 @@ from dask_operator.controllers.shared.stuck_pods import StuckPods
 from dask_operator.controllers.shared.usage_records import UsageRecords
 from dask_operator.controllers.workergroup.counts import count_to_restore
 from dask_operator.controllers.workergroup.fleet import GroupFleet, GroupWorkers
-from dask_operator.controllers.workergroup.observe import group_config, workload_key_of
+from dask_operator.controllers.workergroup.observe import GroupShapes, cluster_of_group, group_config, workload_key_of
 from dask_operator.controllers.workergroup.status import (
     describe_group,
     describe_refusal,
@@ -89,6 +87,7 @@ class WorkerGroupController(Controller[WorkerGroup]):
         self._monitors, self._stuck_pods, self._records, self._on_summary = monitors, stuck_pods, records, on_summary
         self._quotas = quotas
         self._states: dict[Key, _GroupState] = {}
+        self._shapes = GroupShapes()
         # A cluster's planner lasts for as long as its monitor does.
         self._planners: WeakKeyDictionary[Monitor, Planner] = WeakKeyDictionary()
 
@@ -104,6 +103,7 @@ class WorkerGroupController(Controller[WorkerGroup]):
 
     def forget(self, key: Key) -> None:
         self._summaries.pop(key, None)
+        self._shapes.forget(key)
         self._stop_planning(key)
 
     def _stop_planning(self, key: Key) -> None:
@@ -119,8 +119,7 @@ class WorkerGroupController(Controller[WorkerGroup]):
         if await delete_if_cluster_is_gone(self.context, self.cache, group):
             return DONE
         try:
-            check_cluster_unchanged(group)
-            cluster = find_cluster(self.context.clusters, group)
+            cluster = cluster_of_group(self.context, group)
             with checking_spec():
                 policy = group.policy()
                 address = self._scheduler_address(cluster)
@@ -144,7 +143,7 @@ class WorkerGroupController(Controller[WorkerGroup]):
             await self._suspend(group)
             return DONE
         state = self._state_of(group, monitor)
-        config, autoscaler = group_config(self.context, cluster, group, policy)
+        config, autoscaler = group_config(self.context, cluster, group, policy, self._shapes)
         drain = config.drain
         assert drain
         template = WorkerTemplate(cluster, group, address, drain.timeout)

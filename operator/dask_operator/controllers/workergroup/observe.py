@@ -15,7 +15,12 @@ from dask_autoscaler.sizing.shape import Shape, shape_from_spec
 from dask_operator.controllers.shared.base import Context
 from dask_operator.controllers.shared.children import WorkloadCaches
 from dask_operator.controllers.shared.conditions import NotAccepted
-from dask_operator.controllers.shared.membership import active_autoscalers, check_cluster_unchanged, hpa_on_group
+from dask_operator.controllers.shared.membership import (
+    active_autoscalers,
+    check_cluster_unchanged,
+    find_cluster,
+    hpa_on_group,
+)
 from dask_operator.controllers.workergroup.counts import PublishedTarget
 from dask_operator.manifests.metadata import digest
 from dask_operator.manifests.scheduler import scheduler_key
@@ -27,8 +32,25 @@ WORKLOAD_LABEL = "autoscaler.dask.org/workload"
 _SHAPING_FLAGS = ("--nthreads", "--nworkers", "--memory-limit", "--resources")
 
 
+class GroupShapes:
+    """The shape of each group's pods. Every reconcile needs its siblings', so a spec is parsed only when it changes."""
+
+    def __init__(self) -> None:
+        self._known: dict[Key, tuple[object, Shape | None]] = {}
+
+    def of(self, group: WorkerGroup) -> Shape | None:
+        """None if the group's spec is invalid."""
+        version = group.uid, group.metadata.generation, group.status.shape
+        if group.key not in self._known or self._known[group.key][0] != version:
+            self._known[group.key] = version, _shape_of(group)
+        return self._known[group.key][1]
+
+    def forget(self, group: Key) -> None:
+        self._known.pop(group, None)
+
+
 def group_config(
-    context: Context, cluster: Cluster, group: WorkerGroup, policy: WorkerPolicy
+    context: Context, cluster: Cluster, group: WorkerGroup, policy: WorkerPolicy, shapes: GroupShapes
 ) -> tuple[GroupConfig, Autoscaler | None]:
     if group.deleting:
         # With the LIFO fallback, the deletion finishes even if the scheduler never answers.
@@ -37,7 +59,7 @@ def group_config(
     autoscaler, autoscaling = None, None
     if (own := active.pop(group.key, None)) and (own[1].recommends_only or not hpa_on_group(context.hpas, group)):
         autoscaler, sizing = own
-        autoscaling = Autoscaling(autoscaler.uid, sizing, list(_siblings(context, cluster, active)))
+        autoscaling = Autoscaling(autoscaler.uid, sizing, list(_siblings(context, cluster, active, shapes)))
         if not sizing.recommends_only:
             return GroupConfig(group.name, autoscaler.spec.drain_policy(policy.drain), autoscaling), autoscaler
     if published := PublishedTarget.valid_at(group, context.clock()):
@@ -47,17 +69,31 @@ def group_config(
 
 
 def _siblings(
-    context: Context, cluster: Cluster, active: Mapping[Key, tuple[Autoscaler, SizingPolicy]]
+    context: Context, cluster: Cluster, active: Mapping[Key, tuple[Autoscaler, SizingPolicy]], shapes: GroupShapes
 ) -> Iterator[Sibling]:
     for key, (_, sizing) in active.items():
         group = context.groups.get(key)
         if group is None or group.deleting or group.cluster_key != cluster.key:
             continue
         if not (sizing.recommends_only or hpa_on_group(context.hpas, group)):
-            with suppress(InvalidSetting, NotAccepted):  # a group that is refused runs nothing new
-                check_cluster_unchanged(group)
-                declared = shape_from_spec(group.policy().pod)
-                yield Sibling(group.name, sizing, _stored_shape(group) or declared, group.is_default)
+            with suppress(NotAccepted):  # a group that is refused runs nothing new
+                cluster_of_group(context, group)
+                if shape := shapes.of(group):
+                    yield Sibling(group.name, sizing, shape, group.is_default)
+
+
+def cluster_of_group(context: Context, group: WorkerGroup) -> Cluster:
+    """Raises `NotAccepted` unless the group may work for the cluster that it names."""
+    check_cluster_unchanged(group)
+    return find_cluster(context.clusters, group)
+
+
+def _shape_of(group: WorkerGroup) -> Shape | None:
+    try:
+        pod = group.policy().pod
+    except InvalidSetting:
+        return None
+    return _stored_shape(group) or shape_from_spec(pod)
 
 
 def observe_group(
