@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
+from dask_autoscaler.drain.causes import Request
 from dask_autoscaler.events import Event
 from dask_autoscaler.kube.objects import Key
 from dask_autoscaler.kube.resources import reference_to
@@ -68,6 +69,8 @@ class _GroupState:
     reconciler: Reconciler
     workers: GroupWorkers
     reporter: GroupReporter
+    # As the group's status had it when this state was made.
+    stored_request: Request | None
 
 
 class WorkerGroupController(Controller[WorkerGroup]):
@@ -166,7 +169,7 @@ class WorkerGroupController(Controller[WorkerGroup]):
             config,
             workload_profile=self._records.history.workload_profile(group.namespace, workload_key),
             cluster_adapts=group.metadata.count_is_ours or bool(self.context.autoscalers.under(cluster.key)),
-            stored_request=stored_request(group),
+            stored_request=state.stored_request,
         )
 
         def publish(report: Report) -> None:
@@ -232,6 +235,7 @@ class WorkerGroupController(Controller[WorkerGroup]):
                 Reconciler(planner, scheduler, self.context.clock),
                 GroupWorkers(self.context),
                 GroupReporter(metrics, group.name, scheduler.publish),
+                stored_request(group),
             )
         return state
 
