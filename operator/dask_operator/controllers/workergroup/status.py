@@ -158,6 +158,7 @@ def _rolling_out(report: Report, policy: DrainPolicy, refusal: NotAccepted | Non
         fix = "raise the quota" if problem and problem.reason == QUOTA_EXCEEDED else "correct or revert the spec"
         return condition("UpToDate", False, "RolloutStalled", f"{progress}; {fix}: {cause}")
 
+    held_up = next((pod.problem.message for pod in new if pod.problem), "")
     if waits:
         which = f"pod {waits[0].pod.name}" + (f" and {len(waits) - 1} more" if len(waits) > 1 else "")
         timeout = ROLLOUT.timeout(policy)
@@ -165,11 +166,11 @@ def _rolling_out(report: Report, policy: DrainPolicy, refusal: NotAccepted | Non
         if timeout < math.inf:
             limit = f"up to the drainTimeout of {format_duration(timeout)}"
         awaited = f"waiting for {which}, {limit}: {plain(waits[0].blocker.message, 300)}"
+        awaited += f"; a new pod is held up too: {held_up}" if held_up else ""
     elif report.scheduler.snapshot is None:
         awaited = "waiting for the scheduler to answer"
     elif new:
-        why = next((f": {pod.problem.message}" for pod in new if pod.problem), "")
-        awaited = f"waiting for {count(len(new), 'new pod')} to join{why}"
+        awaited = f"waiting for {count(len(new), 'new pod')} to join" + (f": {held_up}" if held_up else "")
     else:
         awaited = ""
     return condition("UpToDate", False, "RollingOut", f"{progress}; {awaited}" if awaited else progress)
