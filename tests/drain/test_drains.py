@@ -202,6 +202,11 @@ def test_a_rollout_with_no_deadline_passes_over_a_pod_that_cannot_go_and_takes_n
     assert [when_unable_to_retire(**state) for state in ({}, {"tasks": 1}, {"held": 1})] == [["old"], [], []]
 
 
+def test_an_overdue_scale_down_hurries_no_pod_of_a_rollout():
+    pods = [joined("a", drain=Drain(SCALE_DOWN, 0)), holding(joined("old", outdated=True)), joined("new")]
+    assert ("begin", "old") not in steps(pods, 1, max_surge=1, request=Request(SCALE_DOWN, 1, 0))
+
+
 def test_a_rollout_that_waits_for_the_schedulers_image_keeps_its_extra_pod():
     pods = [joined("a", tasks=1), joined("b", tasks=1)]
     assert steps(pods, 1, request=Request(ROLLOUT, 1, 0), rollout_is_held=True) == []

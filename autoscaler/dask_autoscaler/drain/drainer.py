@@ -1,7 +1,7 @@
 """Plans one round of a group's drains: the next step of those under way, and the first step of new ones."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -185,17 +185,19 @@ def _continue_drains(machine: StateMachine, counts: ReplicaCounts) -> list[Step]
     return [step_for(pod, drain) for pod, drain in draining]
 
 
-def _begin_drains(machine: StateMachine, counts: ReplicaCounts, request: Request | None) -> list[Step]:
-    """Only a request that has a deadline can be overdue, or take a pod by LIFO whatever that pod is doing."""
-    has_deadline = request is not None and request.cause.timeout(machine.policy) < math.inf
-
-    def is_forbidden(step: Step) -> bool:
+def _begin_drains(machine: StateMachine, counts: ReplicaCounts, request: Request | None) -> Iterator[Step]:
+    """Only a cause with a deadline of its own can be overdue, or take a pod by LIFO whatever that pod is doing."""
+    timed = request if request and request.cause.timeout(machine.policy) < math.inf else None
+    for step in begin_drains(machine, counts, timed):
         if isinstance(step, Remove) and step.outcome is Outcome.UNCONFIRMED:
-            return not machine.may_use_lifo(step.pod, step.cause)
-        return False
+            yield step if machine.may_use_lifo(step.pod, step.cause) else Wait(step.pod, machine.no_answer)
+        elif not (timed and isinstance(step, RecordDrain) and _borrows_clock(step.drain, timed, machine.now)):
+            yield step
 
-    steps = begin_drains(machine, counts, request if has_deadline else None)
-    return [Wait(step.pod, machine.no_answer) if is_forbidden(step) else step for step in steps]
+
+def _borrows_clock(drain: Drain, request: Request, now: float) -> bool:
+    """Whether a pod that cannot go yet was chosen only because another cause's request is overdue."""
+    return drain.cause is not request.cause and drain.since == request.since < now
 
 
 def _may_soon_end(pod: WorkerPod, machine: StateMachine) -> bool:
