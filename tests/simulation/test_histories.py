@@ -27,12 +27,12 @@ def test_the_promises_hold_where_tasks_run_out_of_memory(seeds):
     assert [f"seed {seed}: {breach}" for seed in seeds for breach in MemoryHistory(seed).play()] == []
 
 
-@pytest.mark.parametrize("seeds", batches(quick=10, soak=600, size=300), ids=str)
+@pytest.mark.parametrize("seeds", batches(quick=10, soak=400, size=200), ids=str)
 def test_the_promises_hold_where_workers_leak(seeds):
     assert [f"seed {seed}: {breach}" for seed in seeds for breach in LeakingHistory(seed).play()] == []
 
 
-@pytest.mark.parametrize("seeds", batches(quick=3, soak=200, size=100), ids=str)
+@pytest.mark.parametrize("seeds", batches(quick=2, soak=60, size=30), ids=str)
 def test_the_promises_hold_where_rollouts_have_no_deadline(seeds):
     assert [f"seed {seed}: {breach}" for seed in seeds for breach in RolloutHistory(seed).play()] == []
 

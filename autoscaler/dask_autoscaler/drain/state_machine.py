@@ -194,12 +194,13 @@ class StateMachine:
         # A pod that takes no task need not wait for its replacement, which may need that pod's quota or node.
         awaits_replacement = cause.starts_replacement and pod.takes_tasks and not self._all_replicas_joined
         activity = self.activity_blocker(pod, cause)
-        ends_shuffle = activity is PROTECTED and cause.restarts_shuffles and self._is_in_stalled_shuffle(pod)
+        may_shuffle = activity is PROTECTED or (activity is None and self.scheduler_must_choose)
+        ends_shuffle = may_shuffle and cause.restarts_shuffles and self._is_in_stalled_shuffle(pod)
         blocker = (
             (None if ends_shuffle else activity)
             or (UNREPLACED if awaits_replacement else None)
             or results_blocker(pod, self.headroom, self.fill_limit(pod, cause, COMFORTABLE))
-            or (UNRANKED if self.scheduler_must_choose else None)
+            or (UNRANKED if self.scheduler_must_choose and not ends_shuffle else None)
         )
         if blocker:
             may_stay = pod.cancellable and not (cause.terminating or cause.starts_replacement)
@@ -353,7 +354,7 @@ class StateMachine:
         return any(address not in self.snapshot.ranks for address in pod.addresses)
 
     def _is_in_stalled_shuffle(self, pod: WorkerPod) -> bool:
-        """For a protected pod. The worker that stays paused may be another pod's, which waits for this one to go."""
+        """If it is in one at all. The worker that stays paused may be another pod's, which waits for this one to go."""
         if any(worker.paused for worker in pod.workers):
             return not pod.running_tasks
         return not pod.busy and any(other.leaking and self._is_protected(other) for other in self.observed.pods)
