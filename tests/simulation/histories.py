@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from random import Random
 from typing import TypeVar
 
-from dask_autoscaler.settings import SizingPolicy
+from dask_autoscaler.settings import DrainSettings, SizingPolicy
 from dask_autoscaler.simulation.kubernetes import SimPodSpec
 from dask_autoscaler.simulation.tasks import SimShuffle, SimTask, SimWorker
 from dask_autoscaler.simulation.world import START
@@ -13,7 +13,6 @@ from harness.simulation.dask import WORKER_TTL
 from harness.simulation.records import Ending
 from harness.simulation.world import FaultyWorkerGroup, FaultyWorld
 from tests.simulation.judge import Breach, Judge
-from tests.simulation.stories import policy_with
 
 T = TypeVar("T")
 
@@ -68,15 +67,16 @@ class SeededHistory:
     def _add_group(self, name: str) -> None:
         chance = self._chance
         timeout = chance.choice(self._drain_timeouts)
+        policy = DrainSettings(drain_timeout=timeout).drain_policy()
         spec = SimPodSpec(
             startup=chance.choice([3, 20, 60]),
             threads=chance.choice([1, 2]),
             memory=chance.choice([10**9, 10**9, 2 * 10**9]),
-            grace_period=round(policy_with(timeout).timeout) + 30,
+            grace_period=round(policy.timeout) + 30,
             named=chance.random() < 0.5,
         )
         group = self.world.add_group(name, spec)
-        group.drain = policy_with(timeout)
+        group.drain = policy
         rollout = group.fleet.max_surge, group.fleet.max_unavailable = chance.choice([(1, 0), (2, 0), (0, 1), (1, 1)])
         group.fleet.set_replicas(chance.randint(1, 4) if group.fleet.is_default else chance.randint(0, 2))
         preemptible = group.fleet.preemptible = chance.random() < 0.5

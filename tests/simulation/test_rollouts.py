@@ -123,11 +123,16 @@ def test_a_silent_worker_is_waited_for_and_holds_up_no_other(seconds):
     assert sum(not each.holders for each in results) == (seconds == WORKER_TTL)
 
 
-def test_an_only_worker_gets_a_pod_to_hand_over_to_though_the_surge_is_zero():
-    world, group = start(1, timeout=None)
+@pytest.mark.parametrize("autoscaled", [False, True])
+def test_an_only_worker_gets_a_pod_to_hand_over_to_though_the_surge_is_zero(autoscaled):
+    world, group = start(0 if autoscaled else 1, timeout=None)
+    group.autoscale(SizingPolicy(1, 2, scale_down_delay=0) if autoscaled else None)
+    world.timeline.run(20)
     group.fleet.max_surge, group.fleet.max_unavailable = 0, 1
     tasks = [*scatter(world), *occupy(world, LONG)]
     group.fleet.set_revision(1)
+    world.timeline.run(10)
+    assert (workers(group), group.fleet.replicas, len(world.kubernetes.logs)) == ([2], 1, 2)
     assert seconds_to_roll(group) < LONG + 10
     assert (cost_nothing(world, tasks), len(world.kubernetes.logs)) == (True, 2)
 

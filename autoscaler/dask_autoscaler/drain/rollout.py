@@ -30,26 +30,39 @@ def counts_for_rollout(observed: Observed, counts: ReplicaCounts, request: Reque
     """`counts`, with the room that a rollout needs. `request` is the one that stood at the last reconcile."""
     if not is_rolling(observed):
         return counts
-    fleet = observed.fleet
-    max_surge = fleet.max_surge + (_extra_surge(observed, counts) if has_no_deadline(observed) else 0)
+    fleet, is_open_ended = observed.fleet, has_no_deadline(observed)
+    if is_open_ended and not fleet.max_surge and _needs_a_recipient(observed, counts, request):
+        counts = _recounted(observed, counts, 1, fleet.max_unavailable)
+    max_surge = fleet.max_surge + (_slow_pods(observed, counts) if is_open_ended and fleet.max_surge else 0)
     max_unavailable = max(fleet.max_unavailable, _must_free_quota(observed, counts))
     if (max_surge, max_unavailable) != (fleet.max_surge, fleet.max_unavailable):
-        stretched = replace(observed, fleet=replace(fleet, max_surge=max_surge, max_unavailable=max_unavailable))
-        recounted = count_replicas(stretched, counts.goal, counts.target, counts.oversized)
-        counts = replace(counts, to_add=recounted.to_add, replaceable=recounted.replaceable)
+        # Only these two change, or the larger surge would hide a requested scale-down.
+        stretched = _recounted(observed, counts, max_surge, max_unavailable)
+        counts = replace(counts, to_add=stretched.to_add, replaceable=stretched.replaceable)
     return replace(counts, size=counts.size - _unrequested_surplus(counts, request))
 
 
-def _extra_surge(observed: Observed, counts: ReplicaCounts) -> int:
-    """How many pods beyond `maxSurge` the rollout may start."""
-    snapshot = observed.snapshot
+def _recounted(observed: Observed, counts: ReplicaCounts, max_surge: int, max_unavailable: int) -> ReplicaCounts:
+    fleet = replace(observed.fleet, max_surge=max_surge, max_unavailable=max_unavailable)
+    return count_replicas(replace(observed, fleet=fleet), counts.goal, counts.target, counts.oversized)
+
+
+def _needs_a_recipient(observed: Observed, counts: ReplicaCounts, request: Request | None) -> bool:
+    """An only worker has nobody to hand its results to, and a stream of tasks would never leave it idle."""
+    old = [pod for pod in counts.active if pod.outdated and pod.joined]
+    if counts.goal != 1 or len(old) != 1:
+        return False
+    if len(counts.active) > 1:  # the extra pod has been started already, unless the count has been lowered
+        return _was_not_lowered(request, counts.goal)
+    has_recipient = bool(Headroom.of(observed.pods, observed.snapshot).adding(old[0]).recipients)
+    return not has_recipient and (old[0].busy or old[0].holds_results)
+
+
+def _slow_pods(observed: Observed, counts: ReplicaCounts) -> int:
+    """How many of the draining pods no longer count against `maxSurge`."""
     waiting = [pod for pod in counts.active if pod.outdated and pod.joined]
-    if snapshot is None or not snapshot.detailed or not waiting:
-        return 0
-    if not observed.fleet.max_surge:
-        # An only worker has nobody to hand its results to, and a stream of tasks would never leave it idle.
-        is_alone = len(observed.pods) == 1 and not Headroom.of(observed.pods, snapshot).adding(waiting[0]).recipients
-        return int(is_alone and (waiting[0].busy or waiting[0].holds_results))
+    if observed.snapshot is None or not observed.snapshot.detailed:
+        return 0  # only a detailed snapshot says how long tasks have run
     if all(pod.longest_task >= LONG_WAIT for pod in waiting):
         return 0  # their replacements would only stand beside them
     # As a terminating pod does in a Deployment, a pod that is slow to go stops counting.
@@ -76,5 +89,8 @@ def _unrequested_surplus(counts: ReplicaCounts, request: Request | None) -> int:
 
     They count as a surplus once a second edit has outdated them too, or when a pod that they replace stays after all.
     """
-    was_not_lowered = request is not None and request.cause is ROLLOUT and request.replicas <= counts.replicas
-    return min(counts.surplus, counts.replicas) if was_not_lowered else 0
+    return min(counts.surplus, counts.replicas) if _was_not_lowered(request, counts.replicas) else 0
+
+
+def _was_not_lowered(request: Request | None, replicas: int) -> bool:
+    return request is not None and request.cause is ROLLOUT and request.replicas <= replicas
