@@ -17,9 +17,8 @@ from harness.specs import scheduler, workers
 from harness.waiting import until
 
 
-def _cluster(space: Space, worker: dict[str, Any], minimum: int, maximum: int, **our_settings: object) -> Client:
-    """dask-kubernetes ignores `our_settings`."""
-    space.cluster(worker | our_settings, scheduler(service=incumbent.service("c")))
+def _cluster(space: Space, worker: dict[str, Any], minimum: int, maximum: int) -> Client:
+    space.cluster(worker, scheduler(service=incumbent.service("c")))
     client: Client = space.connect(minimum)
     space.autoscale(minimum, maximum)
     time.sleep(3)
@@ -51,7 +50,7 @@ def crowded(stage: Stage) -> Figures:
         return len(held)
 
     worker = workers(1, "--nthreads", "4", "--memory-limit", "800MB", nanny=True)
-    client = _cluster(stage.space, worker, 1, 2, maxMemory="800M")
+    client = _cluster(stage.space, worker, 1, 2)
     return _outcome(client, client.map(hungry, range(24), pure=False))
 
 

@@ -21,12 +21,14 @@ from distributed import Client
 from benchmarks.stage import Figures
 from dask_autoscaler.runtime.metrics import Series
 from dask_autoscaler.scheduler.calls import ProbeConfig, Site
+from dask_autoscaler.scheduler.isolation import Orders
 from dask_autoscaler.scheduler.monitor import Monitor
 from dask_autoscaler.scheduler.transport import Endpoint
 from dask_sandbox.processes import free_port, running
 
 TASKS, RESULTS, WORKERS = 100_000, 20_000, 2
 IDLE_SECONDS = 60
+_MEMORY = 4 * 10**9
 
 
 def overhead() -> dict[str, Figures]:
@@ -58,7 +60,7 @@ async def _cpu_for_tiny_tasks(client: Client, scheduler: psutil.Process) -> floa
 
 
 async def _cpu_while_results_sit(client: Client, scheduler: psutil.Process) -> float:
-    """Scattered data cannot be computed again, so with us it has as many backups as a cluster may have."""
+    """Scattered data cannot be computed again, so with us each result has a backup."""
     results = await client.scatter(list(range(RESULTS)))
     copies, before = 0, -1
     while copies != before:
@@ -82,7 +84,7 @@ async def _cluster(with_us: bool) -> AsyncIterator[tuple[Client, psutil.Process]
         command = [*dask, "scheduler", f"--port={port}", *loopback]
         scheduler = stack.enter_context(running(command, logs / "scheduler.log", dict(os.environ)))
         for number in range(WORKERS):
-            command = [*dask, "worker", address, "--nthreads=4", "--no-nanny", "--memory-limit=4GB", *loopback]
+            command = [*dask, "worker", address, "--nthreads=4", "--no-nanny", f"--memory-limit={_MEMORY}", *loopback]
             stack.enter_context(running(command, logs / f"worker-{number}.log", dict(os.environ)))
         async with (
             Client(address, asynchronous=True, set_as_default=False, timeout=120) as client,
@@ -91,8 +93,9 @@ async def _cluster(with_us: bool) -> AsyncIterator[tuple[Client, psutil.Process]
             await client.wait_for_workers(WORKERS)
             if with_us:
                 monitor = Monitor(Series("benchmarks", "overhead"), time.time, lambda: None, lambda: None)
-                sites = {worker: Site(worker, worker) for worker in await client.nthreads()}
-                monitor.configure(ProbeConfig(load=True, steals=True, preemptible=sites))
+                sites = {worker: Site(worker, worker, is_preemptible=True) for worker in await client.nthreads()}
+                orders = Orders("workers", _MEMORY, dict.fromkeys(sites, _MEMORY), ordinary=_MEMORY)
+                monitor.configure(ProbeConfig(load=True, steals=True, sites=sites, orders=(orders,)))
                 tasks.start_soon(monitor.follow, Endpoint("127.0.0.1", port))
                 while monitor.view.load is None:  # noqa: ASYNC110
                     await asyncio.sleep(0.1)

@@ -133,6 +133,12 @@ def task_exceeds_max_memory(task: str, max_memory: int) -> Event:
     return _memory_exhausted(f"Task {plain(task, 200)} failed, because {why}")
 
 
+def task_exceeds_pod(task: str, remedy: str) -> Event:
+    return _memory_exhausted(
+        f"Task {plain(task, 200)} failed, because it does not fit in a worker even alone: {remedy}"
+    )
+
+
 def larger_pod_did_not_come(task: str, why: str) -> Event:
     return _memory_exhausted(f"Task {plain(task, 200)} failed, because it needs more memory, and {why}")
 

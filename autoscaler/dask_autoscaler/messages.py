@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from dask_autoscaler.drain.state_machine import UNTRANSFERABLE
 from dask_autoscaler.events import Event, Resize
 from dask_autoscaler.kube.objects import Json
@@ -15,6 +17,8 @@ from dask_autoscaler.text import count, format_duration, plain, some_of
 # News is repeated for this long, so that a poll is sure to carry it. Similar news within that time is not told again.
 _NEWS_LASTS = 60.0
 _MOST_NEWS = 10
+# Long enough for a worker to restart, or for its memory to settle.
+_BACKUP_EXPECTED_WITHIN = 10.0
 
 
 class ClientNotifier:
@@ -32,7 +36,11 @@ class ClientNotifier:
         known = self._news | {notice.topic: (notice, report.time + _NEWS_LASTS) for notice in fresh}
         current = [(topic, (notice, until)) for topic, (notice, until) in known.items() if report.time < until]
         self._news = dict(current[-_MOST_NEWS:])
-        notices = [*_standing_notices(report), *(notice for notice, _ in self._news.values())]
+        notices = [
+            *_standing_notices(report),
+            *_lack_of_backups(report),
+            *(notice for notice, _ in self._news.values()),
+        ]
         return MessageSet(self._speaker, [] if level is MessageLevel.NONE else notices, _status_of(report))
 
 
@@ -99,7 +107,7 @@ _KEPT_BY_RESULT = _Wording(
 _NO_BACKUP = _Wording(
     "no-backup",
     5,
-    "a result on a preemptible pod of {group} can have no backup",
+    "a result on a pod of {group} can have no backup",
     "It is lost if that pod goes",
     "no result of {group} that cannot be copied is waiting for a backup any more",
 )
@@ -135,6 +143,18 @@ def _standing_notices(report: Report) -> list[ClientMessage]:
         line = ". ".join(filter(None, sentences))
         notices.setdefault(topic, ClientMessage.of(topic, line, normal, wording.cleared.format(group=group)))
     return list(notices.values())
+
+
+def _lack_of_backups(report: Report) -> Iterator[ClientMessage]:
+    """This is the normal state of a cluster with one worker, so each client is told only once, whatever the group."""
+    workers = (worker for pod in report.pods for worker in pod.workers if not worker.untransferable)
+    if results := sum(worker.lacking_backup for worker in workers):
+        line = (
+            f"{count(results, 'result')} that cannot be computed again, such as scattered data, would be lost if a "
+            f"worker of {report.pool.name} died: no other worker has room for a second copy. "
+            "Add a worker, or load the data in a task"
+        )
+        yield replace(ClientMessage.of("lacking-backup", line, after=_BACKUP_EXPECTED_WITHIN), once=True)
 
 
 def _status_of(report: Report) -> Json:
@@ -179,7 +199,7 @@ def _untransferable_results(report: Report) -> Iterator[tuple[Problem, _Wording]
         if wait.blocker.reason == UNTRANSFERABLE:
             yield wait.blocker, _KEPT_BY_RESULT
     for worker in (worker for pod in report.pods for worker in pod.workers):
-        if worker.untransferable and worker.bytes_at_risk:
+        if worker.untransferable and worker.needs_backup:
             yield Problem(UNTRANSFERABLE, str(worker.untransferable)), _NO_BACKUP
 
 

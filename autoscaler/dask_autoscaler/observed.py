@@ -111,6 +111,13 @@ class Autoscaling(Struct, frozen=True):
     siblings: Sequence[Sibling] = ()
 
 
+class Protections(Struct, frozen=True):
+    """Each is on unless the user has turned it off."""
+
+    backups: bool = True
+    memory_recovery: bool = True
+
+
 class GroupConfig(Struct, frozen=True):
     """What this process is to do for one group."""
 
@@ -125,6 +132,7 @@ class GroupConfig(Struct, frozen=True):
     cluster_adapts: bool = False
     # The request in the group's status. Only the first plan after a restart reads it.
     stored_request: Request | None = None
+    protections: Protections = Protections()
 
     @property
     def is_autoscaled(self) -> bool:
@@ -169,6 +177,11 @@ class Observed(Struct, frozen=True, dict=True):
     def max_memory(self) -> int:
         """0 where no pod may be given more memory."""
         return 0 if self._is_scaled_to_zero else self.fleet.max_memory or 0
+
+    @property
+    def may_have_pods(self) -> bool:
+        autoscaling = self.config.autoscaling if self.config.is_autoscaled else None
+        return autoscaling.policy.maximum > 0 if autoscaling else not self._is_scaled_to_zero
 
     @cached_property
     def replica_pods(self) -> Sequence[WorkerPod]:

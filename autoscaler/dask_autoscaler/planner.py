@@ -85,7 +85,7 @@ class Planner:
         news.events += tracked.events
         _follow_replicas(group, observed, news)
         _learn(group, observed, tracked, news)
-        offer = group.larger_pods.sizes_on_offer(observed)
+        offer = group.larger_pods.sizes_on_offer(observed, group.stats.pod_memory)
         pool = _pool_of(group, observed, offer.sizes)
         startup = _startup_time(group, observed, pool)
 
@@ -187,8 +187,7 @@ class Planner:
             arrivals_until=max((part.arrivals_until for part in parts), default=0.0),
             draining=sum((part.draining for part in parts), ()),
             going=sum((part.going for part in parts), ()),
-            preemptible={address: site for part in parts for address, site in part.preemptible.items()},
-            steady=sum((part.steady for part in parts), ()),
+            sites={address: site for part in parts for address, site in part.sites.items()},
             orders=sum((part.orders for part in parts), ()),
         )
 
@@ -198,6 +197,8 @@ class Planner:
 
     def withdraw(self, group: str, now: float) -> set[str]:
         """For a group that cannot be reconciled for now. Returns the groups whose shares that changes."""
+        if known := self._groups.get(group):  # no task may wait for a verdict or a pod that will not come
+            known.probe = replace(known.probe, orders=())
         self._quotas.withdraw(group, now)
         return self._quotas.take_affected()
 
@@ -360,14 +361,13 @@ def _probe_config_for(observed: Observed, verdict: ShuffleVerdict | None, orders
     )
     if not config.drain:  # only the process that drains a group gives orders about its workers
         return for_sizing
-    preemptible, steady = (pods, ()) if fleet.preemptible else ((), pods)
+    sites = ((pod, Site(pod.name, pod.node, fleet.preemptible, config.protections.backups)) for pod in pods)
     return replace(
         for_sizing,
-        load=for_sizing.load or bool(orders and orders.ceiling),
+        load=for_sizing.load or observed.scheduler.isolates_tasks,
         draining=_addresses([pod for pod in pods if pod.terminating]),
         going=_addresses([pod for pod in pods if pod.terminating or pod.node in fleet.going_nodes]),
-        preemptible={address: Site(pod.name, pod.node) for pod in preemptible for address in pod.addresses},
-        steady=_addresses(steady),
+        sites={address: site for pod, site in sites for address in pod.addresses},
         orders=(orders,) if orders else (),
     )
 

@@ -47,11 +47,9 @@ class CopyingDask(IsolatingDask):
     ) -> None:
         await self._replicator.drain([each.address for each in sources], recipients, silent)
 
-    def back_up(self, spot: Mapping[str, Site], steady: Sequence[str]) -> None:
-        if spot:
-            self._has_backups = True
-            for worker in self._replicator.list_workers(spot, steady):
-                self.backups.consider(worker.results)
+    def back_up(self, sites: Mapping[str, Site]) -> None:
+        self._has_backups = self._has_backups or any(site.has_backups for site in sites.values())
+        self.backups.list_workers(sites)
         if self._has_backups:
             self._settle_backups()
             self._review_soon()

@@ -93,6 +93,9 @@ class IsolatingDask(FaultyDask):
     def input_bytes(self, task: SimTask) -> int:
         return sum(each.nbytes for each in task.dependencies)
 
+    def allowed_failures(self) -> int:
+        return ALLOWED_FAILURES
+
     def reschedule(self, tasks: Iterable[SimTask]) -> None:
         if any(task.state == "queued" for task in tasks):
             self._place_anew()

@@ -125,7 +125,7 @@ class FaultyScheduler(SimScheduler):
         config = self._probe.config
         for worker in self._workers_at(config.going):
             self._dask.evacuate(worker)
-        self._dask.back_up(config.preemptible, config.steady)
+        self._dask.back_up(config.sites)
         isolation = self._dask.isolate(config.orders) if config.orders else None
         snapshot = replace(super()._take_snapshot(detailed), deaths=self._dask.recent_deaths, isolation=isolation)
         if not detailed:

@@ -73,7 +73,7 @@ class Manager:
         if reads_nodes:
             self._caches += (context.nodes,)
 
-        monitors = SchedulerMonitors(context, tasks, self._wake_cluster, self._on_load)
+        monitors = self._monitors = SchedulerMonitors(context, tasks, self._wake_cluster, self._on_load)
         stuck_pods, records = StuckPods(context, reads_nodes), UsageRecords(context, monitors)
         quotas = NamespaceQuotas(context, self._wake_groups)
         self._groups = WorkerGroupController(context, monitors, stuck_pods, records, quotas, self._on_summary)
@@ -138,10 +138,10 @@ class Manager:
             self._groups.wake(autoscaler.group_key, urgent=True)
 
     def _on_load(self, cluster: Key) -> None:
-        """The load shows which tasks wait for larger pods, so it is news to a group of fixed size too."""
+        """The load shows which tasks wait to run alone, so it can be news to a group of fixed size too."""
         self._wake_adaptive_groups(cluster)
-        for group in self._groups.cache.under(cluster):
-            if group.spec.worker.max_memory:
+        if (monitor := self._monitors.get(cluster)) and monitor.view.isolates_tasks:
+            for group in self._groups.cache.under(cluster):
                 self._groups.wake(group.key, urgent=True)
 
     def _wake_job(self, job: Key) -> None:

@@ -10,7 +10,7 @@ from distributed import KilledWorker, get_worker
 
 from harness.specs import NOWHERE, pod, workers
 from harness.waiting import until
-from tests.support.work import lost
+from tests.support.work import ended, hogs, lost, wait_for_orders
 
 GROUP = ("daskworkergroups", "c-default")
 MB = 10**6
@@ -21,26 +21,25 @@ def bounded(replicas, **settings):
     return workers(replicas, "--memory-limit", "200MB", nanny=True, **settings)
 
 
-def hogs(client, gate, megabytes, count=1):
-    start = gate.task()
-
-    def hungry(value):
-        start(value)
-        held = b"x" * (megabytes * MB)
-        time.sleep(0.6)  # a nanny looks ten times a second
-        return len(held)
-
-    gate.open()
-    return client.map(hungry, range(count), pure=False)
-
-
-def ended(tasks):
-    until("the tasks to end", lambda: all(task.done() for task in tasks))
-    return {task.status for task in tasks}
-
-
 def dask_limits(client):
     return sorted(each["memory_limit"] // MB for each in client.scheduler_info()["workers"].values())
+
+
+def test_with_nothing_set_crowded_tasks_and_bystanders_finish_and_only_a_hopeless_task_fails(space, gate):
+    space.cluster(workers(1, "--memory-limit", "200MB", "--nthreads", "4", nanny=True))
+    client = space.connect(1)
+    wait_for_orders(client)
+    assert not client.run_on_scheduler(lambda dask_scheduler: "is_rootish" in vars(dask_scheduler))
+    client.run_on_scheduler(lambda dask_scheduler: setattr(dask_scheduler, "allowed_failures", 1))
+    assert ended(hogs(client, gate, 70, count=4)) == {"finished"}
+    assert "tried again one at a time" in space.wait_for_events("WorkerDied")[0]
+
+    bystanders = client.map(time.sleep, [1, 1], pure=False)
+    hopeless = client.submit(lambda: (b"x" * (400 * MB), time.sleep(60)))
+    assert (ended([hopeless]), ended(bystanders)) == ({"error"}, {"finished"})
+    (warning,) = space.wait_for_events("MemoryExhausted")
+    assert "does not fit in a worker even alone: set spec.worker.maxMemory" in warning
+    assert dask_limits(client) in ([], [200])
 
 
 def test_like_tasks_follow_the_first_to_a_larger_pod_which_then_hands_over_and_goes(space, gate):

@@ -10,18 +10,38 @@ from dask_autoscaler.scheduler.snapshot import LONG_TASK
 from dask_sandbox.kubelet import NODE
 from harness.specs import workers
 from harness.waiting import PATIENCE, stays, until
+from tests.controllers.test_clients import printed
 from tests.support.marks import in_soak
-from tests.support.work import finish, lost, scatter
+from tests.support.work import finish, holders, lost, scatter, wait_for_backups
 
 GROUP = ("daskworkergroups", "c-default")
+
+
+def test_with_nothing_set_scattered_data_outlives_its_worker_and_a_lack_of_backups_is_told_once(space, capfd):
+    space.cluster(workers(1))
+    client, lines = space.connect(1), []
+    ((address, process),) = client.run(os.getpid).items()
+    data = client.scatter([b"first", b"second"])
+    printed(capfd, "2 results that cannot be computed again", lines)
+    assert len(space.deployments()) == 1
+
+    space.scale(2)
+    wait_for_backups(client, data)
+    os.kill(process, signal.SIGKILL)
+    until("the worker to go", lambda: address not in client.nthreads())
+    assert client.gather(data) == [b"first", b"second"]
+
+    wait_for_backups(client, data)
+    space.edit(worker={"backups": False})
+    until("the backups to go", lambda: all(len(each) == 1 for each in holders(client, data).values()))
 
 
 @pytest.mark.parametrize("with_its_pod", [False, True], ids=["alone", "with its pod"])
 def test_a_preemptible_worker_that_vanishes_loses_nothing_that_was_scattered(space, with_its_pod):
     space.cluster(workers(2, preemptible=True))
     client = space.connect(2)
-    results = scatter(client)
-    until("the backups", lambda: all(len(holders) == 2 for holders in client.who_has(results).values()))
+    results = [client.scatter(os.urandom(1000), workers=[each], hash=False) for each in [*client.nthreads()] * 3]
+    wait_for_backups(client, results)
     address, process = next(iter(client.run(os.getpid).items()))
     (pod,) = (each for each in space.pods() if f"//{each['status']['podIP']}:" in address)
     os.kill(process, signal.SIGKILL)
@@ -40,15 +60,15 @@ def test_backups_move_to_a_steady_pod_though_the_holder_of_the_originals_is_deaf
     processes = client.run(os.getpid)
     deaf = next(iter(processes))
     results = [client.scatter(os.urandom(1000), workers=[deaf], hash=False) for _ in range(5)]
-    until("the backups", lambda: all(len(holders) == 2 for holders in client.who_has(results).values()))
+    wait_for_backups(client, results)
     os.kill(processes[deaf], signal.SIGSTOP)
     try:
         space.group("c-steady", workers(1))
 
         def are_on_the_steady_pod():
-            holders = client.who_has(results).values()
-            assert all(len(each) >= 2 for each in holders)
-            return all(set(each) - set(processes) for each in holders)
+            places = holders(client, results).values()
+            assert all(len(each) >= 2 for each in places)
+            return all(set(each) - set(processes) for each in places)
 
         until("the backups to move", are_on_the_steady_pod)
     finally:

@@ -53,7 +53,7 @@ async def test_workers_join_and_work_beside_every_part_of_the_probe(tmp_path):
         async with aclosing(SchedulerClient(endpoint)) as client:
             while cluster.poll() is None:
                 orders, sites = Orders("g", 1, dict.fromkeys(workers, 1)), {each: Site(each, each) for each in workers}
-                config = ProbeConfig(load=True, steals=True, orders=(orders,), preemptible=sites)
+                config = ProbeConfig(load=True, steals=True, orders=(orders,), sites=sites)
                 with suppress(SchedulerError):  # before it listens, and once it has closed
                     workers = [each.address for each in (await client.snapshot(True, config)).workers]
                     await client.load(config, 0.01, SchedulerView)

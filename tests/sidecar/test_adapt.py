@@ -15,7 +15,7 @@ from harness.program import Service, complaint
 from harness.waiting import stays, until
 from tests.support.lean_sandbox import open_lean_sandbox
 from tests.support.marks import in_soak
-from tests.support.work import Churn, finish, lost, scatter
+from tests.support.work import Churn, ended, finish, hogs, lost, scatter, wait_for_backups, wait_for_orders
 
 EXAMPLE = specs.ROOT / "examples/sidecar.yaml"
 QUICK = ("--scale-down-delay=1", "--data-scale-down-delay=1")
@@ -91,6 +91,19 @@ def test_the_example_grows_and_shrinks_and_loses_nothing(space, gate):
     assert (gate.starts, lost(client, results + tasks)) == (60, 0)
     assert len(space.wait_for_events("WorkerRetired", 2)) == 2
     assert space.events("WrongPodRemoved") == []
+
+
+def test_with_no_flag_scattered_data_has_a_backup_and_crowded_tasks_finish(space, adapt, gate):
+    nannied = specs.workers(2, "dask:8786", "--nthreads=4", "--memory-limit=250MB", name=(), nanny=True)
+    client = start_dask(space, 2, args=nannied["spec"]["containers"][0]["args"])
+    adapt("--minimum=2", "--maximum=2")
+    data = client.scatter(b"irreplaceable")
+    wait_for_backups(client, [data])
+    wait_for_orders(client)
+    crowded = min(client.nthreads())
+    assert ended(hogs(client, gate, 70, count=4, workers=[crowded], allow_other_workers=True)) == {"finished"}
+    assert "tried again one at a time" in space.wait_for_events("WorkerDied")[0]
+    assert data.result() == b"irreplaceable"
 
 
 def test_it_removes_the_very_pod_that_retired_and_finds_the_http_api(space, adapt, gate):

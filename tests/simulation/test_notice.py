@@ -2,6 +2,7 @@
 
 import pytest
 
+from dask_autoscaler.observed import Protections
 from dask_autoscaler.settings import SizingPolicy
 from dask_autoscaler.simulation.kubernetes import PENDING_SHARE, SimPodSpec
 from dask_autoscaler.simulation.tasks import SimTask
@@ -85,11 +86,12 @@ def test_on_short_notice_what_cannot_be_computed_again_goes_first_and_then_the_s
     assert all(task.holders for task in scattered + slow)
 
 
-@pytest.mark.parametrize(("preemptible", "lost"), [(False, 2), (True, 0)])
-def test_with_no_notice_only_a_preemptible_group_keeps_its_results(preemptible, lost):
+@pytest.mark.parametrize(("backups", "number", "lost"), [(False, 2, 2), (True, 2, 0), (True, 10_500, 0)])
+def test_with_no_notice_scattered_data_outlives_its_pod_unless_backups_are_off(backups, number, lost):
     world, group = start(2)
-    group.fleet.preemptible = preemptible
-    results = [world.dask.scatter(group.fleet.pods[0].worker, 1000) for _ in range(2)]
+    group.protections = Protections(backups=backups)
+    group.wake()
+    results = [world.dask.scatter(group.fleet.pods[0].worker, 1000) for _ in range(number)]
     world.timeline.run(5)
     for _ in range(2):  # the second time, the copy that was lost has been made again
         holders = {holder for task in results for holder in task.holders}

@@ -58,7 +58,7 @@ FAULTS = {
     ),
     "no backups are ordered": Fault(
         "dask_autoscaler.planner._probe_config_for",
-        lambda *arguments: replace(_probe_config_for(*arguments), preemptible={}),
+        lambda *arguments: replace(_probe_config_for(*arguments), sites={}),
         "results lost",
         "preemptions",
     ),

@@ -51,22 +51,62 @@ class Gate:
 
 
 def scatter(client, each=3, size=10_000):
-    """Results that cannot be computed again, on every worker."""
-    return [
-        client.scatter(os.urandom(size), workers=[address], hash=False)
-        for address in client.nthreads()
-        for _ in range(each)
-    ]
+    """Results on every worker that have no backup, which would hide a broken drain. One that is lost stays lost.
+
+    Scattered data would have backups. These take no time to compute, but may be computed only where they are.
+    """
+    workers = [address for address in client.nthreads() for _ in range(each)]
+    results = [client.submit(os.urandom, size, workers=[address], pure=False) for address in workers]
+    until("the results", lambda: all(result.done() for result in results), every=0.01)
+    return results
+
+
+def holders(client, futures):
+    """By key. Unlike `who_has`, this does not look like a library that relies on where its results are."""
+    held = client.has_what().items()
+    return {future.key: [address for address, keys in held if future.key in keys] for future in futures}
 
 
 def lost(client, futures):
-    holders = client.who_has(futures)
-    return sum(not holders.get(future.key) for future in futures)
+    found = holders(client, futures)
+    return sum(not found[future.key] for future in futures)
+
+
+def wait_for_backups(client, futures):
+    until("the backups", lambda: all(len(each) == 2 for each in holders(client, futures).values()))
+
+
+def wait_for_orders(client):
+    """Until the probe knows the pod of each worker, and so would hold its tasks for a verdict if it died."""
+
+    def knows_every_worker(dask_scheduler):
+        probes = (each for name, each in dask_scheduler.plugins.items() if name.startswith("dask-autoscaler"))
+        return any(each.isolation._verdicts.sizes.keys() >= dask_scheduler.workers.keys() for each in probes)
+
+    until("the probe's orders", lambda: client.run_on_scheduler(knows_every_worker))
 
 
 def finish(gate, tasks):
     gate.open()
     until("the tasks to end", lambda: all(task.done() for task in tasks))
+
+
+def hogs(client, gate, megabytes, count=1, **options):
+    start = gate.task()
+
+    def hungry(value):
+        start(value)
+        held = b"x" * (megabytes * 10**6)
+        time.sleep(0.6)  # a nanny looks ten times a second
+        return len(held)
+
+    gate.open()
+    return client.map(hungry, range(count), pure=False, **options)
+
+
+def ended(tasks):
+    until("the tasks to end", lambda: all(task.done() for task in tasks))
+    return {task.status for task in tasks}
 
 
 def wait_for_polls(client, count):

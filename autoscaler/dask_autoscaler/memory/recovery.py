@@ -13,7 +13,7 @@ from dask_autoscaler.memory.deaths import DeathTracker, Diagnosis, death_event
 from dask_autoscaler.observed import Observed
 from dask_autoscaler.pods import WorkerPod
 from dask_autoscaler.problems import Problem
-from dask_autoscaler.scheduler.isolation import Death, Failure, Hold, IsolationReport, Kind, Orders, Verdict
+from dask_autoscaler.scheduler.isolation import Death, Failure, Hold, IsolationReport, Killer, Kind, Orders, Verdict
 from dask_autoscaler.scheduler.load import Load
 from dask_autoscaler.sizing.larger_pods import SizesOnOffer
 from dask_autoscaler.sizing.shape import Shape
@@ -29,7 +29,7 @@ _SAFE_SHARE = 0.7
 # How many tasks in a row must be small. It doubles each time, so a kind whose tasks vary does not go to and fro.
 _SMALL_IN_A_ROW = 3
 _MOST_DOUBLINGS = 4
-_LOWER_THREADS = "raise the workers' memory limit, or give them fewer threads"
+_RAISE_LIMIT = "raise the workers' memory limit"
 
 
 class RecoveryPlan(NamedTuple):
@@ -116,8 +116,10 @@ class Recovery:
         for task in (failure.task for failure in report.failures if failure.group == group and failure not in known):
             if offer.shortage:
                 news.append(events.larger_pod_did_not_come(task, offer.shortage))
-            else:
+            elif observed.max_memory and not offer.problem:
                 news.append(events.task_exceeds_max_memory(task, observed.max_memory))
+            else:
+                news.append(events.task_exceeds_pod(task, _how_to_get_more(observed, offer)))
         if observed.snapshot and observed.snapshot.isolation:
             self._failures = report.failures
         return news
@@ -143,16 +145,31 @@ def _is_worth_reporting(diagnosis: Diagnosis) -> bool:
 
 
 def _remedy(observed: Observed, offer: SizesOnOffer) -> str:
-    if observed.fleet.max_memory is None:
-        return f"To prevent this, {_LOWER_THREADS}"
-    if offer.problem:
-        return offer.problem.message
-    if offer.sizes:
+    isolation = observed.snapshot and observed.snapshot.isolation
+    if not (offer.sizes and isolation) or isolation.unsupported:
+        return (
+            offer.problem.message if offer.problem else f"To prevent this, {_RAISE_LIMIT}, or give them fewer threads"
+        )
+    if len(offer.sizes) > 1:
         return "As maxMemory is set, such tasks are tried again one at a time, and on larger pods if need be"
-    return f"Set spec.worker.maxMemory to have such tasks tried again alone and on larger pods; or {_LOWER_THREADS}"
+    return f"Such tasks are tried again one at a time. If one does not fit alone, {_how_to_get_more(observed, offer)}"
+
+
+def _how_to_get_more(observed: Observed, offer: SizesOnOffer) -> str:
+    if offer.problem:
+        return f"{_RAISE_LIMIT} ({offer.problem.message})"
+    if observed.fleet.max_memory is None:
+        return _RAISE_LIMIT
+    return (
+        "raise maxMemory"
+        if observed.max_memory
+        else f"set spec.worker.maxMemory to allow larger pods, or {_RAISE_LIMIT}"
+    )
 
 
 def _verdict(diagnosis: Diagnosis, hold: Hold, ordinary_memory: int, sizes: Sequence[int]) -> Verdict:
+    if diagnosis.killer is Killer.KUBELET and sizes and hold.suspects > 1:
+        return Verdict(sizes[0], sizes[0])  # a larger pod would not help a full node, but fewer tasks at once may
     if not diagnosis.exceeded_limit:
         return Verdict()
     if not sizes:  # another group may have isolated the task, and can then give it more than this group's pod had
@@ -171,7 +188,7 @@ def judge(hold: Hold, death: Death, size: int, sizes: Sequence[int]) -> Verdict:
     larger = [offered for offered in sizes if offered > size]
     if not larger:
         # At a first death another task, or a leak, may have been to blame.
-        return Verdict(2 * size if hold.was_retry else sizes[-1], sizes[-1])
+        return Verdict(size + 1 if hold.was_retry else sizes[-1], sizes[-1])
     raised = next((offered for offered in larger if offered >= share_needed * size), larger[-1])
     is_lone_outlier = hold.like_tasks_finished and not hold.other_outliers
     return Verdict(raised, sizes[0] if is_lone_outlier else raised)
@@ -190,7 +207,7 @@ def ease(kind: Kind, shape: Shape, sizes: Sequence[int]) -> int | None:
 
 
 def _announce(verdict: Verdict, hold: Hold, pod: WorkerPod, sizes: Sequence[int]) -> Iterator[Event]:
-    if (memory := verdict.task_memory) not in sizes:
+    if (memory := verdict.task_memory) not in sizes or len(sizes) == 1:
         return
     before = pod.size or sizes[0]
     if hold.is_pinned:
@@ -212,13 +229,15 @@ def _orders(
         return None
     group, staying = observed.config.name, (pod for pod in observed.pods if pod.staying)
     workers = {address: pod.size or stats.pod_memory for pod in staying for address in pod.addresses}
-    if not sizes:  # another group has `maxMemory`, or this one had until now
+    if not sizes:  # another group isolates tasks, or this one did until now
         return Orders(group, workers=workers, verdicts=verdicts)
 
     def smaller_size(kind: Kind) -> int | None:
         holds_up_tasks = kind.is_remembered and kind.memory in stalled_hints
         return 0 if holds_up_tasks else ease(kind, stats.shape, sizes)
 
+    # A hint changes how a run is scheduled before anything has died in it, which only `maxMemory` asks for.
+    hints = observed.config.workload_profile.needs if observed.max_memory else ()
     smaller = ((kind, smaller_size(kind)) for kind in report.kinds if kind.group == group)
     return Orders(
         group,
@@ -226,7 +245,7 @@ def _orders(
         workers=workers,
         verdicts=verdicts,
         eased={kind.name: (kind.revision, size) for kind, size in smaller if size is not None},
-        remembered={kind: min(memory, sizes[-1]) for kind, memory in observed.config.workload_profile.needs},
+        remembered={kind: min(memory, sizes[-1]) for kind, memory in hints},
         ordinary=sizes[0],
         resources=None if stats.shape.may_have_more_resources else stats.shape.resources,
         stalled=stalled,

@@ -36,6 +36,8 @@ class MessageRelay(Feature):
         # By speaker: a `scheduler.calls.MessageSet`, and when it lapses.
         self._message_sets: dict[str, tuple[Mapping[str, Any], float]] = {}
         self._topics: dict[str, _Topic] = {}
+        # By topic, for the lines that a client gets only once.
+        self._ever_told: dict[str, set[str]] = {}
 
     def start(self) -> None:
         self.on_stop.enter_context(wrapping(self, "terminate", _terminate))
@@ -60,9 +62,12 @@ class MessageRelay(Feature):
             topic.cleared = notice["cleared"]
             if time.monotonic() >= topic.since + notice["after"]:
                 audience = clients if topic.cleared else clients & topic.there_at_first
-                self._print(notice["line"], audience - topic.told)
+                self._print(notice["line"], audience - topic.told - self._ever_told.get(name, set()))
                 topic.told = audience
-        return any(topic.cleared for topic in self._topics.values())
+                if notice["once"]:
+                    self._ever_told[name] = audience | (self._ever_told.get(name, set()) & clients)
+        is_early = (now < self._topics[name].since + notice["after"] for name, notice in notices.items())
+        return any(topic.cleared for topic in self._topics.values()) or any(is_early)
 
     def restart(self, scheduler: Any) -> None:
         """Where `adapt` sizes one of the operator's groups, both speak of it, and `adapt`, which sorts last, wins."""

@@ -17,7 +17,7 @@ from .backups import LEAST_SECONDS, Backups
 from .contract import LEASE
 from .exits import WorkerExit
 from .feature import Feature, noticing_scatters, wrapping, wrapping_method
-from .replicator import SPOT, STEADY, TERMINATING, Replicator
+from .replicator import SPOT, TERMINATING, Replicator
 from .spares import existing_backups, is_retiring, protecting_backups
 from .transfers import Transfers
 
@@ -26,7 +26,8 @@ LEAVING_TOPIC = "dask-autoscaler-leaving"
 EVACUATIONS_KEY = "dask-autoscaler-evacuations"
 # The pause between two passes grows with the workers and their results, so that passes take little of the scheduler.
 _PASS_INTERVAL, _PAUSE_PER_RESULT, _LONGEST_PAUSE = 0.1, 2e-4, 2.0
-_REVIEW_INTERVAL = 0.5
+# A long review is followed by a longer pause, in case the workers keep changing.
+_REVIEW_INTERVAL, _PAUSE_PER_SLICE = 0.5, 0.02
 # How long after its backups were replaced a draining worker is expected to be cordoned.
 _CORDON_FOLLOWS_WITHIN = 3.0
 
@@ -105,7 +106,7 @@ class Evacuations(Feature):
 
 
 class BackupKeeper(Feature):
-    """It changes nothing in the scheduler except while some worker's row asks for backups."""
+    """It changes nothing in the scheduler except while some group wants backups."""
 
     def __init__(self, transfers: Transfers, replicator: Replicator) -> None:
         super().__init__(transfers.scheduler)
@@ -119,16 +120,11 @@ class BackupKeeper(Feature):
             self._backups.inherit(inherited)
             self._keep_active()
 
-    def back_up(self, spot: Mapping[str, Sequence[str]], steady: Sequence[str]) -> dict[str, list[Any]]:
-        """`spot` has each such worker's pod and node. Returns a `scheduler.snapshot.Holdings` for every worker."""
-        exposed = self._replicator.list_workers(spot, steady)
-        if spot or (steady and STEADY.copies):
-            if not self.hears_transitions:  # nobody has been following the results, as after a failure
-                exposed = list(self.scheduler.workers.values())
+    def back_up(self, sites: Mapping[str, Sequence[Any]]) -> dict[str, list[Any]]:
+        """Takes a `scheduler.calls.Site` for each worker, and returns a `scheduler.snapshot.Holdings` for each."""
+        if any(has_backups for *_, has_backups in sites.values()):
             self._keep_active()
-        for worker in exposed:
-            if self._replicator.listing(worker).rule.copies:
-                self._backups.consider(worker.has_what)
+        self._backups.list_workers(sites)
         self._backups.finish_moves()
         return self._holdings()
 
@@ -150,10 +146,21 @@ class BackupKeeper(Feature):
     def original_holders(self, task: Any) -> set[Any]:
         return set(task.who_has) - {self._backups.holders.get(task)} or set(task.who_has)
 
+    @property
+    def has_precious_results(self) -> bool:
+        return bool(self._backups.precious)
+
     def transition(self, task: Any, start: str, finish: str, seconds: float | None, worker: str) -> None:
-        """Called only for a new result. That of a quick task is precious only if it has an input that may be lost."""
-        if not seconds or seconds >= LEAST_SECONDS or task.dependencies:
-            self._backups.consider([task], seconds)
+        """Called only for a result that is new or has gone, and for a task that has been forgotten."""
+        if finish == "memory":
+            # The result of a quick task is precious only if it has an input that may be lost.
+            if not seconds or seconds >= LEAST_SECONDS or task.dependencies:
+                self._backups.consider([task], seconds)
+            return
+        if start == "memory":
+            self._backups.forget(task)
+        if finish == "forgotten" and task.dependents:  # what was computed from it cannot be computed again
+            self._backups.consider([each for each in task.dependents if each.who_has])
 
     def _keep_active(self) -> None:
         self._active_until = self._replicator.clock() + LEASE
@@ -179,7 +186,7 @@ class BackupKeeper(Feature):
                     slices += 1
                     await asyncio.sleep(0)
                 self._reviews_ended = self._reviews_begun
-                await asyncio.sleep(_REVIEW_INTERVAL * max(1, (slices + 3) / 4))  # longer after a long review
+                await asyncio.sleep(max(_REVIEW_INTERVAL, _PAUSE_PER_SLICE * slices))
         except Exception as error:
             self.fail(error)
         self._active.close()
@@ -197,11 +204,12 @@ class BackupKeeper(Feature):
         def holdings_of(worker: Any) -> list[Any]:
             is_spot = self._replicator.listing(worker).rule is SPOT
             return [
-                len(worker.has_what) - counts.backups[worker],
-                worker.nbytes - counts.backup_bytes[worker],
+                max(len(worker.has_what) - counts.backups[worker], 0),
+                max(worker.nbytes - counts.backup_bytes[worker], 0),
                 counts.backup_bytes[worker],
-                worker.nbytes - counts.protected_bytes[worker] if is_spot else 0,
+                max(worker.nbytes - counts.protected_bytes[worker], 0) if is_spot else 0,
                 untransferable.get(worker.address),
+                counts.lacking_backup[worker],
             ]
 
         return {address: holdings_of(worker) for address, worker in self.scheduler.workers.items()}

@@ -19,7 +19,7 @@ from .verdicts import Verdicts
 
 
 class Isolation(Feature):
-    """It changes nothing in the scheduler except while some group's orders have a ceiling."""
+    """It changes nothing in the scheduler except while the verdicts are active, so a healthy run pays nothing."""
 
     def __init__(self, scheduler: Any, needs: Needs, clock: Callable[[], float]) -> None:
         super().__init__(scheduler)
@@ -33,26 +33,27 @@ class Isolation(Feature):
     def start(self) -> None:
         self.on_stop.callback(self._installed.close)
         self.on_stop.callback(self._verdicts.withdraw_all)
+        self._reservations.note_workers(self.scheduler.workers.values())
 
     def isolate(self, orders: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
         """Takes a `scheduler.isolation.Orders` for each group, and returns a `scheduler.isolation.IsolationReport`."""
         if missing := [name for name in WRAPPED_METHODS if not hasattr(self.scheduler, name)]:
             return {"unsupported": f"this version of Dask's scheduler has no {missing[0]}"}
-        if not self.hears_transitions and any(each["ceiling"] for each in orders.values()):
-            self._installed.enter_context(self.hearing_transitions())
-            self._installed.enter_context(self._reservations.installed())
         self._verdicts.apply(orders)
         self._dispatch()
         return self._verdicts.report()
 
     def add_worker(self, scheduler: Any, worker: str) -> None:
-        self._reservations.note_worker(scheduler.workers[worker])
+        self._reservations.note_workers([scheduler.workers[worker]])
 
     def worker_leaving(self, worker: Any, running: Sequence[Any]) -> None:
-        if self._verdicts.is_in_force and worker.processing:
+        # No verdict would come on a worker that belongs to no group.
+        may_get_verdict = worker.address in self._verdicts.sizes or self._reservations.is_newcomer(worker)
+        if self._verdicts.is_in_force and worker.processing and may_get_verdict:
+            self._install()
             alone = self._reservations.alone.get(worker)
-            # A task that had the worker to itself shares it with others while it waits for tasks of its own.
-            is_shared = alone is None or alone in worker.long_running
+            # A task that had the worker to itself shares it while it, or a task before it, waits for others.
+            is_shared = alone is None or alone in worker.long_running or self._reservations.has_blocked_task(worker)
             others = [task for task in running if task is not alone] if is_shared else []
             self._verdicts.hold(worker, list(worker.processing), others, alone)
 
@@ -71,8 +72,6 @@ class Isolation(Feature):
             asyncio.get_running_loop().call_soon(self.attempt, self._reservations.dispatch)
 
     def tick(self) -> None:
-        if not self._verdicts.is_in_force:
-            return
         self._verdicts.expire()
         for worker in self._reservations.alone:
             address, unmanaged = worker.address, worker.memory.unmanaged
@@ -81,10 +80,16 @@ class Isolation(Feature):
         self._dispatch()
 
     def _dispatch(self) -> None:
-        if self._verdicts.is_in_force:
+        if self._verdicts.is_active:
+            self._install()
             self._reservations.dispatch()
-        else:
+        elif self.hears_transitions:
             self._installed.close()
+
+    def _install(self) -> None:
+        if not self.hears_transitions:
+            self._installed.enter_context(self.hearing_transitions())
+            self._installed.enter_context(self._reservations.installed())
 
     def _diverts_for_inputs(self, task: Any, worker: Any) -> bool:
         """Dask fails a task whose inputs exceed its worker's limit without trying it, so no death would tell of it."""
@@ -109,12 +114,16 @@ class Isolation(Feature):
     def input_bytes(self, task: Any) -> int:
         return input_bytes(task)
 
+    def allowed_failures(self) -> int:
+        return int(self.scheduler.allowed_failures)
+
     def reschedule(self, tasks: Iterable[Any]) -> None:
         reschedule(self.scheduler, tasks)
 
     def reschedule_kind(self, name: str, is_isolated: bool) -> None:
         scheduler = self.scheduler
         if is_isolated:  # take back the tasks that workers have been given and have not begun
+            self._install()
             given = (each.processing.difference(possibly_running(each)) for each in scheduler.workers.values())
             similar = [task for tasks in given for task in tasks if kind_of(task) == name]
             isolated = filter(self._verdicts.requirement_of, similar)

@@ -99,8 +99,7 @@ class ProbePlugin(SchedulerPlugin):
     async def sync(
         self,
         terminating: Sequence[str] = (),
-        spot: Mapping[str, Sequence[str]] | None = None,
-        steady: Sequence[str] = (),
+        sites: Mapping[str, Sequence[Any]] | None = None,
         orders: Mapping[str, Mapping[str, Any]] | None = None,
         draining: Sequence[str] | None = None,
         message_sets: Sequence[Mapping[str, Any]] | None = None,
@@ -127,8 +126,8 @@ class ProbePlugin(SchedulerPlugin):
         if self._stopped:
             return reply
         add("deaths", self.exits, self.exits.deaths)
-        if spot is not None:
-            add("holdings", self.backups, self.backups.back_up, spot, steady)
+        if sites is not None:
+            add("holdings", self.backups, self.backups.back_up, sites)
         if draining is not None:
             add("workers", self.drains, self.drains.describe_workers, draining)
         if meter_seen is not None:
@@ -202,13 +201,15 @@ class ProbePlugin(SchedulerPlugin):
 
     def transition(self, key: Any, start: str, finish: str, *args: Any, stimulus_id: str = "", **details: Any) -> None:
         """This is most of what we cost a busy scheduler, so it does not go through `_notify`."""
-        # No feature needs these two, which Dask makes for nearly every task.
-        if start == finish == "waiting" or (start == "memory" and finish == "released"):
+        # Dask makes these two for nearly every task. No feature needs the first, and only backups need the second.
+        is_release = start == "memory" and finish == "released"
+        if start == finish == "waiting" or (is_release and not self.backups.has_precious_results):
             return
         if (task := self._scheduler.tasks.get(key)) is None:
             return
         seconds, worker = None, ""
-        for feature in self._result_listeners if finish == "memory" else self._transition_listeners:
+        listeners = self._result_listeners if finish in ("memory", "forgotten") else self._transition_listeners
+        for feature in (self.backups,) if is_release else listeners:
             if feature.hears_transitions:
                 try:
                     if details and seconds is None:

@@ -3,10 +3,11 @@
 There is one rule: **a result needs a copy on a worker that stays.** How much is done to keep it depends on how sure we
 are that the result's present holder will go, so each worker falls under one row of the table below.
 
-- A *steady* worker is trusted to stay, so its results are left alone.
-- A *spot* worker stays for now, but may go with no notice. Nothing can be copied then, so the copy must exist already.
-  That takes memory for as long as the result lives, so only precious results get one, and only where there is ample
-  room. This copy is a *backup*. `backups.py` keeps track of them, since they have to move as workers come and go.
+- A *steady* worker is expected to stay, but any worker can die with no notice. Nothing can be copied then, so the copy
+  must exist already. That takes memory for as long as the result lives, so only what cannot be computed again gets
+  one, and only where there is ample room. This copy is a *backup*. `backups.py` keeps track of them, since they have
+  to move as workers come and go.
+- A *spot* worker stays for now, but is likely to go in that way. So its costly results get a backup too.
 - A *terminating* worker is going, at a time that we cannot change. All its results are copied at once, and each new one
   as it appears. Time may run out, so the order is by `worth`: what cannot be computed again goes first. Recipients are
   not filled until they pause, because the drain that follows can wait for a new pod. A spot node leaves no time for
@@ -58,7 +59,7 @@ class Rule(NamedTuple):
     fills_to: float
 
 
-STEADY = Rule("steady", stays=True, copies=Results.NONE, fills_to=0.5)
+STEADY = Rule("steady", stays=True, copies=Results.IRREPLACEABLE, fills_to=0.5)
 SPOT = Rule("spot", stays=True, copies=Results.PRECIOUS, fills_to=0.5)
 # Dask pauses a worker at 0.8. One that spills stays below 0.75, and so goes on taking results.
 TERMINATING = Rule("terminating", stays=False, copies=Results.ALL, fills_to=0.75)
@@ -126,11 +127,13 @@ class Cluster(Protocol):
 
 
 class Listing(NamedTuple):
-    """What the autoscaler has said of a worker that stays. It gives the pod and the node only for a spot worker."""
+    """What the autoscaler has said of a worker that stays."""
 
     rule: Rule
     pod: str = ""
     node: str = ""
+    # Which of its results get a backup: those that its row says, unless its group has turned backups off.
+    copies: Results = Results.NONE
 
 
 _UNLISTED = Listing(UNLISTED)
@@ -149,14 +152,16 @@ class Replicator:
         # By recipient: the bytes that are on their way to it.
         self._incoming: Counter[Any] = Counter()
 
-    def list_workers(self, spot: Mapping[str, Sequence[str]], steady: Iterable[str]) -> list[Any]:
-        """`spot` has each such worker's pod and node. Returns the workers whose results need backups from now on."""
-        listings = dict.fromkeys(steady, Listing(STEADY)) | {each: Listing(SPOT, *spot[each]) for each in spot}
+    def list_workers(self, sites: Mapping[str, Sequence[Any]]) -> list[Any]:
+        """Takes a `scheduler.calls.Site` by address. Returns the workers whose results need backups from now on."""
         workers, until, newly_exposed = self.cluster.workers(), self.clock() + LEASE, []
-        for address in filter(workers.__contains__, listings):
-            if listings[address].rule.copies > self.listing(workers[address]).rule.copies:
+        for address in filter(workers.__contains__, sites):
+            pod, node, is_preemptible, has_backups = sites[address]
+            rule = SPOT if is_preemptible else STEADY
+            listing = Listing(rule, pod, node, rule.copies if has_backups else Results.NONE)
+            if listing.copies > self.listing(workers[address]).copies:
                 newly_exposed.append(workers[address])
-            self._listings[address] = listings[address], until
+            self._listings[address] = listing, until
         return newly_exposed
 
     def mark_terminating(self, worker: Any) -> None:

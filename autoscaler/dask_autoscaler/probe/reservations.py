@@ -10,7 +10,7 @@ import itertools
 import math
 import operator
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -18,15 +18,17 @@ from distributed.collections import HeapSet
 
 from .feature import Feature, wrapping_method
 from .needs import Candidate, Line, Requirement, choose_workers, is_barrier
-from .verdicts import Verdicts
+from .verdicts import HOLD_LASTS, Verdicts
 
 WRAPPED_METHODS = ("is_rootish", "decide_worker_non_rootish", "check_idle_saturated")
 STIMULUS = "dask-autoscaler-isolation"
 _RESCHEDULED_AT_ONCE = 500
 # How long a worker that has joined may be kept empty, until the autoscaler has said how large its pod is.
-_INTRODUCTION_WAIT = 3.0
+_INTRODUCTION_WAIT = HOLD_LASTS
 # Each time that this passes with no task started, one more worker is emptied: the first may be busy for hours.
 _PATIENCE = 30.0
+# A worker below these shares of a core and of its memory limit runs only tasks that wait for something.
+_QUIET_CPU, _QUIET_MEMORY = 0.25, 0.5
 _RESULTS_SAMPLED = 1000
 _by_priority = operator.attrgetter("priority")
 
@@ -52,6 +54,9 @@ class Reservations:
         self._granted: dict[Any, Any] = {}
         self._just_finished: set[Any] = set()
         self._progressed_at = time.monotonic()
+        # Since when each reserved worker has been quiet, and the running tasks that no longer keep others off theirs.
+        self._quiet_since: dict[Any, float] = {}
+        self._blocked: set[Any] = set()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -63,15 +68,24 @@ class Reservations:
                 wrappers.enter_context(wrapping_method(self._feature, self._scheduler, name, around))
             yield
         waiting, self._queue_keys, self._queues, self.alone = self._queue_keys, {}, {}, {}
+        for each in (self._granted, self._quiet_since, self._blocked):
+            each.clear()
         self._reserve(set())
         reschedule(self._scheduler, waiting)
 
-    def note_worker(self, worker: Any) -> None:
-        self._least_limit = min(self._least_limit, limit_of(worker))
+    def note_workers(self, workers: Collection[Any]) -> None:
+        """For those that have just joined, or that joined before the probe came. Orders may not list either yet."""
+        self._least_limit = min([self._least_limit, *map(limit_of, workers)])
         self._forget_known_newcomers()
-        self._newcomers[worker] = time.monotonic() + _INTRODUCTION_WAIT
+        self._newcomers.update(dict.fromkeys(workers, time.monotonic() + _INTRODUCTION_WAIT))
         if self._queues:
-            self._reserve({*self._reserved, worker})
+            self._reserve({*self._reserved, *workers})
+
+    def is_newcomer(self, worker: Any) -> bool:
+        return time.monotonic() < self._newcomers.get(worker, 0) and not self._size_of(worker)
+
+    def has_blocked_task(self, worker: Any) -> bool:
+        return not self._blocked.isdisjoint(worker.processing)
 
     def note_transition(self, task: Any) -> Any:
         """Returns the worker that the task has had to itself until now, if there is one."""
@@ -79,6 +93,7 @@ class Reservations:
         if task.state not in ("waiting", "no-worker"):
             self._dequeue(task)
             self._deferred.discard(task)
+        self._blocked.discard(task)
         worker = self._granted.get(task)
         if worker is None or task.processing_on is worker:
             return None
@@ -98,13 +113,14 @@ class Reservations:
         smallest = min(map(self._size_of, running), default=0)
         self._reserve(self._reserved - {each for each in self._just_finished if self._size_of(each) <= smallest})
         self._just_finished.clear()
+        self._find_blocked_tasks(now)
 
         chosen = self._choose_workers(extra=int((now - self._progressed_at) / _PATIENCE))
         # A task that waits for tasks of its own would wait for ever if those could not share its worker.
-        in_use = () if self._has_subtasks() else (each for each in self.alone if _threads_in_use(each))
+        in_use = () if self._has_subtasks() else (each for each in self.alone if self._threads_in_use(each))
         self._reserve({*chosen, *in_use, *self._reserved.intersection(self._newcomers)})
         for worker, queue in chosen.items():
-            if queue and not _threads_in_use(worker) and not self._diverts(queue.peek(), worker):
+            if queue and not self._threads_in_use(worker) and not self._diverts(queue.peek(), worker):
                 self._start(queue.peek(), worker)
 
     def fail(self, task: Any, last_worker: Any, exception: bytes) -> None:
@@ -114,10 +130,31 @@ class Reservations:
         cause = {"exception": exception, "cause": task.key, "worker": last_worker.address}
         self._scheduler.transitions(self._scheduler.transition(task.key, "erred", STIMULUS, **cause), STIMULUS)
 
+    def _find_blocked_tasks(self, now: float) -> None:
+        """A task may be waiting for one that we hold back, as on an `Event` or a `Queue`, and would do so for ever.
+
+        So a quiet worker gets another task after a while. It may be about to run out of memory instead, so each death
+        that its tasks have been part of makes that while longer.
+        """
+        quiet = (each for each in self._reserved if self._threads_in_use(each) and _is_quiet(each))
+        self._quiet_since = {each: self._quiet_since.get(each, now) for each in quiet}
+        for worker, since in list(self._quiet_since.items()):
+            deaths = max(map(self._verdicts.deaths_beside, worker.processing))
+            if now >= since + _PATIENCE * 4 ** max(deaths - 1, 0):
+                self._blocked.update(worker.processing)
+                self._granted.pop(self.alone.pop(worker, None), None)
+                del self._quiet_since[worker]
+
+    def _threads_in_use(self, worker: Any) -> int:
+        """Blocked tasks do not count, unless they leave no thread for another."""
+        taken = len(worker.processing) - len(worker.long_running)
+        blocked = (self._blocked & worker.processing) - worker.long_running if self._blocked else ()
+        return int(taken - len(blocked) if taken < worker.nthreads else taken)
+
     def _choose_workers(self, extra: int) -> dict[Any, HeapSet[Any]]:
         """The workers to empty, each with the queue whose first task it gets."""
-        free = (each for each in self._scheduler.running if not (each in self.alone and _threads_in_use(each)))
-        candidates = (Candidate(each, _threads_in_use(each), self._size_of(each), each.nbytes) for each in free)
+        free = (each for each in self._scheduler.running if not (each in self.alone and self._threads_in_use(each)))
+        candidates = (Candidate(each, self._threads_in_use(each), self._size_of(each), each.nbytes) for each in free)
         lines = {key: self._line_of(key[0], queue) for key, queue in self._queues.items()}
         chosen = choose_workers(lines, candidates, extra, _holds_scattered_data)
         return {worker: self._queues[key] for worker, key in chosen.items()}
@@ -142,8 +179,7 @@ class Reservations:
             scheduler.stimulus_queue_slots_maybe_opened(stimulus_id=STIMULUS)
 
     def _forget_known_newcomers(self) -> None:
-        now, newcomers = time.monotonic(), self._newcomers.items()
-        self._newcomers = {each: until for each, until in newcomers if now < until and not self._size_of(each)}
+        self._newcomers = {each: until for each, until in self._newcomers.items() if self.is_newcomer(each)}
 
     def _size_of(self, worker: Any) -> int:
         return self._verdicts.sizes.get(worker.address, 0)
@@ -223,8 +259,9 @@ def limit_of(worker: Any) -> float:
     return worker.memory_limit or math.inf
 
 
-def _threads_in_use(worker: Any) -> int:
-    return len(worker.processing) - len(worker.long_running)
+def _is_quiet(worker: Any) -> bool:
+    cores, used_bytes = worker.metrics.get("cpu", 0) / 100, worker.metrics.get("memory", 0)
+    return bool(cores < _QUIET_CPU and used_bytes < _QUIET_MEMORY * limit_of(worker))
 
 
 def _holds_scattered_data(worker: Any) -> bool:

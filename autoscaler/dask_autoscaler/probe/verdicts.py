@@ -33,6 +33,9 @@ class Scheduling(Protocol):
 
     def input_bytes(self, task: Any) -> int: ...
 
+    def allowed_failures(self) -> int:
+        """How many deaths of its workers Dask would let a task survive."""
+
     def reschedule(self, tasks: Iterable[Any]) -> None:
         """Places anew those of these tasks that have no worker."""
 
@@ -97,6 +100,13 @@ class Verdicts:
     @property
     def is_in_force(self) -> bool:
         return bool(self._orders)
+
+    @property
+    def is_active(self) -> bool:
+        """Whether any task may have to be placed by us. Until a worker dies, only larger pods make that so."""
+        has_requirements = self._holds or self._needs.of_task or self._needs.of_kind
+        has_larger_pods = (orders["ceiling"] > orders["ordinary"] for orders, _ in self._orders.values())
+        return self.is_in_force and (bool(has_requirements) or any(has_larger_pods))
 
     def apply(self, orders: Mapping[str, Mapping[str, Any]]) -> None:
         """`orders` has a `scheduler.isolation.Orders` for each group. Repeating them is safe."""
@@ -163,6 +173,10 @@ class Verdicts:
         need = self._needs.of(task)
         return Requirement(need.memory, task.key in self._victims) if need and not self._dask.is_actor(task) else None
 
+    def deaths_beside(self, task: Any) -> int:
+        """How many workers have run out of memory while the task was running."""
+        return len(self._victims.get(task.key, ()))
+
     def note_use(self, task: Any, used_bytes: int, idle_bytes: int) -> None:
         """For a task that has finished alone, on a worker that takes `idle_bytes` with no task."""
         if kind := self._kinds.get(kind_of(task)):
@@ -201,6 +215,7 @@ class Verdicts:
             "large_inputs": {name: list(need) for name, need in self._large_inputs.items()},
             "failures": list(self._failures),
             "groups": list(self._orders),
+            "is_active": self.is_active,
         }
 
     def _note_sizes(self, group: str, sizes: Mapping[str, int]) -> None:
@@ -210,7 +225,7 @@ class Verdicts:
 
     def _judge(self, hold: _HeldTasks, ceiling: Need, task_memory: int, kind_memory: int) -> None:
         """For a death from lack of memory. It is forgiven only to tasks whose next try will differ from this one."""
-        if not ceiling.memory:  # the worker's own group has no larger pods
+        if not ceiling.memory:  # the worker's own group does not recover from such deaths
             if hold.provider not in self._orders:
                 return
             ceiling = Need(hold.provider, self._orders[hold.provider][0]["ceiling"])
@@ -273,18 +288,23 @@ class Verdicts:
 
     def _heir_to(self, need: Need) -> str | None:
         """Another group with the same Dask resources, so that plain tasks never start a GPU pod."""
-        resources = set(self._needs.offers[need.group] or ())
+
+        def resources_of(group: str) -> set[str] | None:
+            offered = self._needs.offers[group]
+            return None if offered is None else set(offered)
+
         for group, (orders, _) in sorted(self._orders.items()):
             can_provide = need.memory <= orders["ceiling"] and need.memory < self._gave_up_at.get(group, math.inf)
-            if group != need.group and can_provide and set(self._needs.offers[group] or ()) == resources:
+            if group != need.group and can_provide and resources_of(group) == resources_of(need.group):
                 return group
         return None
 
     def _keep_within(self, group: str, ceiling: int) -> None:
         """A task that is known to need more fails. Those that only followed it may yet fit.
 
-        So may a task with one death, for which a leak or the task after it may have been to blame.
+        A leak or the worker's results may be to blame for a death, so a task first gets as many tries as Dask gives.
         """
+        most_deaths = max(self._dask.allowed_failures(), 1)
         for name, need in list(self._needs.of_kind.items()):
             if need.group == group and need.memory > ceiling:
                 self._set_kind(name, Need(group, ceiling))
@@ -292,7 +312,7 @@ class Verdicts:
             task = self._dask.task(key)
             if not (need.group == group and need.memory > ceiling and task and self._dask.is_waiting_for_worker(task)):
                 continue
-            if len(victims := self._victims.get(key, [])) <= 1:
+            if len(victims := self._victims.get(key, [])) <= most_deaths:
                 self._needs.of_task[key] = Need(group, ceiling)
                 self._dask.reschedule([task])
             else:
@@ -302,7 +322,7 @@ class Verdicts:
 
     def _note_failure(self, key: Any, need: Need) -> None:
         number = self._failures[-1][0] + 1 if self._failures else 1
-        self._failures.append([number, need.group, str(key)[:LONGEST_NAME], need.memory])
+        self._failures.append([number, need.group, str(key)[:LONGEST_NAME], min(need.memory, 2**62)])
 
     def _withdraw(self, group: str) -> None:
         if self._orders.pop(group, None) is None:

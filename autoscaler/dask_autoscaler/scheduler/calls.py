@@ -32,6 +32,8 @@ class ClientMessage(Struct, frozen=True):
     after: float = 0.0
     # The line for when the topic no longer stands. Without one it is news, which a client that connects later misses.
     cleared: str = ""
+    # A client that has had this line does not get it again when the topic returns.
+    once: bool = False
 
     @classmethod
     def of(cls, topic: str, message: str, after: float = 0.0, cleared: str = "") -> "ClientMessage":
@@ -94,10 +96,12 @@ class Reply(Struct, frozen=True):
 
 
 class Site(NamedTuple):
-    """Where a worker runs."""
+    """Where a worker runs, and whether its results may have backups."""
 
     pod: str
     node: str
+    is_preemptible: bool = False
+    has_backups: bool = True
 
 
 class ProbeConfig(Struct, frozen=True):
@@ -116,15 +120,19 @@ class ProbeConfig(Struct, frozen=True):
     # The rest is sent to the probe with each snapshot.
     # The evicted workers that we are draining. Their preStop hooks are told so, and leave the drain to us.
     draining: tuple[str, ...] = ()
-    # The workers whose results must be copied away at once, and those whose results should have backups.
+    # The workers whose results must be copied away at once.
     going: tuple[str, ...] = ()
-    preemptible: Mapping[str, Site] = {}
-    # The workers that are known not to be preemptible. The probe assumes nothing of a worker that no group lists.
-    steady: tuple[str, ...] = ()
+    # By address. The probe assumes nothing of a worker that no group lists.
+    sites: Mapping[str, Site] = {}
     # At most one for each group.
     orders: tuple[Orders, ...] = ()
 
     @property
+    def awaits_deaths(self) -> bool:
+        """Whether a worker's tasks would wait for our verdict if it died."""
+        return any(orders.ceiling and orders.workers for orders in self.orders)
+
+    @property
     def urgent(self) -> object:
         """The parts whose change should reach the probe at once."""
-        return self.going, self.preemptible, self.orders
+        return self.going, self.sites, self.orders

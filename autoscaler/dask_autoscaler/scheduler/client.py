@@ -13,7 +13,7 @@ from dask_autoscaler.clock import Clock
 from dask_autoscaler.scheduler.calls import Call, MessageSet, ProbeConfig, Reply
 from dask_autoscaler.scheduler.isolation import IsolationReport
 from dask_autoscaler.scheduler.load import Load, Stage, probe_unavailable
-from dask_autoscaler.scheduler.probing import Probe, ProbeSync, wants_backups
+from dask_autoscaler.scheduler.probing import Probe, ProbeSync
 from dask_autoscaler.scheduler.replies import (
     PER_WORKER,
     Addresses,
@@ -72,7 +72,7 @@ class SchedulerClient:
         self, detailed: bool = False, config: ProbeConfig = _NOTHING, message_sets: Sequence[MessageSet] = ()
     ) -> Snapshot:
         """Also gives the probe its orders. Only a detailed snapshot tells preStop hooks which workers we drain."""
-        self._has_backups = wants_backups(config)
+        self._has_backups = bool(config.sites)
 
         async def by_rpc() -> Snapshot:
             return await self._snapshot_by_rpc(detailed, config, message_sets)

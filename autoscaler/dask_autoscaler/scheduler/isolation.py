@@ -112,6 +112,8 @@ class IsolationReport(Struct, frozen=True):
     failures: Annotated[tuple[Failure, ...], Meta(max_length=100)] = ()
     # The groups whose orders are in force.
     groups: Annotated[tuple[_Name, ...], Meta(max_length=1000)] = ()
+    # Whether the probe has a hand in placing tasks. If so, the load shows what they need.
+    is_active: bool = False
     # Why tasks cannot be isolated on this scheduler, if that is so.
     unsupported: str = ""
 
@@ -127,7 +129,8 @@ class Orders(Struct, frozen=True):
     """What one group tells the probe. They lapse unless they are repeated, and the tasks then go back to Dask."""
 
     group: str
-    # The largest pod that the group can provide. With 0 it isolates no task, but its workers may run those of others.
+    # The largest pod that the group can provide: without `maxMemory`, an ordinary one. With 0 it isolates no task, but
+    # its workers may run those of others.
     ceiling: int = 0
     # By address: the size of the pod of each worker that may run isolated tasks.
     workers: Mapping[str, int] = {}

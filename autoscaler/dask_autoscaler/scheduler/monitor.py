@@ -72,6 +72,8 @@ class Monitor:
     def configure(self, config: ProbeConfig) -> None:
         before, wanted_load, self._config = self._config, self._wants_load, config
         self._start_or_stop_load(wanted_load)
+        if config.load and not before.load:  # a poll that is under way was made for less
+            self._load_wait.cancel()
         if config.urgent != before.urgent:
             self._snapshot_alarm.ring_within(0)
         if config.arrivals_until > max(before.arrivals_until, self._clock()):
@@ -206,13 +208,14 @@ class Monitor:
                 if self._load_wait.cancel_called or (load and not load.without_probe):
                     await anyio.sleep_until(began + LEAST_LOAD_INTERVAL)
                     continue
-                self._load_alarm.ring_within(self._until_tick(LOAD_POLL_INTERVAL if load else SNAPSHOT_INTERVAL))
+                interval = LOAD_POLL_INTERVAL if load and self._needs_load else SNAPSHOT_INTERVAL
+                self._load_alarm.ring_within(self._until_tick(interval))
             await self._load_alarm.wait(at_least=_pause_after(began))
 
     async def _take_load(self, client: SchedulerClient) -> Load | None:
         load, failure, worker_changes = None, "", client.worker_changes
         try:
-            interval = min(self._scaled(PROGRESS_INTERVAL), LONGEST_PROGRESS_INTERVAL)
+            interval = min(self._scaled(PROGRESS_INTERVAL) if self._needs_load else math.inf, LONGEST_PROGRESS_INTERVAL)
             load = await client.load(self._config, interval, lambda: self.view)
         except SchedulerError as error:
             # This is no outage: a scheduler that cannot report its load may still be able to retire workers.
@@ -227,8 +230,13 @@ class Monitor:
         return load
 
     @property
-    def _wants_load(self) -> bool:
+    def _needs_load(self) -> bool:
         return self._config.load or self._counts_clients
+
+    @property
+    def _wants_load(self) -> bool:
+        """The long poll also tells at once that a worker has gone, however seldom snapshots are taken."""
+        return self._needs_load or self._config.awaits_deaths
 
     def _start_or_stop_load(self, was_wanted: bool) -> None:
         if self._wants_load != was_wanted:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import pickle
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib.resources import files
 from typing import Any
@@ -13,9 +13,8 @@ import anyio
 from msgspec.structs import replace
 
 from dask_autoscaler.probe.clients import MESSAGES_LAST
-from dask_autoscaler.probe.contract import NAME_PREFIX
-from dask_autoscaler.probe.replicator import STEADY
-from dask_autoscaler.scheduler.calls import MessageSet, ProbeConfig
+from dask_autoscaler.probe.contract import LEASE, NAME_PREFIX
+from dask_autoscaler.scheduler.calls import MessageSet, ProbeConfig, Site
 from dask_autoscaler.scheduler.isolation import Death, IsolationReport
 from dask_autoscaler.scheduler.replies import (
     ProbedDeaths,
@@ -102,12 +101,8 @@ class Probe:
             return True
 
 
-def wants_backups(wanted: ProbeConfig) -> bool:
-    return bool(wanted.preemptible or (wanted.steady and STEADY.copies))
-
-
 class ProbeSync:
-    """Calls `sync` with each snapshot, unless the scheduler is idle and there is nothing to tell it."""
+    """Calls `sync` with each snapshot, unless the scheduler is idle and there is nothing new to tell it."""
 
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
@@ -118,15 +113,16 @@ class ProbeSync:
         self._active_at = self._meter_read_at = 0.0
         self._message_sets_sent: Sequence[MessageSet] = ()
         self._message_sets_due = 0.0
+        # The last reply, the state of the scheduler if that was idle, and until when the reply holds for that state.
+        self._idle_reply: tuple[SyncReply, object, float] = SyncReply({}), None, 0.0
 
     async def sync(self, snapshot: Snapshot, wanted: ProbeConfig, message_sets: Sequence[MessageSet]) -> Snapshot:
         """Tells the probe what is wanted, and adds to the snapshot whatever of its reply can be had."""
         now, reply, why_no_reply = snapshot.taken_at, SyncReply({}), ""
-        if arguments := self._arguments(snapshot, wanted, message_sets):
-            try:
-                reply = await self._probe.call("sync", SyncReply, **arguments)
-            except Unsupported as error:
-                why_no_reply = str(error)
+        try:
+            reply = await self._reply(snapshot, wanted, self._arguments(snapshot, wanted, message_sets))
+        except Unsupported as error:
+            why_no_reply = str(error)
 
         if reply.has_lines_pending is not None:
             self._message_sets_sent = message_sets
@@ -142,9 +138,24 @@ class ProbeSync:
             snapshot = replace(snapshot, isolation=report or IsolationReport(unsupported=why_not))
         if details := _section(reply, "workers", ProbedWorkers):
             snapshot = _with_details(snapshot, details)
-        if wants_backups(wanted):
-            snapshot = _without_backups(snapshot, _section(reply, "holdings", ProbedHoldings), wanted.preemptible)
+        if wanted.sites:
+            snapshot = _without_backups(snapshot, _section(reply, "holdings", ProbedHoldings), wanted.sites)
         return snapshot
+
+    async def _reply(self, snapshot: Snapshot, wanted: ProbeConfig, arguments: Mapping[str, object]) -> SyncReply:
+        """While nothing happens, the standing orders are repeated only often enough to keep their lease."""
+        standing: dict[str, object] = {"sites": wanted.sites} if wanted.sites else {}
+        if wanted.orders:
+            standing["orders"] = {each.group: each for each in wanted.orders}
+        last, state_then, until = self._idle_reply
+        state = None if snapshot.busy else (standing, snapshot.summary)
+        if not arguments and (not standing or (state and state == state_then and snapshot.taken_at < until)):
+            return last if standing else SyncReply({})
+        self._idle_reply = last, None, 0.0
+        reply: SyncReply = await self._probe.call("sync", SyncReply, **arguments, **standing)
+        kept = SyncReply(reply.failures, isolation=reply.isolation, holdings=reply.holdings)
+        self._idle_reply = kept, state, snapshot.taken_at + LEASE / 4
+        return reply
 
     def _arguments(
         self, snapshot: Snapshot, wanted: ProbeConfig, message_sets: Sequence[MessageSet]
@@ -152,10 +163,6 @@ class ProbeSync:
         arguments: dict[str, object] = {}
         if wanted.going:
             arguments["terminating"] = wanted.going
-        if wants_backups(wanted):
-            arguments |= {"spot": wanted.preemptible, "steady": wanted.steady}
-        if wanted.orders:
-            arguments["orders"] = {each.group: each for each in wanted.orders}
         if snapshot.detailed:
             arguments["draining"] = wanted.draining
         if self._is_meter_due(snapshot):
@@ -201,9 +208,9 @@ def _with_details(snapshot: Snapshot, probed: ProbedWorkers) -> Snapshot:
     )
 
 
-def _without_backups(snapshot: Snapshot, held: Mapping[str, Holdings] | None, spot: Collection[str]) -> Snapshot:
+def _without_backups(snapshot: Snapshot, held: Mapping[str, Holdings] | None, sites: Mapping[str, Site]) -> Snapshot:
     if held is None:  # nobody keeps backups, so all that a spot worker holds is at risk
-        exposed = (each for each in snapshot.workers if each.address in spot)
+        exposed = (each for each in snapshot.workers if each.address in sites and sites[each.address].is_preemptible)
         held = {each.address: Holdings(each.results, each.held_bytes, 0, each.held_bytes) for each in exposed}
     workers = (held[each.address].of(each) if each.address in held else each for each in snapshot.workers)
     return replace(snapshot, workers=tuple(workers))

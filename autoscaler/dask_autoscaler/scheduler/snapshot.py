@@ -135,6 +135,8 @@ class Worker(Struct, frozen=True):
     peak_bytes: int = 0
     # For a preemptible worker: the part of `held_bytes` that has no backup.
     bytes_at_risk: int = 0
+    # How many of its results cannot be computed again, and have found no place for a backup.
+    lacking_backup: int = 0
     # Known only once a copy has been tried. Detailed snapshots tell this, and those of a cluster that has backups.
     untransferable: Untransferable | None = None
 
@@ -170,6 +172,10 @@ class Worker(Struct, frozen=True):
         return (self.busy_for if self.longest_task is None else self.longest_task) >= LONG_TASK
 
     @property
+    def needs_backup(self) -> bool:
+        return bool(self.bytes_at_risk or self.lacking_backup)
+
+    @property
     def cordoned(self) -> bool:
         return self.status == "closing_gracefully"
 
@@ -199,6 +205,7 @@ class Holdings(NamedTuple):
     backup_bytes: Annotated[int, Meta(ge=0, le=2**62)]
     bytes_at_risk: Annotated[int, Meta(ge=0, le=2**62)]
     untransferable: Untransferable | None = None
+    lacking_backup: Annotated[int, Meta(ge=0, le=2**62)] = 0
 
     def of(self, worker: Worker) -> Worker:
         return replace(
@@ -208,6 +215,7 @@ class Holdings(NamedTuple):
             process_bytes=max(worker.process_bytes - self.backup_bytes, 0),
             bytes_at_risk=self.bytes_at_risk,
             untransferable=self.untransferable,
+            lacking_backup=self.lacking_backup,
         )
 
 
@@ -270,7 +278,7 @@ class Snapshot(Struct, frozen=True, dict=True):
         ]
         meter = self.meter and (self.meter.runnable, self.meter.last_batch, self.meter.unmet)
         has_backlog = any(each.backlog for each in self.workers)
-        without_backup = [each.untransferable for each in self.workers if each.bytes_at_risk]
+        without_backup = [(w.untransferable, w.lacking_backup) for w in self.workers if w.needs_backup]
         tasks = self.busy, self.idle_since, has_backlog, meter
         return self.transport, workers, without_backup, tasks, self.deaths, self.isolation
 
@@ -323,3 +331,7 @@ class SchedulerView(Struct, frozen=True):
     @property
     def asking(self) -> bool:
         return self.snapshot is None and self.outage is None
+
+    @property
+    def isolates_tasks(self) -> bool:
+        return bool(self.snapshot and self.snapshot.isolation and self.snapshot.isolation.is_active)

@@ -16,7 +16,7 @@ from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.events import Recorder
 from dask_autoscaler.kube.objects import Key
 from dask_autoscaler.kube.resources import Resource, T
-from dask_autoscaler.observed import Autoscaling, GroupConfig
+from dask_autoscaler.observed import Autoscaling, GroupConfig, Protections
 from dask_autoscaler.plan import Report
 from dask_autoscaler.planner import Planner
 from dask_autoscaler.ports import DrainedFleet, Fleet
@@ -75,9 +75,15 @@ class Loop:
     """Reconciles one target. `run` returns when the target has been deleted."""
 
     def __init__(
-        self, api: Api, kind: TargetKind[T], found: T, settings: AutoscalerSettings, messages: MessageLevel
+        self,
+        api: Api,
+        kind: TargetKind[T],
+        found: T,
+        settings: AutoscalerSettings,
+        messages: MessageLevel,
+        protections: Protections,
     ) -> None:
-        self._key, self._uid = found.key, found.uid
+        self._key, self._uid, self._protections = found.key, found.uid, protections
         self._settings, self._policy = settings, settings.sizing_policy()
         clock = self._clock = api.clock
         self._queue = WorkQueue(kind.resource.kind, clock)
@@ -131,7 +137,10 @@ class Loop:
             return self._stand_aside("AlreadyGoverned", message)
         drains = isinstance(self._target, DrainedFleet) and not self._policy.recommends_only
         config = GroupConfig(
-            key.name, self._settings.drain_policy() if drains else None, Autoscaling("adapt", self._policy)
+            key.name,
+            self._settings.drain_policy() if drains else None,
+            Autoscaling("adapt", self._policy),
+            protections=self._protections,
         )
         try:
             report = await self._reconciler.reconcile(self._target, config, self._publish_report)

@@ -13,6 +13,7 @@ import anyio
 from dask_autoscaler.kube.api import Api, ApiError, require
 from dask_autoscaler.kube.kubeconfig import Source
 from dask_autoscaler.kube.objects import Key, Object
+from dask_autoscaler.observed import Protections
 from dask_autoscaler.runtime.service import Health, SetupError
 from dask_autoscaler.runtime.tls import client_context
 from dask_autoscaler.scheduler.calls import MessageLevel
@@ -39,6 +40,7 @@ class AdaptOptions:
     settings: AutoscalerSettings
     kubeconfig: Source
     messages: MessageLevel
+    protections: Protections
 
 
 async def run_sidecar(options: AdaptOptions, health: Health) -> None:
@@ -47,7 +49,8 @@ async def run_sidecar(options: AdaptOptions, health: Health) -> None:
         key = Key(options.namespace or api.credentials.namespace, options.name)
         found = await _find_target(api, options, key, first=True)
         while True:
-            await Loop(api, options.kind, found, options.settings, options.messages).run(options.scheduler, health)
+            loop = Loop(api, options.kind, found, options.settings, options.messages, options.protections)
+            await loop.run(options.scheduler, health)
             logger.warning("%s %s was deleted; waiting for it to come back", options.kind.resource.kind, key)
             found = await _find_target(api, options, key, first=False)
 

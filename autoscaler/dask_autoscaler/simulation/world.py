@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from dask_autoscaler.drain.causes import Request
-from dask_autoscaler.observed import Autoscaling, GroupConfig, Sibling
+from dask_autoscaler.observed import Autoscaling, GroupConfig, Protections, Sibling
 from dask_autoscaler.plan import Report
 from dask_autoscaler.planner import Planner
 from dask_autoscaler.reconcile import Reconciler
@@ -59,7 +59,7 @@ class SimWorkerGroup:
         self.world, self.name, self.fleet = world, fleet.group.name, fleet
         self.drain = DrainPolicy()
         self.policy: SizingPolicy | None = None
-        self.workload_profile = WorkloadProfile()
+        self.workload_profile, self.protections = WorkloadProfile(), Protections()
         self.report: Report | None = None
         self._timeline, self._clock, self._publish = world.timeline, world.scheduler.clock, publish
         self._reconciling: Job | None = None
@@ -110,6 +110,7 @@ class SimWorkerGroup:
             autoscaling,
             workload_profile=self.workload_profile,
             stored_request=self._stored_request,
+            protections=self.protections,
         )
         self.report = await self._reconciler.reconcile(self.fleet, config, self._on_report)
         return self.report

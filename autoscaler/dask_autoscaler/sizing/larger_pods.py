@@ -37,7 +37,10 @@ _FIXED_SIZE = SizingPolicy(minimum=0, maximum=1)
 
 
 class SizesOnOffer(NamedTuple):
-    """The memory that the worker's container can have, smallest first. There are no sizes without `maxMemory`."""
+    """The memory that the worker's container can have, smallest first.
+
+    Without `maxMemory` there is only the ordinary size. There is none if the group is not to isolate any task.
+    """
 
     sizes: Sequence[int] = ()
     # Why `maxMemory` has no effect, if it is set and has none.
@@ -94,13 +97,17 @@ class LargerPods:
         self._shortage: _Shortage | None = None
         self._blocked_since = math.inf
 
-    def sizes_on_offer(self, observed: Observed) -> SizesOnOffer:
+    def sizes_on_offer(self, observed: Observed, ordinary_memory: int) -> SizesOnOffer:
+        if not observed.config.protections.memory_recovery:
+            conflict = Problem("TurnedOff", "maxMemory has no effect while memoryRecovery is false: remove one of them")
+            return SizesOnOffer(problem=conflict if observed.max_memory else None)
         sizes, problem = pod_sizes(observed.fleet.pod_spec, observed.max_memory)
-        config, isolation = observed.config, observed.snapshot and observed.snapshot.isolation
-        if config.autoscaling and config.is_autoscaled and not config.autoscaling.policy.maximum:
-            sizes = ()  # no pod will come, so no task may wait for one
+        if not observed.may_have_pods:  # no pod will come, so no task may wait for one
+            return SizesOnOffer(problem=problem)
+        isolation = observed.snapshot and observed.snapshot.isolation
         if sizes and isolation and isolation.unsupported:
             problem = Problem("ProbeUnavailable", f"maxMemory has no effect for now: {isolation.unsupported}")
+        sizes = sizes or (ordinary_memory,)
         if (shortage := self._find_shortage(observed)) is None:
             return SizesOnOffer(sizes, problem)
         return SizesOnOffer([size for size in sizes if size < shortage.size or size == sizes[0]], problem, shortage.why)

@@ -10,6 +10,7 @@ from dask_autoscaler.pods import WorkerPod
 from dask_autoscaler.runtime.metrics import POD_SECONDS, QUEUING_SECONDS, TASK_SECONDS, THREADS, Series
 from dask_autoscaler.scheduler.snapshot import Snapshot
 from dask_autoscaler.sizing.profile import MOST_NEEDS, WorkloadProfile
+from dask_autoscaler.sizing.stats import UNLIMITED
 from dask_autoscaler.usage.ledger import Ledger
 from dask_autoscaler.usage.rates import (
     MeterBaseline,
@@ -106,7 +107,9 @@ class Accountant:
     def _learnt(self, report: Report, workload_key: str) -> WorkloadProfile:
         stats, snapshot = report.stats, report.scheduler.snapshot
         if snapshot and snapshot.isolation and not snapshot.isolation.unsupported:
-            kinds = (kind for kind in snapshot.isolation.kinds if kind.group == report.pool.name)
+            kinds = (
+                kind for kind in snapshot.isolation.kinds if kind.group == report.pool.name and kind.memory < UNLIMITED
+            )
             self._needs = tuple((kind.name, kind.memory) for kind in kinds if len(kind.name) < 200)[:MOST_NEEDS]
         if not stats.seen:
             return WorkloadProfile(workload_key)

@@ -6875,10 +6875,12 @@ spec:
                             x-kubernetes-validations:
                             - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|[smhd]))+)$''))',
                               message: 'write a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
+                          memoryRecovery: {type: boolean, description: 'When a worker runs out of memory, try its tasks again
+                              one at a time. Default: `true`.'}
                           maxMemory:
                             x-kubernetes-int-or-string: true
-                            description: The most memory that one pod may be given, such as `16Gi`. If set, tasks that run
-                              out of memory are tried again alone, and then on larger pods.
+                            description: The most memory that one pod may be given, such as `16Gi`. If set, a task that runs
+                              out of memory alone gets a larger pod.
                             minimum: 0
                             maxLength: 100
                             x-kubernetes-validations:
@@ -6896,6 +6898,8 @@ spec:
                             x-kubernetes-validations:
                             - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|[smhd]))+)$''))',
                               message: 'write a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
+                          backups: {type: boolean, description: 'Keep a second copy of each result that cannot be computed
+                              again, if another worker has room. Default: `true`.'}
                           preemptible: {type: boolean, description: 'The pods may vanish, as on spot nodes. Their costly results
                               get a second copy, and they are never pinned.'}
                           useHistory: {type: boolean, description: 'Begin with what similar groups in this namespace have

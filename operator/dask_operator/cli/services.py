@@ -9,6 +9,7 @@ import msgspec
 
 from dask_autoscaler.kube.cache import ALL_NAMESPACES
 from dask_autoscaler.kube.kubeconfig import Source
+from dask_autoscaler.observed import Protections
 from dask_autoscaler.runtime.service import LOG_FORMATS, LOG_LEVELS, Health, configure_logging, run_service
 from dask_autoscaler.scheduler.calls import MessageLevel
 from dask_autoscaler.settings import AutoscalerSettings, InvalidSetting
@@ -147,6 +148,8 @@ def _setting_options(command: F) -> F:
     default="Problems",
     help="What Dask clients are told on their standard error. `All` adds each resize.",
 )
+@setting("--no-backups", is_flag=True, help="For a Deployment: keep no second copy of what cannot be computed again.")
+@setting("--no-memory-recovery", is_flag=True, help="For a Deployment: leave tasks that run out of memory to Dask.")
 @_setting_options
 @service_options
 def adapt(
@@ -155,6 +158,8 @@ def adapt(
     namespace: str | None,
     dry_run: bool,
     client_messages: str,
+    no_backups: bool,
+    no_memory_recovery: bool,
     kubeconfig: Source,
     listen: str | None,
     **fields: Any,
@@ -163,10 +168,14 @@ def adapt(
     kind, name = _parse_target(target or "")
     settings = _parse_settings(fields | ({"mode": "Recommend"} if dry_run else {}))
     namespace = namespace and checked_name("--namespace", namespace)
+    protections = Protections(backups=not no_backups, memory_recovery=not no_memory_recovery)
+    if kind is WORKER_GROUP and protections != Protections():
+        raise OneLineError("the operator protects a DaskWorkerGroup: set its backups or memoryRecovery, and not a flag")
 
     async def main(health: Health) -> None:
         endpoint, messages = endpoint_at(scheduler), MessageLevel(client_messages)
-        await run_sidecar(AdaptOptions(endpoint, kind, name, namespace, settings, kubeconfig, messages), health)
+        options = AdaptOptions(endpoint, kind, name, namespace, settings, kubeconfig, messages, protections)
+        await run_sidecar(options, health)
 
     run(partial(run_service, listen, main))
 

@@ -86,11 +86,12 @@ class WorkerSpec(DrainSettings, frozen=True, kw_only=True, omit_defaults=True):
             **DURATION,
         ),
     ] = "10m"
+    memory_recovery: Annotated[bool, doc("When a worker runs out of memory, try its tasks again one at a time.")] = True
     max_memory: Annotated[
         int | str | None,
         doc(
-            "The most memory that one pod may be given, such as `16Gi`. If set, tasks that run out of memory are tried "
-            "again alone, and then on larger pods.",
+            "The most memory that one pod may be given, such as `16Gi`. If set, a task that runs out of memory alone "
+            "gets a larger pod.",
             **MEMORY,
         ),
     ] = None
@@ -102,6 +103,9 @@ class WorkerSpec(DrainSettings, frozen=True, kw_only=True, omit_defaults=True):
             **DURATION,
         ),
     ] = "5m"
+    backups: Annotated[
+        bool, doc("Keep a second copy of each result that cannot be computed again, if another worker has room.")
+    ] = True
     preemptible: Annotated[
         bool,
         doc(

@@ -13,7 +13,7 @@ from random import Random
 
 from distributed.core import Status
 
-from dask_autoscaler.scheduler.calls import ProbeConfig
+from dask_autoscaler.scheduler.calls import ProbeConfig, Site
 from dask_autoscaler.scheduler.isolation import Orders, Verdict
 from tests.scheduler.stories.cluster import main, story
 
@@ -68,8 +68,8 @@ class Churn:
         async def order(**more):
             workers = self._cluster.scheduler.workers.items()
             sizes = {address: int(each.name[0]) for address, each in workers}
-            sites = {address: (address, "node") for address, size in sizes.items() if size == ORDINARY}
-            config = ProbeConfig(orders=(Orders("g", LARGER, sizes, **more),), preemptible=sites)
+            sites = {address: Site(address, "node", size == ORDINARY) for address, size in sizes.items()}
+            config = ProbeConfig(orders=(Orders("g", LARGER, sizes, **more),), sites=sites)
             return (await self._cluster.ours.snapshot(config=config)).isolation
 
         chance, report = self._chance, await order()

@@ -42,6 +42,18 @@ async def a_late_client_hears_of_what_stands_and_not_of_old_news(cluster):
 
 
 @story()
+async def a_line_that_is_told_once_does_not_come_again_with_its_topic(cluster):
+    lines, once = lines_of(cluster.client), ClientMessage("risk", "at risk", once=True)
+    for _ in range(2):
+        await say(cluster, once)
+        await say(cluster)
+        probe_in(cluster.scheduler).clients._topics.clear()
+    await say(cluster, STUCK)
+    await cluster.until(lambda: (2, STUCK.line) in lines)
+    assert lines == [(2, "at risk"), (2, STUCK.line)]
+
+
+@story()
 async def the_status_outlasts_a_restart_and_costs_no_call_while_it_stays_the_same(cluster):
     await say(cluster, status={"name": "g"})
     notifier = probe_in(cluster.scheduler).clients

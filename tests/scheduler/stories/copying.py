@@ -37,9 +37,9 @@ def holders(cluster, future):
 
 async def preemptible(cluster, *workers):
     """A worker is named after its node and its pod, as in "n1-a". One that is named "steady" is said to be so."""
-    sites = {each.address: Site(each.name, each.name.partition("-")[0]) for each in workers}
-    steady = tuple(address for address, each in cluster.scheduler.workers.items() if each.name == "steady")
-    snapshot = await cluster.ours.snapshot(True, ProbeConfig(preemptible=sites, steady=steady))
+    sites = {each.address: Site(each.name, each.name.partition("-")[0], True) for each in workers}
+    sites |= {key: Site("steady", "n0") for key, each in cluster.scheduler.workers.items() if each.name == "steady"}
+    snapshot = await cluster.ours.snapshot(True, ProbeConfig(sites=sites))
     return {worker.name: worker for worker in snapshot.workers}, snapshot
 
 
@@ -262,8 +262,8 @@ async def keeps_both_copies_until_there_is_a_third(cluster, disturb):
 @story(**BY_HAND)
 async def a_backup_on_an_evicted_worker_stays_until_it_is_replaced(cluster):
     async def evict(source, backup):
-        sites = {each.address: Site(each.name, each.name) for each in (source, backup)}
-        await cluster.ours.snapshot(config=ProbeConfig(going=(backup.address,), preemptible=sites))
+        sites = {each.address: Site(each.name, each.name, True) for each in (source, backup)}
+        await cluster.ours.snapshot(config=ProbeConfig(going=(backup.address,), sites=sites))
         await call(cluster, Action.RETIRE, backup)
 
     await keeps_both_copies_until_there_is_a_third(cluster, evict)
@@ -304,18 +304,54 @@ async def backups_outlast_a_change_of_probe(cluster):
 
 
 @story(**BY_HAND)
-async def one_changed_row_gives_irreplaceable_results_on_steady_workers_a_backup(cluster):
-    version = version_with(replicator="STEADY = STEADY._replace(copies=Results.IRREPLACEABLE)")
+async def on_steady_workers_only_what_cannot_be_computed_again_has_a_backup(cluster):
     first, second = await cluster.worker("first"), await cluster.worker("second")
-    computed = await computed_on(cluster, first, slow, 1000)
-    scattered = await cluster.client.scatter(b"only copy", workers=["first"])
-    probe, backups = Probe(cluster.ours._rpc, version), 0
-    while not backups:
-        await asyncio.sleep(0.01)
-        reply = await probe.call("sync", dict, spot={}, steady=[first.address, second.address])
-        backups = reply["holdings"][second.address][2]
+    await steady(cluster, first, second)
+    costly, source = await computed_on(cluster, first, slow, 1000), await cluster.client.scatter(1, workers=["first"])
+    derived = await computed_on(cluster, first, abs, source)
+    many = await cluster.client.scatter(list(range(2, 602)), workers=["first"])
+    await cluster.until(lambda: len(cluster.scheduler.workers[second.address].has_what) > len(many))
     drop_spares(cluster)
-    assert (holders(cluster, scattered), holders(cluster, computed)) == ({"first", "second"}, {"first"})
+    assert holders(cluster, costly) == holders(cluster, derived) == {"first"}
+    assert all(len(holders(cluster, each)) == 2 for each in many)
+
+    source.release()
+    await cluster.until(lambda: len(holders(cluster, derived)) == 2)
+
+
+async def steady(cluster, *workers, has_backups=True):
+    """Workers whose names differ only after a dash are in one pod."""
+    sites = {each.address: Site(each.name.partition("-")[0], "node", False, has_backups) for each in workers}
+    return {each.name: each for each in (await cluster.ours.snapshot(True, ProbeConfig(sites=sites))).workers}
+
+
+@story(**BY_HAND)
+async def scattered_data_lacks_a_backup_until_there_is_another_worker_and_prefers_another_pod(cluster):
+    workers = [await cluster.worker("pod-0")]
+    result = await cluster.client.scatter(b"only copy")
+    while not (await steady(cluster, *workers))["pod-0"].lacking_backup:  # noqa: ASYNC110
+        await asyncio.sleep(0.01)
+    for name in ("pod-1", "other"):
+        workers.append(await cluster.worker(name))
+        await steady(cluster, *workers)
+        await cluster.until(lambda name=name: holders(cluster, result) == {"pod-0", name})
+    shown = {name: (each.results, each.lacking_backup) for name, each in (await steady(cluster, *workers)).items()}
+    assert shown == {"pod-0": (1, 0), "pod-1": (0, 0), "other": (0, 0)}
+
+    result.release()
+    await cluster.until(lambda: not cluster.scheduler.tasks)
+    own = await computed_on(cluster, workers[2], bytes, 10)
+    assert (await steady(cluster, *workers))["other"].results == 1, own
+
+
+@story(**BY_HAND)
+async def a_group_that_turns_backups_off_gets_none_beside_one_that_has_them(cluster):
+    off, on = await cluster.worker("off"), await cluster.worker("on")
+    bare, backed = [await cluster.client.scatter(each.name, workers=[each.name]) for each in (off, on)]
+    sites = {off.address: Site("off", "node", True, has_backups=False), on.address: Site("on", "node")}
+    await cluster.ours.snapshot(config=ProbeConfig(sites=sites))
+    await cluster.until(lambda: len(holders(cluster, backed)) == 2)
+    assert holders(cluster, bare) == {"off"}
 
 
 @story(**BY_HAND)

@@ -87,18 +87,16 @@ async def a_task_that_began_before_a_more_urgent_one_came_is_a_suspect_with_no_h
 
 
 @story()
-async def a_task_beyond_the_ceiling_fails_with_dasks_own_error_once_it_has_died_alone_and_its_like_are_tried(cluster):
-    dead = await die_running(cluster, threads=1, tasks=2)
-    assert not (await order(cluster, {dead: Verdict(2 * CEILING, ORDINARY)}, ORDINARY)).isolation.failures
-    second = await cluster.worker("second", 1)
-    await order(cluster, ceiling=ORDINARY)
-    await cluster.until(lambda: cluster.starts)
-    await cluster.kill(second)
-    cluster.starts.clear()
-    (failure,) = (await order(cluster, {second.address: Verdict(2 * CEILING, ORDINARY)})).isolation.failures
+async def a_task_beyond_the_ceiling_fails_with_dasks_own_error_after_dasks_number_of_tries(cluster):
+    dead = await die_running(cluster, threads=1, tasks=1)
+    snapshot = await order(cluster, {dead: Verdict(2 * CEILING, ORDINARY)}, ORDINARY)
+    for _ in range(cluster.scheduler.allowed_failures):
+        assert not snapshot.isolation.failures
+        snapshot = await die_again(cluster, Verdict(2 * CEILING, ORDINARY), ceiling=ORDINARY)
+    (failure,) = snapshot.isolation.failures
     (failed,) = (task for task in cluster.tasks if task.key == failure.task)
     assert isinstance(await failed.exception(), KilledWorker)
-    cluster.tasks.remove(failed)
+    cluster.tasks = cluster.client.map(gated, ["similar"])
     await cluster.worker("ordinary")
     await order(cluster)
     await cluster.finish()
@@ -138,6 +136,56 @@ async def large_inputs_wait_until_the_size_of_a_worker_that_has_just_joined_is_k
     assert (await order(cluster)).isolation.large_inputs == {"gated": ("g", 15)}
     await cluster.worker("larger", memory="20GB")
     await order(cluster)
+    await cluster.finish()
+
+
+@story()
+async def large_inputs_wait_too_if_the_first_orders_miss_a_worker_that_joined_before_the_probe(cluster):
+    await cluster.worker("ordinary", 1, memory="10GB")
+    await cluster.ours.snapshot(config=ProbeConfig(orders=(Orders("g", CEILING, ordinary=ORDINARY),)))
+    await submit_with_large_input(cluster, 1)
+    await cluster.until(lambda: cluster.scheduler.unrunnable or cluster.tasks[0].done())
+    assert (await order(cluster)).isolation.large_inputs == {"gated": ("g", 15)}
+
+
+def is_left_to_dask(cluster):
+    return vars(cluster.scheduler).keys().isdisjoint(WRAPPED_METHODS)
+
+
+@story()
+async def without_larger_pods_scheduling_is_dasks_own_but_from_a_death_to_its_verdict(cluster):
+    doomed = await cluster.worker("doomed", 2)
+    assert not (await order(cluster, ceiling=ORDINARY)).isolation.is_active
+    await cluster.submit(range(2))
+    assert is_left_to_dask(cluster)
+    await cluster.kill(doomed)
+    assert list((await order(cluster, ceiling=ORDINARY)).isolation.holds) == [doomed.address]
+    await order(cluster, {doomed.address: Verdict()}, ORDINARY)
+    assert is_left_to_dask(cluster)
+
+
+@story()
+async def the_tasks_of_a_worker_that_no_group_has_listed_for_long_are_not_held(cluster):
+    foreign, config = await cluster.worker("foreign"), ProbeConfig(orders=(Orders("g", ORDINARY, ordinary=ORDINARY),))
+    await cluster.ours.snapshot(config=config)
+    await cluster.submit([0])
+    probe_in(cluster.scheduler).isolation._reservations._newcomers.clear()
+    await cluster.kill(foreign)
+    assert not (await cluster.ours.snapshot(config=config)).isolation.holds
+
+
+@story()
+async def tasks_that_wait_for_each_other_do_not_wait_for_ever_to_run_alone(cluster):
+    dead = await die_running(cluster, threads=2, tasks=2)
+    await order(cluster, {dead: Verdict(ORDINARY, ORDINARY)})
+    worker = await cluster.worker("next", 3)
+    worker.metrics["cpu"] = lambda _: 0  # the scheduler and the client work in this process too
+    await order(cluster)
+    await cluster.until(lambda: cluster.starts)
+    ordinary, reservations = cluster.client.submit(nap, 0), probe_in(cluster.scheduler).isolation._reservations
+    while len(cluster.starts) < 2 or not ordinary.done():
+        reservations._quiet_since = dict.fromkeys(reservations._quiet_since, 0)
+        await order(cluster)
     await cluster.finish()
 
 
@@ -253,14 +301,14 @@ async def an_ordinary_task_that_comes_while_the_only_worker_is_taken_runs_afterw
     await ordinary
 
 
-async def die_again(cluster, verdict, threads=1):
+async def die_again(cluster, verdict, threads=1, ceiling=CEILING):
     """The next task to start kills a new worker too."""
     doomed = await cluster.worker(f"doomed-{len(cluster.scheduler.get_events('all'))}", threads)
-    await order(cluster)
+    await order(cluster, ceiling=ceiling)
     await cluster.until(lambda: cluster.starts)
     await cluster.kill(doomed)
     cluster.starts.clear()
-    await order(cluster, {doomed.address: verdict})
+    return await order(cluster, {doomed.address: verdict}, ceiling)
 
 
 @story()
@@ -375,7 +423,7 @@ async def strand_tasks(cluster):
 
 async def finish_as_dask_would(cluster):
     await cluster.until(lambda: len(cluster.starts) == 3)
-    assert vars(cluster.scheduler).keys().isdisjoint(WRAPPED_METHODS)
+    assert is_left_to_dask(cluster)
     await cluster.finish()
 
 

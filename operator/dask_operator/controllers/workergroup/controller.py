@@ -11,6 +11,7 @@ from dask_autoscaler.events import Event
 from dask_autoscaler.kube.objects import Key
 from dask_autoscaler.kube.resources import reference_to
 from dask_autoscaler.kube.workloads import deployments_of
+from dask_autoscaler.observed import Protections
 from dask_autoscaler.plan import Report
 from dask_autoscaler.planner import Planner
 from dask_autoscaler.reconcile import Reconciler
@@ -127,6 +128,7 @@ class WorkerGroupController(Controller[WorkerGroup]):
         except NotAccepted as refusal:
             if state := self._states.get(group.key):
                 self.wake_named(group.namespace, state.planner.withdraw(group.name, self.context.clock()))
+                state.scheduler.configure(state.planner.probe_config)
             await set_finalizer(self.cache, group, False)
             status = describe_refusal(group, len(deployments_of(group, self._workloads)), refusal)
             self._publish(group, GroupSummary(status))
@@ -165,6 +167,7 @@ class WorkerGroupController(Controller[WorkerGroup]):
         config = replace(
             config,
             workload_profile=self._records.history.workload_profile(group.namespace, workload_key),
+            protections=Protections(group.spec.worker.backups, group.spec.worker.memory_recovery),
             cluster_adapts=group.metadata.count_is_ours or bool(self.context.autoscalers.under(cluster.key)),
             stored_request=stored_request(group),
         )
