@@ -14,7 +14,7 @@ from distributed.core import Status
 from dask_autoscaler.pods import WorkerPod
 from dask_autoscaler.probe.replicator import Replicator
 from dask_autoscaler.probe.transfers import Transfers
-from dask_autoscaler.scheduler.calls import Action, Call
+from dask_autoscaler.scheduler.calls import Action, Call, Site
 from dask_autoscaler.scheduler.client import SchedulerClient
 from dask_autoscaler.scheduler.probing import Probe
 from dask_autoscaler.scheduler.replies import ProbedWorkers
@@ -166,11 +166,11 @@ async def test_a_recipient_that_misses_its_heartbeats_is_asked_only_once(schedul
     handler, arguments = {
         "drain": ("copy", {"sources": [leaving.address], "recipients": [recipient.address], "silent": []}),
         "evacuation": ("sync", {"terminating": [leaving.address]}),
-        "backups": ("sync", {"spot": {leaving.address: ["pod", "node"]}}),
+        "backups": ("sync", {"sites": {leaving.address: Site("pod", "node")}}),
     }[copier]
     async with aclosing(Rpc(Endpoint("127.0.0.1", scheduler.port), PATIENCE)) as rpc:
         if copier == "evacuation":  # a preemptible worker's results go to whoever is there
-            await Probe(rpc).call("sync", object, spot={leaving.address: ["pod", "node"]})
+            await Probe(rpc).call("sync", object, sites={leaving.address: Site("pod", "node", True)})
         copying = asyncio.create_task(Probe(rpc).call(handler, object, **arguments))
         await eventually(lambda: asked)
         recipient.periodic_callbacks["heartbeat"].stop()

@@ -18,7 +18,7 @@ from distributed import Worker as DaskWorker
 
 from dask_autoscaler.probe.contract import NAME_PREFIX
 from dask_autoscaler.probe.feature import EVENT_TOPIC
-from dask_autoscaler.scheduler.calls import ProbeConfig
+from dask_autoscaler.scheduler.calls import ProbeConfig, Site
 from dask_autoscaler.scheduler.client import SchedulerClient
 from dask_autoscaler.scheduler.isolation import Orders
 from dask_autoscaler.scheduler.probing import Probe
@@ -34,7 +34,7 @@ MESSAGE_SETS = [{"speaker": "g", "notices": [], "status": {"name": "g"}}]
 
 
 def orders_for(*workers):
-    return {"g": {"ceiling": 1, "workers": dict.fromkeys(workers, 1), "verdicts": {}, "eased": {}}}
+    return {"g": {"ceiling": 1, "ordinary": 0, "workers": dict.fromkeys(workers, 1), "verdicts": {}, "eased": {}}}
 
 
 class Autoscaler:
@@ -60,7 +60,7 @@ class Autoscaler:
         leaving, staying = scheduler.workers
         await self.load(verdict=(0, 0), spared=[])
         await self.call("copy", sources=[leaving], recipients=[staying], silent=[])
-        wanted = {"terminating": [leaving], "draining": [leaving], "spot": {staying: ["pod", "node"]}}
+        wanted = {"terminating": [leaving], "draining": [leaving], "sites": {staying: Site("pod", "node")}}
         reply = await self.call("sync", **wanted, orders=orders_for(staying), message_sets=MESSAGE_SETS, meter_seen=())
         assert reply["failures"] == {}
 
@@ -365,7 +365,7 @@ async def test_a_feature_that_fails_in_a_sync_costs_only_its_own_section(schedul
     ours = Autoscaler(scheduler, version_with(**{module: f"{function} = lambda *_: 1 / 0"}))
     for _ in range(2):
         reply = await ours.call(
-            "sync", orders=orders_for(), spot={}, draining=[], meter_seen=(), message_sets=MESSAGE_SETS
+            "sync", orders=orders_for(), sites={}, draining=[], meter_seen=(), message_sets=MESSAGE_SETS
         )
         assert "ZeroDivisionError" in reply["failures"].pop(section)
         assert (reply.pop("failures"), set(reply)) == ({}, set(BROKEN_SECTIONS) - {section})

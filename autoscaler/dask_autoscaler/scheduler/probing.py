@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import pickle
+import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib.resources import files
@@ -51,14 +52,17 @@ class ProbeVersion:
     """Unpickles, in the scheduler, to a function that installs the probe. Source text suits any version of Python."""
 
     def __init__(self, sources: Mapping[str, str]) -> None:
-        self._sources = dict(sorted(sources.items()))
+        text = json.dumps(sources, sort_keys=True).encode()
         # Each version has its own name and handlers, so a caller only ever talks to the code that it came with.
-        self.name = NAME_PREFIX + hashlib.sha256(json.dumps(self._sources).encode()).hexdigest()[:8]
+        self.name = NAME_PREFIX + hashlib.sha256(text).hexdigest()[:8]
+        # A restarted operator may send this to hundreds of schedulers at once.
+        self._loader, self._packed = sources["loader"], zlib.compress(text)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        script = f"{self._sources['loader']}\nload(scheduler, {self.name!r}, sources)"
-        scope = f"dict(scheduler=dask_scheduler, sources={self._sources!r})"
-        return eval, (f"lambda dask_scheduler: exec({script!r}, {scope})",)
+        call = f"load(scheduler, {self.name!r}, json.loads(zlib.decompress(packed)))"
+        script = f"{self._loader}\nimport json, zlib\n{call}"
+        scope = "dict(scheduler=dask_scheduler, packed=packed)"
+        return eval, (f"lambda dask_scheduler: exec({script!r}, {scope})", {"packed": self._packed})
 
 
 OUR_VERSION = ProbeVersion(SOURCES)
@@ -154,7 +158,9 @@ class ProbeSync:
         self._idle_reply = last, None, 0.0
         reply: SyncReply = await self._probe.call("sync", SyncReply, **arguments, **standing)
         kept = SyncReply(reply.failures, isolation=reply.isolation, holdings=reply.holdings)
-        self._idle_reply = kept, state, snapshot.taken_at + LEASE / 4
+        isolation = _section(kept, "isolation", IsolationReport)
+        is_lease_needed = snapshot.workers or (isolation and isolation.is_active)
+        self._idle_reply = kept, state, snapshot.taken_at + LEASE / 4 if is_lease_needed else math.inf
         return reply
 
     def _arguments(

@@ -37,6 +37,7 @@ class Cluster:
 
     async def start(self, stack):
         self._stack, self._gate, self.starts, self.tasks = stack, threading.Event(), [], []
+        self._reading = asyncio.Lock()
         self.scheduler = await stack.enter_async_context(Scheduler(port=0, **LOOPBACK))
         self.client = await stack.enter_async_context(Client(self.scheduler.address, asynchronous=True))
         endpoint = Endpoint("127.0.0.1", self.scheduler.port)
@@ -59,7 +60,8 @@ class Cluster:
         await self.until(lambda: all(each.key in known and known[each.key].processing_on for each in tasks), False)
 
     async def read(self, steals=True, spared=(), failure=""):
-        load = await self.ours.load(ProbeConfig(True, steals=steals, spared=spared), 0.01, SchedulerView)
+        async with self._reading:  # a story may wait in several tasks at once, and they share one connection
+            load = await self.ours.load(ProbeConfig(True, steals=steals, spared=spared), 0.01, SchedulerView)
         assert (load.without_probe, bool(load.steal_failure)) == (None, bool(failure)), load
         assert failure in load.steal_failure, load
         return load
