@@ -1,16 +1,19 @@
-"""The demo's work: primes by trial division, slow enough to need workers, and a quick sieve to check them by."""
+"""The demo's work: primes by trial division, and a sieve to check them by."""
 
 import math
 import time
 
-LIMIT = 4_000_000
+LIMIT = 400_000
+# Each chunk also waits, as it would for storage. More workers then finish sooner, even on a machine with few cores.
+_SECONDS_PER_CHUNK = 0.4
 # More than the demo's worker pods have.
 TOO_MANY_BYTES = 1_100_000_000
-CHUNKS = [range(start, start + 50_000) for start in range(0, LIMIT, 50_000)]
+CHUNKS = [range(start, start + 5_000) for start in range(0, LIMIT, 5_000)]
 
 
 def mark_primes(numbers: range) -> bytes:
     """A byte for each number, which is 1 for a prime."""
+    time.sleep(_SECONDS_PER_CHUNK)
     return bytes(n == 2 or (n > 2 and n % 2 and all(n % d for d in range(3, math.isqrt(n) + 1, 2))) for n in numbers)
 
 
