@@ -20,6 +20,9 @@ from .replicator import PAUSED, SPOT, STEADY, UNLISTED, Listing, Replicator, Res
 LEAST_SECONDS, _BYTES_PER_SECOND = 1.0, 10e6
 # A worker gives up backups above this share of its memory limit, which is where Dask begins to spill.
 _SHEDS_ABOVE = 0.6
+# While a result travels, its source may hold it twice more, and its recipient three times.
+# No backup is made that could take either to where its nanny kills it.
+_COPIES_AT_SOURCE, _COPIES_AT_RECIPIENT, _KILLED_ABOVE = 2, 3, 0.95
 # What a worker takes to keep track of one result, beside the result itself.
 _BYTES_PER_KEY = 2000
 # All results are visited again when a worker's memory has changed by this share of its limit, and otherwise after this
@@ -226,10 +229,16 @@ class Backups:
         def best_to_be_had(there: Listing) -> int:
             return max((_protection(there, here) for here in listings), default=_USELESS)
 
+        @functools.cache
+        def slack(worker: Any) -> float:
+            return _KILLED_ABOVE * cluster.memory_limit(worker) - cluster.used_bytes(worker)
+
         def best_recipient(task: Any, original: Any, source: Any) -> Any:
             share = replicator.listing(original).rule.fills_to
             headroom = {each: share * limit - used_bytes[each] for each, limit in limits.items()}
-            able = (each for each in limits if headroom[each] > task.nbytes and cluster.may_take(each, task))
+            roomy = (each for each in limits if headroom[each] > task.nbytes and cluster.may_take(each, task))
+            at_its_peak = _COPIES_AT_RECIPIENT * task.nbytes
+            able = (each for each in roomy if used_bytes[each] + at_its_peak < _KILLED_ABOVE * limits[each])
 
             def preference(worker: Any) -> tuple[float, ...]:
                 # Among equally safe workers, one that already fetches from this source saves a transfer.
@@ -251,7 +260,7 @@ class Backups:
             # If the original's worker does not answer, the old backup's may.
             if (source := next(filter(cluster.is_responsive, (original, *cluster.holders(task))), None)) is None:
                 continue
-            best = best_recipient(task, original, source)
+            best = best_recipient(task, original, source) if _COPIES_AT_SOURCE * task.nbytes < slack(source) else None
             if best and self._protection(original, best, task) > present:
                 used_bytes[best] += task.nbytes + _BYTES_PER_KEY
                 self.moves[task] = source, best

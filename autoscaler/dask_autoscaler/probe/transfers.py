@@ -27,6 +27,7 @@ _RECIPIENT_SOURCE = cast(InspectLoader, recipient_module.__spec__.loader).get_so
 # For a worker that has no memory limit.
 _ASSUMED_LIMIT = 2 * 10**9
 _INPUTS_CHECKED = 10
+_SMALLEST_BATCH = 10**5
 # How long results that did not arrive wait before they are asked for again.
 _RETRY_WAIT = 1.0
 # How long a worker takes to spill again what it has read back.
@@ -115,10 +116,10 @@ class DaskCluster(Feature):
         return measured or float(max(task.prefix.duration_average, 0))
 
     def most_bytes_at_once(self, source: Any) -> float:
-        """A worker reads spilled results back to send them, and its nanny kills it at 95% of its limit."""
-        if not (source.memory_limit and source.memory.spilled):
+        """A worker pickles results to send them, or reads them back, and its nanny kills it at 95% of its limit."""
+        if not source.memory_limit:
             return BATCH_BYTES
-        return float(min(max(0.95 * source.memory_limit - source.memory.process, 1) / 4, BATCH_BYTES))
+        return float(min(max((0.95 * source.memory_limit - source.memory.process) / 4, _SMALLEST_BATCH), BATCH_BYTES))
 
     def drop(self, task: Any, holder: Any) -> None:
         if not any(each.processing_on is holder for each in task.waiters or ()):

@@ -319,6 +319,16 @@ async def on_steady_workers_only_what_cannot_be_computed_again_has_a_backup(clus
     await cluster.until(lambda: len(holders(cluster, derived)) == 2)
 
 
+@story(**BY_HAND)
+async def a_result_whose_transfer_could_kill_either_worker_gets_no_backup(cluster):
+    workers = await cluster.worker("first", memory="10GB"), await cluster.worker("second", memory="10GB")
+    large, small = await cluster.client.scatter([b"large", b"small"], workers=["first"])
+    cluster.scheduler.tasks[large.key].set_nbytes(35 * 10**8)
+    await steady(cluster, *workers)
+    await cluster.until(lambda: len(holders(cluster, small)) == 2)
+    assert holders(cluster, large) == {"first"}
+
+
 async def steady(cluster, *workers, has_backups=True):
     """Workers whose names differ only after a dash are in one pod."""
     sites = {each.address: Site(each.name.partition("-")[0], "node", False, has_backups) for each in workers}
