@@ -5,7 +5,6 @@ metadata:
   name: demo
 spec:
   scheduler:
-    httpApi: true  # optional: without it, workers are retired over RPC
     spec:
       containers:
         - name: scheduler

@@ -28,6 +28,11 @@ workerAllocation:
 
 quotaSharing: true  # Even out the autoscaled groups that compete for a ResourceQuota.
 pinPods: true  # Ask node autoscalers to spare busy pods. GKE Autopilot starts no Spot pod that asks this.
+disruptionBudgets: true  # Make kubectl drain and node upgrades wait for job runners and busy schedulers.
+
+networkPolicy:
+  ingress: []  # Who else every cluster admits, such as a hub's notebooks, written as a NetworkPolicy's ingress rules.
+  scrapers: []  # The peers that scrape the scheduler and worker monitors. If empty, pods of any namespace that are labelled as Prometheus, vmagent or Alloy.
 
 usage:
   retention: 90d  # How long usage is kept for `report`. With 0 it goes with its cluster or job.

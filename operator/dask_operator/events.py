@@ -2,7 +2,7 @@
 
 from dask_autoscaler.events import Event
 from dask_autoscaler.kube.objects import instant
-from dask_autoscaler.text import format_duration
+from dask_autoscaler.text import format_duration, plain
 
 
 def shut_down(action: str) -> Event:
@@ -52,6 +52,11 @@ def replicas_ignored(applied: int) -> Event:
 
 def stale_nomination(pod: str, node: str) -> Event:
     return Event("StaleNomination", f"Replaced pod {pod}: its nominated node {node} is gone", warning=True)
+
+
+def budget_not_written(why: str) -> Event:
+    message = f"No PodDisruptionBudget makes a node's drain wait for this work: {why}"
+    return Event("BudgetNotWritten", plain(message), warning=True)
 
 
 def job_ended(reason: str, message: str, failed: bool) -> Event:

@@ -5,6 +5,7 @@ import logging
 import socket
 import uuid
 from collections.abc import Callable, Coroutine, Iterable
+from functools import partial
 from typing import Any
 
 import anyio
@@ -13,7 +14,7 @@ from anyio.abc import TaskGroup
 from dask_autoscaler.kube.api import Api
 from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.lease import Election
-from dask_autoscaler.kube.objects import Deployment, Key, Object
+from dask_autoscaler.kube.objects import Deployment, Key, Object, Service
 from dask_autoscaler.kube.resources import Hpa, Node
 from dask_autoscaler.kube.workloads import GROUP_LABEL
 from dask_autoscaler.quota.costs import Quota
@@ -24,6 +25,7 @@ from dask_operator.controllers.cluster.controller import ClusterController
 from dask_operator.controllers.job.controller import JobController
 from dask_operator.controllers.shared.base import DEBOUNCE, Context, Controller, GroupSummary
 from dask_operator.controllers.shared.conditions import find_false
+from dask_operator.controllers.shared.guards import Guards
 from dask_operator.controllers.shared.monitors import SchedulerMonitors
 from dask_operator.controllers.shared.quotas import NamespaceQuotas
 from dask_operator.controllers.shared.stuck_pods import StuckPods
@@ -31,9 +33,9 @@ from dask_operator.controllers.shared.unreadable import UnreadableReporter
 from dask_operator.controllers.shared.usage_records import UsageRecords
 from dask_operator.controllers.workergroup.controller import WorkerGroupController
 from dask_operator.controllers.workergroup.grace_periods import GracePeriods
-from dask_operator.manifests.metadata import COMPONENT_LABEL, cluster_of
+from dask_operator.manifests.metadata import CLUSTER_LABEL, COMPONENT_LABEL, cluster_of
 from dask_operator.options import Options
-from dask_operator.preflight import check_cluster, may_read_nodes
+from dask_operator.preflight import Grants, check_cluster, find_grants
 from dask_operator.resources.autoscaler import Autoscaler
 from dask_operator.resources.cluster import CLUSTERS
 from dask_operator.resources.job import JOBS
@@ -47,11 +49,11 @@ async def run_operator(options: Options, health: Health) -> None:
     gc.set_threshold(10_000)
     async with Api.connect(options.kubeconfig) as api:
         await check_cluster(api, options)
-        reads_nodes = await may_read_nodes(api)
+        grants = await find_grants(api, options)
 
         async def lead() -> None:
             async with anyio.create_task_group() as tasks:
-                await Manager(api, options, reads_nodes, tasks).run(health)
+                await Manager(api, options, grants, tasks).run(health)
 
         if options.lease:
             health.ready = True  # a standby is ready too, or a rolling update could never finish
@@ -65,16 +67,16 @@ async def run_operator(options: Options, health: Health) -> None:
 class Manager:
     """Lasts for one term as leader. The controllers know neither each other nor the manager."""
 
-    def __init__(self, api: Api, options: Options, reads_nodes: bool, tasks: TaskGroup) -> None:
-        context = self._context = Context(api, options)
+    def __init__(self, api: Api, options: Options, grants: Grants, tasks: TaskGroup) -> None:
+        context = self._context = Context(api, options, grants.policies, grants.budgets)
         self._tasks = tasks
         self._caches: tuple[Cache[Any], ...] = (*context.required_caches, context.hpas, context.quotas)
         self._going_nodes = frozenset[str]()
-        if reads_nodes:
+        if grants.reads_nodes:
             self._caches += (context.nodes,)
 
         monitors = SchedulerMonitors(context, tasks, self._wake_cluster, self._on_load)
-        stuck_pods, records = StuckPods(context, reads_nodes), UsageRecords(context, monitors)
+        stuck_pods, records = StuckPods(context, grants.reads_nodes), UsageRecords(context, monitors)
         quotas = NamespaceQuotas(context, self._wake_groups)
         self._groups = WorkerGroupController(context, monitors, stuck_pods, records, quotas, self._on_summary)
         self._clusters = ClusterController(context, monitors, stuck_pods)
@@ -101,6 +103,10 @@ class Manager:
         context.jobs.listen(lambda job: self._jobs.queue.add(job.key))
         for children in (context.services, *context.workloads.caches):
             children.listen(self._on_child)
+        for guards in (context.policies, context.budgets):
+            guards.cache.listen(partial(self._on_guard, guards), to_status=False)
+        context.all_services.listen(self._on_any_service)
+        context.workloads.pods.listen(self._on_pod_labels, to_status=False)
 
     async def run(self, health: Health) -> None:
         health.watches = self._caches
@@ -192,6 +198,26 @@ class Manager:
                 if refusal and refusal.reason == "QuotaExceeded":
                     controller.queue.debounce(target.key, 10 * DEBOUNCE)
 
+    def _on_guard(self, guards: Guards, guard: Object) -> None:
+        """Someone else's policy or budget may select the pods of any cluster or job in its namespace."""
+        parent = guards.kind.parent_of(guard)
+        controllers: tuple[Controller[Any], ...] = (self._clusters, self._jobs)
+        for controller in controllers:
+            for key in [parent] if parent else [target.key for target in controller.cache.under(guard.namespace)]:
+                controller.queue.debounce(key, DEBOUNCE)
+
+    def _on_any_service(self, service: Service) -> None:
+        if name := service.spec.selector.get(CLUSTER_LABEL):
+            self._clusters.queue.debounce(Key(service.namespace, name), DEBOUNCE)
+        elif service.spec.is_exposed:
+            for cluster in self._clusters.cache.under(service.namespace):
+                self._clusters.queue.debounce(cluster.key, DEBOUNCE)
+
+    def _on_pod_labels(self, pod: Object) -> None:
+        """Our policy must leave out a pod that someone else's has come to select."""
+        if self._context.policies.of_others(pod.namespace):
+            self._clusters.queue.debounce(cluster_of(pod), DEBOUNCE)
+
     def _on_child(self, child: Object) -> None:
         labels, owner = child.metadata.labels, child.controller
         if owner and owner.kind == WORKER_GROUPS.kind:
@@ -202,6 +228,7 @@ class Manager:
             self._clusters.queue.debounce(Key(child.namespace, owner.name), DEBOUNCE)
         elif owner and owner.kind == JOBS.kind:
             self._jobs.queue.add(Key(child.namespace, owner.name))
+            self._clusters.queue.debounce(Key(child.namespace, owner.name), DEBOUNCE)  # a runner protects its scheduler
         elif GROUP_LABEL in labels:
             self._groups.wake(Key(child.namespace, labels[GROUP_LABEL]))
         elif labels.get(COMPONENT_LABEL) == "scheduler":

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from dask_autoscaler.kube.cache import ALL_NAMESPACES
 from dask_autoscaler.kube.kubeconfig import Source
+from dask_autoscaler.kube.objects import Json
 
 SCHEDULER_ACCESS = ("auto", "direct", "port-forward")
 
@@ -23,3 +24,8 @@ class Options:
     pin_pods: bool = True
     # For how many seconds usage is kept once its cluster or job has gone.
     usage_retention: float = 90 * 86400
+    disruption_budgets: bool = True
+    # The labels that tell the operator's pods from the others in its namespace.
+    own_labels: dict[str, str] | None = None
+    # Rules that are added to the NetworkPolicy of every cluster.
+    cluster_ingress: tuple[Json, ...] = ()

@@ -1,17 +1,22 @@
 """Checks the CRDs and permissions before the operator starts. Each failure is one line that names the fix."""
 
+import logging
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import anyio
 import msgspec
 
 from dask_autoscaler.kube.api import READ, Api, ApiError, Permission, is_allowed, require
-from dask_autoscaler.kube.objects import Json
+from dask_autoscaler.kube.objects import Json, Untyped
+from dask_autoscaler.kube.resources import DISRUPTION_BUDGETS, NETWORK_POLICIES, Resource
 from dask_autoscaler.runtime.service import SetupError
 from dask_autoscaler.text import some_of
 from dask_operator.options import Options
 from dask_operator.resources.common import API_GROUP, API_VERSION
 from dask_operator.resources.crds import DEFINITIONS
+
+logger = logging.getLogger(__name__)
 
 APPLY_CRDS = "dask-autoscaler crds | kubectl apply --server-side --force-conflicts -f -"
 # The API server publishes a CRD's schema a moment after it is applied.
@@ -21,6 +26,7 @@ RETRY_DELAYS = (0.5, 1)
 
 _WATCH = ("list", "watch")
 _MANAGE = (*READ, "create", "patch", "delete")
+_GUARD = (*_WATCH, "create", "patch", "delete")
 _OWNER_KINDS = ("daskclusters", "daskworkergroups", "daskjobs")
 PERMISSIONS = (
     *(Permission(API_GROUP, kind, _MANAGE) for kind in ("daskclusters", "daskworkergroups", "daskautoscalers")),
@@ -63,9 +69,32 @@ async def check_cluster(api: Api, options: Options) -> None:
             await anyio.sleep(delay)
 
 
-async def may_read_nodes(api: Api) -> bool:
-    """This is optional, because only a ClusterRole can grant it."""
-    return await is_allowed(api, Permission("", "nodes", READ))
+@dataclass(frozen=True)
+class Grants:
+    """The permissions that the operator can run without."""
+
+    # Only a ClusterRole can grant this.
+    reads_nodes: bool
+    # The namespaces in which it may manage NetworkPolicies, and PodDisruptionBudgets.
+    policies: tuple[str, ...]
+    budgets: tuple[str, ...]
+
+
+async def find_grants(api: Api, options: Options) -> Grants:
+    async def namespaces_for(resource: Resource[Untyped], without: str) -> tuple[str, ...]:
+        permission = Permission(resource.api_version.partition("/")[0], resource.plural, _GUARD)
+        permitted = tuple([name for name in options.namespaces if await is_allowed(api, permission, name)])
+        if without and (lacking := [name or "all namespaces" for name in options.namespaces if name not in permitted]):
+            needed = f"{', '.join(_GUARD)} {resource.plural}"
+            logger.warning("missing RBAC permission to %s in %s, so %s", needed, some_of(lacking), without)
+        return permitted
+
+    no_waiting = "node drains do not wait for work" if options.disruption_budgets else ""
+    return Grants(
+        await is_allowed(api, Permission("", "nodes", READ)),
+        await namespaces_for(NETWORK_POLICIES, "clusters are open to other namespaces"),
+        await namespaces_for(DISRUPTION_BUDGETS, no_waiting),
+    )
 
 
 async def _check_permissions(api: Api, options: Options) -> None:

@@ -22,7 +22,8 @@ def reach(space, what, check, most_workers):
 
 
 def create(space):
-    yield Counter({"create deployments": 3, "create services": 1, "create daskworkergroups": 1})
+    made = {f"create {plural}": 1 for plural in ("networkpolicies", "services", "daskworkergroups")}
+    yield Counter(made | {"create deployments": 3})
     space.cluster(unplaced_workers(2), unplaced_scheduler())
     reach(space, "Running", lambda: space.status().get("replicas") == 2 and space.status()["phase"] == "Running", 2)
 
@@ -72,7 +73,8 @@ def rollout(space):
 
 
 def job(space):
-    made = {f"create {plural}": 1 for plural in ("pods", "daskclusters", "deployments", "services", "daskworkergroups")}
+    children = ("pods", "daskclusters", "networkpolicies", "deployments", "services", "daskworkergroups")
+    made = {f"create {plural}": 1 for plural in children}
     yield Counter(made | {"delete daskclusters": 1})
     released = space.sandbox.directory / f"{space.name}.released"
     runner = pod("job", ["sh", "-c", f"until [ -e {released} ]; do sleep 0.1; done"])
@@ -115,4 +117,5 @@ def play(story, space, switch_on):
     changes = (
         f"{each['verb']} {each['objectRef']['resource']}" for each in done if each["verb"] in ("create", "delete")
     )
-    assert Counter(change for change in changes if change != "create events") == expected
+    # A budget comes and goes with the work, so their number depends on what the operator happens to see.
+    assert Counter(each for each in changes if not each.endswith(("events", "poddisruptionbudgets"))) == expected

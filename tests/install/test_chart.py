@@ -8,6 +8,7 @@ import yaml
 from harness.specs import CHART, pod, unplaced_scheduler, unplaced_workers
 from harness.waiting import until
 from tests.support import chart
+from tests.support.network import in_namespace
 
 MONITORS = {"operator": "serviceMonitor", "scheduler": "serviceMonitor", "worker": "podMonitor"}
 
@@ -71,14 +72,33 @@ def test_the_optional_parts_are_off_until_asked_for():
     assert optional <= {each["kind"] for each in chart.render(metrics=metrics, replicas=2)}
 
 
-@pytest.mark.parametrize(("value", "flags"), [(True, []), (None, []), (False, ["--no-quota-sharing", "--no-pin-pods"])])
-def test_quota_sharing_and_pins_are_on_until_turned_off(value, flags):
-    (deployment,) = (each for each in chart.render(quotaSharing=value, pinPods=value) if each["kind"] == "Deployment")
-    arguments = deployment["spec"]["template"]["spec"]["containers"][0]["args"]
-    assert [each for each in arguments if each.startswith("--no-")] == flags
+def operator_arguments(**values):
+    (deployment,) = (each for each in chart.render(**values) if each["kind"] == "Deployment")
+    return deployment["spec"]["template"]["spec"]["containers"][0]["args"]
 
 
-@pytest.mark.parametrize("values", [{"replica": 2}, {"replicas": "two"}, {"logging": {"format": "xml"}}], ids=str)
+@pytest.mark.parametrize("value", [True, None, False])
+def test_quota_sharing_pins_and_budgets_are_on_until_turned_off(value):
+    arguments = operator_arguments(quotaSharing=value, pinPods=value, disruptionBudgets=value, networkPolicy=None)
+    off = ["--no-quota-sharing", "--no-pin-pods", "--no-disruption-budgets"] if value is False else []
+    assert [each for each in arguments if each.startswith(("--no-", "--cluster-ingress"))] == off
+
+
+def test_naming_the_scrapers_shuts_out_whatever_else_is_labelled_as_prometheus():
+    scrapers, metrics = [in_namespace("monitoring")], {"worker": {"podMonitor": {"enabled": True}}}
+    name, _, rules = operator_arguments(networkPolicy={"scrapers": scrapers}, metrics=metrics)[-1].partition("=")
+    assert (name, json.loads(rules)) == (
+        "--cluster-ingress",
+        [{"from": scrapers, "ports": [{"port": "http-dashboard"}]}],
+    )
+
+
+MISSPELT_PEER = {"networkPolicy": {"ingress": [{"from": [{"namespaceSelector": {"matchLabel": {"a": "b"}}}]}]}}
+
+
+@pytest.mark.parametrize(
+    "values", [{"replica": 2}, {"replicas": "two"}, {"logging": {"format": "xml"}}, MISSPELT_PEER], ids=str
+)
 def test_a_wrong_value_is_refused_by_name(values):
     done = chart.helm("template", CHART, "--kube-version=1.34.0", values=values)
     assert done.returncode

@@ -74,7 +74,10 @@ def test_takeover_restarts_nothing_and_can_be_undone(tmp_path):
             with Service(tmp_path / "operator.log", *start):
                 space.wait_for("daskclusters", "c", "WorkersReady", True)
                 space.wait_for("daskclusters", "c", "UpToDate", False, "IgnoredEdits")
+                space.wait_for("daskclusters", "c", "NetworkIsolated", False, "AlreadyRunning")
+                until("budgets for the work", lambda: len(space.list("poddisruptionbudgets")) == 3)
                 space.wait_until_quiet()
+                assert space.list("networkpolicies") == []
                 assert (space.names("pods"), space.replicas()) == (pods, 2)
                 assert not any(each["metadata"].get("finalizers") for each in space.list("daskclusters"))
 

@@ -38,7 +38,7 @@ def test_it_grows_shrinks_and_checks_its_result(demo):
     output = demo.stdout.read()
     assert demo.wait() == 0
     assert "\x1b" not in output
-    assert "via http (idle)" in output
+    assert "via rpc (idle)" in output
     assert "DaskCluster default/demo" in output
     assert "replayed, settings unchanged" in output
     assert "Result checked" in output

@@ -13,6 +13,13 @@ def test_no_kubeconfig(tmp_path):
     assert "set KUBECONFIG" in complaint("operator", LISTEN, env={"HOME": str(tmp_path)})
 
 
+def test_a_bad_ingress_rule():
+    rules = json.dumps([{"from": [{"namespaceSelector": {"matchLabel": {"a": "b"}}}]}])
+    line = complaint("operator", LISTEN, f"--cluster-ingress={rules}")
+    assert "--cluster-ingress" in line
+    assert "unknown field `matchLabel`" in line
+
+
 def test_no_api_server(sandbox, tmp_path):
     kubeconfig = sandbox.write_kubeconfig(tmp_path / "config", "token", server=f"https://127.0.0.1:{free_port()}")
     assert "check that the cluster is up" in complaint("operator", LISTEN, env={"KUBECONFIG": str(kubeconfig)})

@@ -14,6 +14,7 @@ from dask_autoscaler.scheduler.snapshot import Batch
 from dask_autoscaler.usage.history import profile_of
 from dask_autoscaler.usage.record import Period, Record, Setup, Use
 from dask_operator.controllers.workergroup.counts import PublishedTarget
+from dask_operator.manifests.guards import BUDGETS, POLICIES
 from dask_operator.manifests.metadata import metadata_change
 from dask_operator.manifests.scheduler import scheduler_address, scheduler_hash, service_hash
 from dask_operator.manifests.workers import WorkerTemplate, default_group, default_group_change
@@ -40,6 +41,16 @@ def test_hashes_never_change_since_that_would_restart_every_pod():
         "1b6a0091014e2672",
         "d0ccaacd4fb63857",
     )
+
+
+def test_the_names_by_which_our_policies_and_budgets_are_told_from_those_of_others():
+    def parent(kind, name, component):
+        return kind.parent_of(Object(metadata=Metadata(name=name, labels={"dask.org/component": component})))
+
+    policies = [parent(POLICIES, name, "network-policy") for name in ("c-isolation", "c-scheduler-ports")]
+    budgets = [parent(BUDGETS, name, "disruption-budget") for name in ("c-scheduler-busy", "c-runner-busy")]
+    assert policies == budgets == [("", "c")] * 2
+    assert parent(POLICIES, "c-isolation", "scheduler") is parent(POLICIES, "copy", "network-policy") is None
 
 
 def test_a_drain():

@@ -3,6 +3,7 @@
 A class with no docstring mirrors the Kubernetes type of that name.
 """
 
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -291,10 +292,18 @@ class LabelRequirement(Model, frozen=True):
     operator: str
     values: tuple[str, ...] = ()
 
+    def matches(self, labels: Mapping[str, str]) -> bool:
+        is_found = labels.get(self.key) in self.values if self.operator in ("In", "NotIn") else self.key in labels
+        return is_found == (self.operator in ("In", "Exists"))
+
 
 class LabelSelector(Model, frozen=True):
     match_labels: dict[str, str] = {}
     match_expressions: tuple[LabelRequirement, ...] = ()
+
+    def matches(self, labels: Mapping[str, str]) -> bool:
+        has_labels = self.match_labels.items() <= labels.items()
+        return has_labels and all(requirement.matches(labels) for requirement in self.match_expressions)
 
 
 class PodTemplate(Model, frozen=True):
@@ -316,6 +325,28 @@ class DeploymentStatus(Model, frozen=True):
 class Deployment(Object, frozen=True):
     spec: DeploymentSpec = DeploymentSpec()
     status: DeploymentStatus = DeploymentStatus()
+
+
+class ServicePort(Model, frozen=True):
+    name: str = ""
+    protocol: str = "TCP"
+    target_port: int | str = 0
+
+
+class ServiceSpec(Model, frozen=True):
+    type: str = "ClusterIP"
+    selector: dict[str, str] = {}
+    ports: tuple[ServicePort, ...] = ()
+    external_ips: tuple[str, ...] = field(default=(), name="externalIPs")
+
+    @property
+    def is_exposed(self) -> bool:
+        """Whether it can be reached from outside Kubernetes."""
+        return self.type in ("NodePort", "LoadBalancer") or bool(self.external_ips)
+
+
+class Service(Object, frozen=True):
+    spec: ServiceSpec = ServiceSpec()
 
 
 class Untyped(Object, frozen=True):

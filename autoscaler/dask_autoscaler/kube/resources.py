@@ -55,6 +55,8 @@ EVENTS = Resource("v1", "Event", "events", Object)
 DEPLOYMENTS = Resource("apps/v1", "Deployment", "deployments", Deployment)
 REPLICA_SETS = Resource("apps/v1", "ReplicaSet", "replicasets", ReplicaSet)
 LEASES = Resource("coordination.k8s.io/v1", "Lease", "leases", Untyped)
+NETWORK_POLICIES = Resource("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies", Untyped)
+DISRUPTION_BUDGETS = Resource("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets", Untyped)
 
 
 def reference_to(resource: Resource[T], owner: T, *, controller: bool = True) -> Json:

@@ -40,7 +40,7 @@ class Meter:
 
     def __init__(self, scheduler: Any, inherited: dict[str, Any] | None, is_first: bool) -> None:
         """Goes on from the `inherited` reading of another probe's meter, so that readers notice no change."""
-        self._started = time.time()
+        self._scheduler, self._started, self._last_transfer = scheduler, time.time(), 0.0
         self._task_seconds: dict[str, float] = {}
         self._open: dict[Any, deque[_BatchCounter]] = {}
         self._ended: deque[_BatchCounter] = deque(maxlen=MOST_BATCHES)
@@ -92,9 +92,22 @@ class Meter:
         return {
             "started": self._started,
             "time": now,
+            "last_transfer": self._find_last_transfer(),
             "task_seconds": dict(self._task_seconds),
             "batches": [[row, workers] for _, row, workers in self._numbered if row[0] > last_seen],
         }
+
+    def _find_last_transfer(self) -> float:
+        """When a client last gathered or scattered data, which Dask does not count against being idle.
+
+        Dask's own log of events has those from before the probe was installed, too.
+        """
+        for moment, event in reversed(self._scheduler.get_events("all")):
+            if moment <= self._last_transfer:
+                break
+            if isinstance(event, dict) and event.get("action") in ("gather", "scatter"):
+                self._last_transfer = moment
+        return self._last_transfer
 
     def _enter(self, cohort: Cohort, since: float, now: float) -> None:
         if (batches := self._open.get(cohort.key)) is None:

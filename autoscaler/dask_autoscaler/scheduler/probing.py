@@ -37,6 +37,8 @@ _TRUSTED_FOR = 0.1
 _SETTLING_SECONDS = 3.0
 # The probe removes itself if nobody calls it for five minutes.
 _LONGEST_SILENCE = 120.0
+# Only the meter tells that a client is still gathering an idle scheduler's results.
+_WHILE_RESULTS_ARE_HELD = 10.0
 
 # The text of each of the probe's modules, by name.
 SOURCES: Mapping[str, str] = {
@@ -172,7 +174,8 @@ class ProbeSync:
         if snapshot.busy or activity != self._activity:
             self._activity, self._active_at = activity, now
         is_settling = self._meter_read_at < self._active_at + _SETTLING_SECONDS
-        return is_settling or now > self._meter_read_at + _LONGEST_SILENCE
+        interval = _WHILE_RESULTS_ARE_HELD if snapshot.holds_results else _LONGEST_SILENCE
+        return is_settling or now > self._meter_read_at + interval
 
 
 def _section(reply: SyncReply, name: str, shape: Any) -> Any:

@@ -208,6 +208,7 @@ class ProbedMeter(Struct):
     ]
     unmet: Annotated[tuple[Text, ...], Meta(max_length=100)] = ()
     isolated: Annotated[tuple[tuple[Need, Count], ...], Meta(max_length=MOST_COHORTS)] = ()
+    last_transfer: Amount = 0
 
     def as_meter(self, before: MeterReading | None, now: float) -> MeterReading:
         """Adds the new batches to those of the previous reading, with their times converted to our clock."""
@@ -221,7 +222,8 @@ class ProbedMeter(Struct):
             for batch, workers in self.batches
         )
         batches = (*earlier, *new)[-MOST_BATCHES:]
-        return MeterReading(self.started, self.task_seconds, self.runnable, batches, self.unmet, self.isolated)
+        reading = MeterReading(self.started, self.task_seconds, self.runnable, batches, self.unmet, self.isolated)
+        return replace(reading, last_transfer=self.last_transfer)
 
 
 class ProbedDeaths(Struct):

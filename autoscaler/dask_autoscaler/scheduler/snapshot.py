@@ -70,6 +70,8 @@ class MeterReading(Struct, frozen=True):
     unmet: tuple[str, ...] = ()
     # Only while the probe cannot count the load: the needs of isolated tasks, each with how many were seen to have it.
     isolated: tuple[tuple[Need, int], ...] = ()
+    # When a client last gathered or scattered data, by the scheduler's clock. 0 if none has.
+    last_transfer: float = 0.0
 
     @property
     def last_batch(self) -> int:
@@ -268,7 +270,7 @@ class Snapshot(Struct, frozen=True, dict=True):
             (w.address, w.status, w.held_bytes, w.bytes_at_risk, w.running > 0, w.silent, w.runs_long_task)
             for w in self.workers
         ]
-        meter = self.meter and (self.meter.runnable, self.meter.last_batch, self.meter.unmet)
+        meter = self.meter and (self.meter.runnable, self.meter.last_batch, self.meter.unmet, self.meter.last_transfer)
         has_backlog = any(each.backlog for each in self.workers)
         without_backup = [each.untransferable for each in self.workers if each.bytes_at_risk]
         tasks = self.busy, self.idle_since, has_backlog, meter

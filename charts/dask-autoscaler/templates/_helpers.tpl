@@ -45,3 +45,16 @@ metadata:
 {{- $watched := include "dask-autoscaler.namespaces" .root | fromJsonArray -}}
 namespaceSelector: {{ .own | default (empty $watched | ternary (dict "any" true) (dict "matchNames" $watched)) | toJson }}
 {{- end }}
+
+{{/* The rules that every cluster's NetworkPolicy gets, as a JSON list. */}}
+{{- define "dask-autoscaler.clusterIngress" -}}
+{{- $values := .Values.networkPolicy | default dict -}}
+{{- $rules := $values.ingress | default list -}}
+{{- if or .Values.metrics.scheduler.serviceMonitor.enabled .Values.metrics.worker.podMonitor.enabled -}}
+{{- /* A monitor does not say where its scraper runs, so by default that is known by its label, in any namespace. */ -}}
+{{- $named := dict "key" "app.kubernetes.io/name" "operator" "In" "values" (list "prometheus" "prometheus-agent" "vmagent" "alloy") -}}
+{{- $scrapers := $values.scrapers | default (list (dict "namespaceSelector" dict "podSelector" (dict "matchExpressions" (list $named)))) -}}
+{{- $rules = append $rules (dict "from" $scrapers "ports" (list (dict "port" "http-dashboard"))) -}}
+{{- end -}}
+{{ toJson $rules }}
+{{- end }}

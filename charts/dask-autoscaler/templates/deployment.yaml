@@ -50,6 +50,13 @@ spec:
             {{- if eq (toString .Values.pinPods) "false" }}
             - --no-pin-pods
             {{- end }}
+            {{- if eq (toString .Values.disruptionBudgets) "false" }}
+            - --no-disruption-budgets
+            {{- end }}
+            - --operator-labels=app.kubernetes.io/name={{ include "dask-autoscaler.name" . }},app.kubernetes.io/instance={{ .Release.Name }}
+            {{- with include "dask-autoscaler.clusterIngress" . | fromJsonArray }}
+            - {{ printf "--cluster-ingress=%s" (toJson .) | toJson }}
+            {{- end }}
           env: {{ toJson .Values.extraEnv }}
           ports:
             - {name: metrics, containerPort: 8080}

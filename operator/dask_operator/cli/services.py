@@ -9,6 +9,7 @@ import msgspec
 
 from dask_autoscaler.kube.cache import ALL_NAMESPACES
 from dask_autoscaler.kube.kubeconfig import Source
+from dask_autoscaler.kube.objects import Json
 from dask_autoscaler.runtime.service import LOG_FORMATS, LOG_LEVELS, Health, configure_logging, run_service
 from dask_autoscaler.scheduler.calls import MessageLevel
 from dask_autoscaler.settings import AutoscalerSettings, InvalidSetting
@@ -20,6 +21,7 @@ from dask_operator.cli.common import F, OneLineError, checked_name, kubeconfig_o
 from dask_operator.controllers.workergroup.adapt_target import WORKER_GROUP
 from dask_operator.options import SCHEDULER_ACCESS, Options
 from dask_operator.resources.crds import schema_of
+from dask_operator.resources.network import IngressRule, Selector, check_rules
 
 
 def service_options(command: F) -> F:
@@ -40,6 +42,24 @@ def service_options(command: F) -> F:
     ):
         decorated = option(decorated)
     return decorated
+
+
+def _parse_ingress(text: str) -> tuple[Json, ...]:
+    try:
+        rules = msgspec.json.decode(text, type=tuple[Json, ...])
+        check_rules("rules", msgspec.convert(rules, tuple[IngressRule, ...]))
+    except (msgspec.DecodeError, InvalidSetting) as error:
+        raise ValueError(f"give a JSON list of a NetworkPolicy's ingress rules: {error}") from None
+    return rules
+
+
+def _parse_labels(text: str) -> dict[str, str]:
+    try:
+        labels = dict(pair.strip().split("=") for pair in text.split(","))
+        Selector(labels).check_at("labels")
+    except (ValueError, InvalidSetting):
+        raise ValueError(f"{text!r} is not a list of labels: write it like app=operator,team=data") from None
+    return labels
 
 
 @click.command(short_help="Run the controllers.")
@@ -72,6 +92,24 @@ def service_options(command: F) -> F:
     help="Ask node autoscalers to spare runners, busy schedulers and long tasks, unless --no-pin-pods is given.",
 )
 @setting(
+    "--disruption-budgets/--no-disruption-budgets",
+    envvar="DASK_AUTOSCALER_DISRUPTION_BUDGETS",
+    default=True,
+    help="Make node drains wait for runners and busy schedulers, unless --no-disruption-budgets is given.",
+)
+@setting(
+    "--operator-labels",
+    type=_parse_labels,
+    metavar="KEY=VALUE,...",
+    help="The labels by which clusters admit the operator's pods. If unset in a pod, they admit its whole namespace.",
+)
+@setting(
+    "--cluster-ingress",
+    type=_parse_ingress,
+    metavar="JSON",
+    help="Who else every cluster admits: a list of a NetworkPolicy's ingress rules.",
+)
+@setting(
     "--usage-retention",
     type=parse_duration,
     metavar="DURATION",
@@ -87,6 +125,9 @@ def operator(
     worker_batch_delay: float,
     quota_sharing: bool,
     pin_pods: bool,
+    disruption_budgets: bool,
+    operator_labels: dict[str, str] | None,
+    cluster_ingress: tuple[Json, ...] | None,
     usage_retention: float,
     kubeconfig: Source,
     listen: str | None,
@@ -107,6 +148,9 @@ def operator(
         quota_sharing,
         pin_pods,
         usage_retention,
+        disruption_budgets,
+        operator_labels,
+        cluster_ingress or (),
     )
     run(partial(run_service, listen, partial(run_operator, options)), use_uvloop=True)
 

@@ -18,6 +18,7 @@ from dask_operator.resources.common import (
     kubernetes_schema,
     read_pod_spec,
 )
+from dask_operator.resources.network import NetworkPolicySpec, check_rules
 from dask_operator.resources.workergroup import WorkerSpec
 
 UPDATE_POLICIES = ["WhenIdle", "WhenDisconnected", "Immediate"]
@@ -87,6 +88,9 @@ class ClusterSpec(CrdModel, frozen=True, kw_only=True):
     client_messages: Annotated[
         str, doc("What Dask clients are told on their standard error. `All` adds each resize.", enum=CLIENT_MESSAGES)
     ] = "Problems"
+    network_policy: Annotated[
+        NetworkPolicySpec, doc("Who can reach the scheduler and the workers, besides this namespace and the operator.")
+    ] = NetworkPolicySpec()
 
     @property
     def messages(self) -> MessageLevel:
@@ -111,6 +115,7 @@ class ClusterSpec(CrdModel, frozen=True, kw_only=True):
             read_choice("scheduler.updatePolicy", self.scheduler.update_policy, UPDATE_POLICIES)
             read_pod_spec("scheduler.spec", self.scheduler.spec)
             self.worker.policy_at("worker")
+            check_rules("networkPolicy.ingress", self.network_policy.ingress)
         except InvalidSetting as error:
             raise error.under(path) from None
 

@@ -1,26 +1,45 @@
-"""Writes a cluster's children: the scheduler's Deployment, Service and trial pod, and the default group."""
+"""Writes a cluster's children: its NetworkPolicies, the scheduler's Deployment, Service and trial pod, and a group."""
 
-from dask_autoscaler.kube.objects import Condition, Deployment, Json, Pod, Untyped
+import msgspec
+
+from dask_autoscaler.kube.cache import Cache
+from dask_autoscaler.kube.objects import Condition, Deployment, Json, Key, Object, Pod, Untyped
+from dask_autoscaler.kube.resources import T
 from dask_autoscaler.kube.workloads import SPEC_HASH
 from dask_autoscaler.problems import GATED, UNSCHEDULABLE, find_pod_problem
+from dask_autoscaler.runtime.queue import DONE, Result
+from dask_operator.controllers.cluster.network import ISOLATED, Network, plan_network
 from dask_operator.controllers.shared.base import Context
-from dask_operator.controllers.shared.children import create_child, owned_child, sync_deployment, sync_metadata
+from dask_operator.controllers.shared.children import (
+    create_child,
+    is_orphan,
+    owned_child,
+    sync_deployment,
+    sync_metadata,
+)
 from dask_operator.controllers.shared.conditions import NotAccepted, condition, ignored_edits, writing_child
 from dask_operator.controllers.shared.monitors import SchedulerMonitors
 from dask_operator.controllers.shared.scheduler_update import awaits_scheduler, old_address
 from dask_operator.manifests import scheduler, workers
-from dask_operator.manifests.metadata import adoption_stamp, annotations_with, digest, has_ignored_edits
+from dask_operator.manifests.guards import ALL_PODS, POLICIES
+from dask_operator.manifests.metadata import adoption_stamp, annotations_with, digest, has_ignored_edits, identity
 from dask_operator.manifests.scheduler import scheduler_hash, trial_key, trial_pod
 from dask_operator.resources.cluster import Cluster
 from dask_operator.resources.common import read_pod_spec
+from dask_operator.resources.job import Job
+from dask_operator.resources.network import IngressRule, Peer, Selector
 from dask_operator.resources.workergroup import WorkerGroup
+
+# Marks the scheduler's Deployment and Service of a cluster that is closed unless its spec says otherwise. It is written
+# in the request that creates them, so no crash can make a new cluster look like one that was already running.
+_CLOSED_BY_DEFAULT = "autoscaler.dask.org/closed-by-default"
 
 
 class ClusterChildren:
     """Lasts for one reconcile. The properties read the caches, so they include that reconcile's writes."""
 
     def __init__(self, context: Context, cluster: Cluster) -> None:
-        self._api, self._cluster = context.api, cluster
+        self._context, self._api, self._cluster = context, context.api, cluster
         self._workloads, self._services, self._groups = context.workloads, context.services, context.groups
 
     @property
@@ -43,6 +62,12 @@ class ClusterChildren:
     def pod(self) -> Pod | None:
         return self._workloads.scheduler_pod(self._cluster)
 
+    @property
+    def job(self) -> Job | None:
+        """The job that the cluster belongs to."""
+        job = self._context.jobs.get(self._cluster.key)
+        return job if job and self._cluster.is_controlled_by(job) else None
+
     def ignored_edits(self) -> Condition | None:
         """`UpToDate=False` if a child was adopted from dask-kubernetes and does not match the spec."""
         cluster = self._cluster
@@ -55,11 +80,55 @@ class ClusterChildren:
                 return ignored_edits(what)
         return None
 
+    async def sync_policies(self) -> tuple[Condition, Result]:
+        """Call this before `sync`, so that no pod starts before it is closed. Returns `NetworkIsolated`."""
+        context, cluster, policies = self._context, self._cluster, self._context.policies
+        own_service = context.all_services.get(scheduler.scheduler_key(cluster.key))
+        exposed = (
+            each for name in (cluster.name, "") for each in context.all_services.under(Key(cluster.namespace, name))
+        )
+        network = Network(
+            cluster,
+            self._is_closed_by_default(),
+            self.job,
+            self._groups.under(cluster.key),
+            self._workloads.pods.under(cluster.key),
+            [*filter(None, [own_service]), *exposed],
+            policies.of_others(cluster.namespace),
+            _site_rules(context),
+        )
+        plan = plan_network(network)
+        refusals = [await policies.sync(cluster, suffix, plan.policies.get(suffix)) for suffix in POLICIES.suffixes]
+        if refusal := next(filter(None, refusals), None):
+            return condition(ISOLATED, False, "PolicyNotWritten", refusal.message), Result(refusal.retry_at)
+        return plan.condition, DONE
+
+    def _is_closed_by_default(self) -> bool:
+        """True for a new cluster, and for one that has been closed before. Orphans count, as they will be adopted."""
+        cluster, key = self._cluster, scheduler.scheduler_key(self._cluster.key)
+        found: list[Object | None] = [self._workloads.deployments.get(key), self._services.get(key)]
+        labels = identity(cluster.name, "scheduler")
+        own = [child for child in found if child and (child.is_controlled_by(cluster) or is_orphan(child, labels))]
+        is_marked = any(_CLOSED_BY_DEFAULT in child.metadata.annotations for child in own)
+        return is_marked or not own or self._context.policies.ours(cluster.key, ALL_PODS) is not None
+
+    def _marked(self, manifest: Json) -> Json:
+        if self._is_closed_by_default():
+            manifest["metadata"]["annotations"][_CLOSED_BY_DEFAULT] = "true"
+        return manifest
+
+    async def _mark(self, cache: Cache[T], child: T | None) -> None:
+        """For a cluster that was closed later. It then stays closed if a manifest without the field replaces it."""
+        if child and _CLOSED_BY_DEFAULT not in child.metadata.annotations and self._is_closed_by_default():
+            await cache.patch(child, {"metadata": {"annotations": {_CLOSED_BY_DEFAULT: "true"}}})
+
     async def sync(self, scheduler_replicas: int) -> None:
         with writing_child("spec.scheduler"):
             await self._sync_deployment(scheduler_replicas)
+            await self._mark(self._workloads.deployments, self.deployment)
         with writing_child("spec.scheduler.service"):
             await self._sync_service()
+            await self._mark(self._services, self.service)
         with writing_child("spec.worker"):
             await self._sync_group()
 
@@ -76,7 +145,7 @@ class ClusterChildren:
     async def _sync_deployment(self, replicas: int) -> None:
         cluster, deployment, cache = self._cluster, self.deployment, self._workloads.deployments
         if deployment is None:
-            manifest = scheduler.scheduler_deployment(cluster)
+            manifest = self._marked(scheduler.scheduler_deployment(cluster))
             manifest["spec"]["replicas"] = replicas
             await create_child(self._api, cache, manifest, cluster)
         else:
@@ -87,7 +156,7 @@ class ClusterChildren:
     async def _sync_service(self) -> None:
         cluster, service = self._cluster, self.service
         if service is None:
-            await create_child(self._api, self._services, scheduler.scheduler_service(cluster), cluster)
+            await create_child(self._api, self._services, self._marked(scheduler.scheduler_service(cluster)), cluster)
             return
         spec_hash, stamped = scheduler.service_hash(cluster), service.metadata.annotations.get(SPEC_HASH)
         if stamped is None:
@@ -110,6 +179,17 @@ class ClusterChildren:
             if change := workers.default_group_change(cluster, group, withhold_pod_spec):
                 group = await self._groups.replace(group, change)
             await sync_metadata(self._groups, group, workers.default_group_metadata(cluster))
+
+
+def _site_rules(context: Context) -> list[IngressRule]:
+    """An operator outside Kubernetes needs no rule: no policy applies to port-forwards, or to a pod's own node."""
+    options, credentials = context.options, context.api.credentials
+    # Both selectors are in one peer, because a pod of another namespace can be given any labels.
+    operator = Peer(
+        Selector({"kubernetes.io/metadata.name": credentials.namespace}), Selector(options.own_labels or {})
+    )
+    own_rules = [IngressRule((operator,))] if credentials.in_pod or options.own_labels else []
+    return own_rules + msgspec.convert(options.cluster_ingress, list[IngressRule])
 
 
 # What we last wrote to `spec.scale`. Any other value there came from the user.

@@ -5,7 +5,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from dask_autoscaler.kube.objects import Condition, Key
+from dask_autoscaler.kube.objects import Condition, Key, Pod, find_condition
 from dask_autoscaler.kube.workloads import SPEC_HASH
 from dask_autoscaler.problems import find_problem
 from dask_autoscaler.runtime.metrics import SCHEDULERS_LOST
@@ -20,13 +20,23 @@ from dask_operator.controllers.cluster.children import (
     sync_scale,
 )
 from dask_operator.controllers.cluster.lifecycle import ClusterState
+from dask_operator.controllers.cluster.network import ISOLATED
+from dask_operator.controllers.cluster.protection import Protection
 from dask_operator.controllers.cluster.status import cluster_status
 from dask_operator.controllers.shared.base import PROBLEM_RECHECK, Context, Controller, requeue_if_future
-from dask_operator.controllers.shared.children import deletion_waits_for_tasks, set_finalizer, sync_metadata
+from dask_operator.controllers.shared.budgets import DisruptionBudgets, is_at_work
+from dask_operator.controllers.shared.children import (
+    deletion_waits_for_tasks,
+    owned_child,
+    set_finalizer,
+    sync_metadata,
+)
 from dask_operator.controllers.shared.conditions import NotAccepted, checking_spec, condition, writing_child
 from dask_operator.controllers.shared.monitors import SchedulerMonitors
 from dask_operator.controllers.shared.scheduler_update import is_broken, is_outdated, reason_to_keep
 from dask_operator.controllers.shared.stuck_pods import StuckPods
+from dask_operator.manifests.guards import BUSY_SCHEDULER, POLICIES
+from dask_operator.manifests.job import runner_key
 from dask_operator.manifests.metadata import DO_NOT_DISRUPT, with_do_not_disrupt
 from dask_operator.manifests.scheduler import scheduler_metadata
 from dask_operator.resources.cluster import Cluster
@@ -42,12 +52,18 @@ class ClusterController(Controller[Cluster]):
         super().__init__(context, context.clusters)
         self._workloads, self._monitors, self._stuck_pods = context.workloads, monitors, stuck_pods
         self._trials = SchedulerTrials(context, monitors)
+        self._budgets = DisruptionBudgets(context, BUSY_SCHEDULER)
         self._states: dict[Key, ClusterState] = {}
 
     def forget(self, key: Key) -> None:
         self._states.pop(key, None)
         self._monitors.disconnect(key, trial=True)
         self._monitors.disconnect(key)
+        for suffix in POLICIES.suffixes:
+            self.context.policies.forget(key, suffix)
+
+    async def release(self, key: Key) -> None:
+        await self._budgets.release(key)
 
     async def reconcile(self, cluster: Cluster) -> Result:
         children, now = ClusterChildren(self.context, cluster), self.context.clock()
@@ -55,9 +71,12 @@ class ClusterController(Controller[Cluster]):
         if (state := self._states.get(cluster.key)) is None:
             port = self.open_port(cluster.key, monitor)
             state = self._states[cluster.key] = ClusterState(port, cluster.status.scheduler)
+            state.isolation = find_condition(cluster.status.conditions, ISOLATED)
         if lifecycle.was_shut_down(state.process, children.pod) and not cluster.deleting:
             await self._obey_shutdown(cluster)
         self._detect_loss(cluster, state, now)
+        # This comes before the spec is checked, since an invalid edit must neither end the protection nor prolong it.
+        is_protected, protection_due = await self._protect_scheduler(cluster, children, state, now)
         up_to_date, idle_deadline = None, None
         try:
             with checking_spec():
@@ -66,6 +85,7 @@ class ClusterController(Controller[Cluster]):
                     return await self._shut_down(cluster, state, now)
                 cluster = await set_finalizer(self.cache, cluster, cluster.spec.shutdown_seconds > 0)
                 suspends_at = self._suspension_time(cluster, state, now)
+                state.isolation, policies_due = await children.sync_policies()
                 await children.sync(scheduler_replicas=int(now < suspends_at))
                 if (group := children.group) and not group.deleting:
                     cluster = await sync_scale(self.context, cluster, group)
@@ -73,7 +93,9 @@ class ClusterController(Controller[Cluster]):
                 up_to_date = pending_update or children.ignored_edits()
                 idle_deadline = lifecycle.idle_deadline(cluster, monitor.view.snapshot)
             result = min(
-                await self._sync_scheduler_pod(cluster, state, now),
+                protection_due,
+                policies_due,
+                await self._sync_scheduler_pod(cluster, is_protected, now),
                 await self._apply_idle_timeout(cluster, state, idle_deadline, now),
                 Result(lifecycle.reported_until(state.process)),
                 requeue_if_future(suspends_at, now),
@@ -84,7 +106,7 @@ class ClusterController(Controller[Cluster]):
                 await set_finalizer(self.cache, cluster, deletion_waits_for_tasks(cluster) and not cluster.deleting)
             await self._report(cluster, state, refusal, up_to_date, idle_deadline)
             refusal.raise_if_retryable()
-            return DONE
+            return protection_due
         await self._report(cluster, state, None, up_to_date, idle_deadline)
         return result
 
@@ -167,22 +189,37 @@ class ClusterController(Controller[Cluster]):
         trial = await self._trials.run(cluster) if self._trials.pod_of(cluster) else None
         return trial if trial and trial.reason == UPDATE_FAILED else _update_pending(why)
 
-    async def _sync_scheduler_pod(self, cluster: Cluster, state: ClusterState, now: float) -> Result:
+    async def _protect_scheduler(
+        self, cluster: Cluster, children: ClusterChildren, state: ClusterState, now: float
+    ) -> tuple[bool, Result]:
+        """Decide whether the scheduler's pod is protected from eviction now, and sync its PodDisruptionBudget."""
+        pod, job, view, until = children.pod, children.job, state.scheduler.view, -math.inf
+        if pod:
+            if state.protection is None or state.protection.pod_uid != pod.uid:
+                was_protected = state.protection is None and self._has_protection(cluster, pod)
+                state.protection = Protection(pod.uid, was_protected)
+            runner = owned_child(self._workloads.pods, runner_key(job.key), job) if job else None
+            has_runner = bool(job and runner and is_at_work(job, runner))
+            until = state.protection.until(view, now, broken=is_broken(pod, view.outage, now), has_runner=has_runner)
+        retry = await self._budgets.protect(cluster, pod if now < until else None, partial(self.notify, cluster))
+        return now < until, min(retry, requeue_if_future(until, now))
+
+    def _has_protection(self, cluster: Cluster, pod: Pod) -> bool:
+        not_set_by_user = DO_NOT_DISRUPT.keys() - scheduler_metadata(cluster).annotations.keys()
+        return self._budgets.exists(cluster.key) or not not_set_by_user.isdisjoint(pod.metadata.annotations)
+
+    async def _sync_scheduler_pod(self, cluster: Cluster, is_protected: bool, now: float) -> Result:
         """Update the pod's metadata, keep node autoscalers away while it has work, and replace it if it is stuck."""
         deployment, pod = self._workloads.scheduler_deployment(cluster), self._workloads.scheduler_pod(cluster)
         if deployment is None or pod is None:
             return DONE
         wanted = scheduler_metadata(cluster)
-        not_set_by_user = DO_NOT_DISRUPT.keys() - wanted.annotations.keys()
-        is_protected = any(key in pod.metadata.annotations for key in not_set_by_user)
-        protected_until = state.protected_until(is_protected, now)
-        if now < protected_until and self.context.options.pin_pods:
+        if is_protected and self.context.options.pin_pods:
             wanted = with_do_not_disrupt(wanted)
         with writing_child("the scheduler's metadata"):
             pod = await sync_metadata(self._workloads.pods, pod, wanted, deployment.spec.selector.match_labels)
         return min(
             await self._stuck_pods.replace([pod], partial(self.notify, cluster)),
-            requeue_if_future(protected_until, now),
             Result(now + PROBLEM_RECHECK) if pod.running and find_problem(deployment, pod, now) else DONE,
         )
 
@@ -240,9 +277,8 @@ class ClusterController(Controller[Cluster]):
         status = cluster_status(
             cluster, children, view, groups, refusal, up_to_date, idle_deadline, self.context.clock()
         )
-        status = replace(
-            status, scheduler=state.process, conditions=(*status.conditions, *lifecycle.loss_conditions(state.process))
-        )
+        remembered = (*filter(None, [state.isolation]), *lifecycle.loss_conditions(state.process))
+        status = replace(status, scheduler=state.process, conditions=(*status.conditions, *remembered))
         new_phase = status.phase != cluster.status.phase
         # After the operator starts, the stored status is the better one until the scheduler and all groups are seen.
         catching_up = view.asking or not all(groups.values())

@@ -1,6 +1,6 @@
 """What is known of a cluster's scheduler from one reconcile to the next: whether it is busy, idle or lost.
 
-That decides when it may be evicted, replaced or stopped.
+That decides when it may be replaced or stopped.
 """
 
 import math
@@ -16,12 +16,11 @@ from dask_autoscaler.scheduler.monitor import SchedulerPort
 from dask_autoscaler.scheduler.snapshot import Snapshot
 from dask_autoscaler.text import count, format_bytes, format_duration
 from dask_autoscaler.units import LONGEST_DURATION
+from dask_operator.controllers.cluster.protection import Protection
 from dask_operator.controllers.shared.conditions import condition
 from dask_operator.controllers.shared.scheduler_update import reason_to_keep
 from dask_operator.resources.cluster import Cluster, SchedulerInstance
 
-# The scheduler's pod keeps its do-not-disrupt annotations this long after its work, to cover gaps between computations.
-PROTECTED_AFTER_WORK = 10.0
 LONGEST_IDLE_NOTICE = 60.0
 # Workers report tasks and results by heartbeat, so a scheduler must look idle for this long before we believe it.
 HEARTBEAT_DELAY = 1.5
@@ -35,8 +34,9 @@ class ClusterState:
     # The scheduler process that is being watched for a loss. This may be newer than the stored status.
     process: SchedulerInstance
     last_snapshot: Snapshot | None = None
-    last_work_at: float = -math.inf
-    had_work: bool = False
+    protection: Protection | None = None
+    # The `NetworkIsolated` condition, which stands while the policies are not synced, as for an invalid spec.
+    isolation: Condition | None = None
     # Since when `updatePolicy` has allowed replacing an outdated scheduler.
     replaceable_since: float | None = None
     deletion_seen_at: float = math.inf
@@ -70,15 +70,6 @@ class ClusterState:
             return ""
         self.request_snapshot(within=0.5)
         return "the scheduler is about to be replaced"
-
-    def protected_until(self, is_protected: bool, now: float) -> float:
-        """Until when the scheduler's pod needs do-not-disrupt. While the scheduler does not answer, nothing changes."""
-        snapshot = self.scheduler.view.snapshot
-        has_work = snapshot.has_work if snapshot else is_protected
-        if has_work or self.had_work:
-            self.last_work_at = now
-        self.had_work = has_work
-        return math.inf if has_work else self.last_work_at + PROTECTED_AFTER_WORK
 
 
 def idle_deadline(cluster: Cluster, snapshot: Snapshot | None) -> float | None:

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import suppress
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -19,6 +20,7 @@ from dask_operator import events
 from dask_operator.controllers.job.admission import Admission
 from dask_operator.controllers.job.progress import active_deadline, advance, has_ended, has_running_sidecar
 from dask_operator.controllers.shared.base import Context, Controller, requeue_if_future
+from dask_operator.controllers.shared.budgets import DisruptionBudgets, is_at_work
 from dask_operator.controllers.shared.children import create_child, owned_child, set_finalizer, sync_metadata
 from dask_operator.controllers.shared.conditions import (
     NotAccepted,
@@ -31,6 +33,7 @@ from dask_operator.controllers.shared.conditions import (
 )
 from dask_operator.controllers.shared.usage_records import UsageRecords
 from dask_operator.manifests import job as manifests
+from dask_operator.manifests.guards import BUSY_RUNNER
 from dask_operator.manifests.metadata import annotations_with
 from dask_operator.resources.cluster import Cluster
 from dask_operator.resources.job import Job, JobStatus, JobUsage
@@ -48,6 +51,7 @@ class JobController(Controller[Job]):
         super().__init__(context, context.jobs)
         self._clusters, self._pods = context.clusters, context.workloads.pods
         self._records, self._admission = records, Admission(context)
+        self._budgets = DisruptionBudgets(context, BUSY_RUNNER)
         self._refusals: dict[Key, NotAccepted] = {}
         self._failure_metrics: dict[Key, Series] = {}
 
@@ -56,7 +60,27 @@ class JobController(Controller[Job]):
         if metrics := self._failure_metrics.pop(key, None):
             metrics.forget()
 
+    async def release(self, key: Key) -> None:
+        await self._budgets.release(key)
+
     async def reconcile(self, job: Job) -> Result:
+        due = await self._advance(job)
+        return min(due, await self._protect_runner(self.cache.get(job.key) or job))
+
+    async def _protect_runner(self, job: Job) -> Result:
+        """The budget is there from the pod's creation. Kubernetes ignores it while the pod is pending or unready."""
+        runner, notify = self._runner(job), partial(self.notify, job)
+        if runner is None or runner.finished or runner.deleting:
+            return await self._budgets.protect(job, None, notify)
+        if job.status.finished:
+            # The pod is unready once its main container has ended, and `sidecarGracePeriod` bounds this wait.
+            is_stopped = runner.spec.active_deadline_seconds == 1  # by `_stop_runner`
+            has_work = has_running_sidecar(job, runner) and not is_stopped
+            return await self._budgets.protect(job, runner if has_work else None, notify, even_if_unready=True)
+        works_unready = is_at_work(job, runner) and not runner.ready
+        return await self._budgets.protect(job, runner, notify, even_if_unready=works_unready)
+
+    async def _advance(self, job: Job) -> Result:
         job, now = await set_finalizer(self.cache, job, False), self.context.clock()
         if job.deleting:
             return DONE

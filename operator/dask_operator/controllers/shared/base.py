@@ -1,6 +1,7 @@
 """The base class of the controllers, and the context that they share."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Generic
 
@@ -11,14 +12,16 @@ from dask_autoscaler.events import Event
 from dask_autoscaler.kube.api import Api
 from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.events import Recorder
-from dask_autoscaler.kube.objects import Key
+from dask_autoscaler.kube.objects import Key, Service
 from dask_autoscaler.kube.resources import HPAS, SERVICES, TAINTED_NODES, T
 from dask_autoscaler.quota.costs import QUOTAS
 from dask_autoscaler.runtime.queue import DONE, Result, WorkQueue
 from dask_autoscaler.scheduler.monitor import Monitor, SchedulerPort
 from dask_autoscaler.sizing.decision import Decision
 from dask_operator.controllers.shared.children import WorkloadCaches
+from dask_operator.controllers.shared.guards import Guards
 from dask_operator.controllers.shared.status import StatusWriter
+from dask_operator.manifests.guards import BUDGETS, POLICIES
 from dask_operator.manifests.metadata import CLUSTER_LABEL
 from dask_operator.options import Options
 from dask_operator.resources.autoscaler import AUTOSCALERS
@@ -54,7 +57,8 @@ class GroupSummary(Struct, frozen=True):
 class Context:
     """The API client, the caches and the Event recorder, shared by all controllers for one term as leader."""
 
-    def __init__(self, api: Api, options: Options) -> None:
+    def __init__(self, api: Api, options: Options, policies_in: Sequence[str], budgets_in: Sequence[str]) -> None:
+        """The last two are the namespaces in which the operator may manage NetworkPolicies and budgets."""
         self.api, self.options, self.clock = api, options, api.clock
         self.recorder = Recorder(api, api.clock)
         namespaces = options.namespaces
@@ -64,6 +68,9 @@ class Context:
         self.jobs = Cache(api, JOBS, namespaces, index=lambda job: job.namespace)
         self.services = Cache(api, SERVICES, namespaces, labels=CLUSTER_LABEL)
         self.workloads = WorkloadCaches(api, namespaces)
+        self.policies, self.budgets = Guards(api, POLICIES, policies_in), Guards(api, BUDGETS, budgets_in)
+        # Anyone's Service can expose a scheduler, so this has them all.
+        self.all_services = Cache(api, SERVICES.read_as(Service), policies_in, index=_exposed_cluster)
         # These three are only read. The first stays empty if the operator has no permission to watch nodes.
         self.nodes = Cache(api, TAINTED_NODES, index=lambda node: node.is_going)
         self.hpas = Cache(api, HPAS, namespaces, index=lambda hpa: hpa.namespace)
@@ -81,7 +88,15 @@ class Context:
 
     @property
     def required_caches(self) -> tuple[Cache[Any], ...]:
-        return self.clusters, self.groups, self.autoscalers, self.jobs, self.services, *self.workloads.caches
+        permitted: list[Cache[Any]] = [self.policies.cache, self.all_services] if self.policies.namespaces else []
+        permitted += [self.budgets.cache] if self.budgets.namespaces else []
+        children: list[Cache[Any]] = [self.services, *self.workloads.caches, *permitted]
+        return self.clusters, self.groups, self.autoscalers, self.jobs, *children
+
+
+def _exposed_cluster(service: Service) -> Key | None:
+    """The name is empty if the selector gives no cluster, so that it may select the scheduler of any."""
+    return Key(service.namespace, service.spec.selector.get(CLUSTER_LABEL, "")) if service.spec.is_exposed else None
 
 
 class Controller(ABC, Generic[T]):
@@ -110,6 +125,9 @@ class Controller(ABC, Generic[T]):
     def forget(self, key: Key) -> None:
         """Drop the in-memory state of an object that has been deleted."""
 
+    async def release(self, key: Key) -> None:
+        """Undo whatever must not outlast the reconciles of an object, which is gone or cannot be read."""
+
     def notify(self, target: T, event: Event) -> None:
         self.context.recorder.post(self.cache.resource, target, event)
 
@@ -129,6 +147,7 @@ class Controller(ABC, Generic[T]):
             target = self.cache.get(key)
         # For an unreadable object the cache has the last readable spec, which the user may no longer want.
         if target is None or self.cache.unreadable(key):
+            await self.release(key)
             return DONE
         self._uids[key] = target.uid
         return await self.reconcile(target)

@@ -23,6 +23,8 @@ MESSAGE_DELAY = 3.0
 _WARN_IF_FALSE = ("Accepted", "PodsHealthy", "TasksRunnable", "SeesGraph", "MemoryRecovery")
 # ...unless the reason has Events of its own, from Kubernetes or from us, or is only a wait for admission.
 _REASONS_WITHOUT_WARNING = ("Unschedulable", "WorkerDied", "WorkerPaused", "JoinTimeout", "SchedulingGated")
+# These get one whatever their condition.
+_REASONS_WITH_WARNING = ("SchedulerUpdateFailed", "PolicyNotWritten", "HostNetwork")
 
 
 class StatusWriter(Generic[T]):
@@ -109,4 +111,4 @@ def _needs_warning(condition: Condition, last: Condition | None) -> bool:
     if (last and last.reason == condition.reason) or condition.reason in _REASONS_WITHOUT_WARNING:
         return False
     is_bad = condition.type in _WARN_IF_FALSE and condition.status == "False"
-    return is_bad or condition.reason == "SchedulerUpdateFailed"
+    return is_bad or condition.reason in _REASONS_WITH_WARNING
