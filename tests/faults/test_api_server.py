@@ -45,7 +45,7 @@ def test_every_watch_goes_wrong(story, fault, space, proxy, operator):
     spoilt = set()
 
     def fault_for(request):
-        watched = request.path.partition("?")[0]
+        watched = request.path.partition("&resourceVersion")[0]  # Services have two watches, with unlike selectors
         if not request.is_watch or (fault == "silent" and watched in spoilt):
             return None
         spoilt.add(watched)
@@ -54,7 +54,7 @@ def test_every_watch_goes_wrong(story, fault, space, proxy, operator):
     def switch_on():
         proxy.fault_for = fault_for
         operator.restart()  # so that its watches are opened afresh
-        until("every watch", lambda: len(spoilt) == 11)
+        until("every watch", lambda: len(spoilt) == 14)
 
     play(story, space, switch_on)
 

@@ -58,7 +58,9 @@ def passes_our_checks(made):
 
 
 def settings_of(kind):
-    return [path for path, field in own_fields(BY_KIND[kind].schema()) if field.get("x-kubernetes-int-or-string")]
+    """The counts, durations and sizes. A rule's port is a number or text too, but is Kubernetes' own kind of value."""
+    fields = own_fields(BY_KIND[kind].schema())
+    return [path for path, field in fields if field.get("x-kubernetes-int-or-string") and "ports" not in path]
 
 
 def passes_the_schema(space, made):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Annotated
 
-from msgspec import field
+from msgspec import Meta, field
 
 from dask_autoscaler.settings import InvalidSetting, doc, read_choice
 from dask_autoscaler.text import plain
@@ -78,7 +78,7 @@ class Peer(_RulePart, frozen=True):
 class Port(_RulePart, frozen=True):
     """A port by number or name, or a range of them. With no `port` it is all those of the protocol."""
 
-    port: int | str | None = None
+    port: Annotated[int | str | None, Meta(extra_json_schema={"maxLength": 15})] = None
     end_port: int | None = None
     protocol: str = "TCP"
 
