@@ -104,8 +104,15 @@ def test_it_never_opens_what_another_policy_has_closed_and_closes_the_rest(space
     assert policies_on(*pods) == [1, 1, 1, 1]
     space.patch("pods", pods[1]["metadata"]["name"], {"metadata": {"labels": {"tier": "secret"}}})
     until("one policy on each pod", lambda: policies_on(*pods) == [1, 1, 1, 1])
+
+    space.edit(networkPolicy={"ingress": [{"from": []}]})
+    space.wait_for("daskclusters", "c", "Accepted", False)
+    theirs("head", {"dask.org/component": "scheduler"})
+    space.wait_for(*ISOLATED, "Unknown", "OtherPolicy", "head")
+    assert policies_on(*pods) == [1, 1, 1, 1]
+    assert not reaches(space, pods[2], 40000, "other")
     space.delete("daskclusters", "c")
-    until("ours to go", lambda: space.names("networkpolicies") == {"egress", "secret"})
+    until("ours to go", lambda: space.names("networkpolicies") == {"egress", "secret", "head"})
 
 
 def test_only_the_ports_that_a_service_exposes_are_open_and_only_on_the_scheduler(space):

@@ -8,7 +8,7 @@ from dask_autoscaler.kube.resources import T
 from dask_autoscaler.kube.workloads import SPEC_HASH
 from dask_autoscaler.problems import GATED, UNSCHEDULABLE, find_pod_problem
 from dask_autoscaler.runtime.queue import DONE, Result
-from dask_operator.controllers.cluster.network import ISOLATED, Network, plan_network
+from dask_operator.controllers.cluster.network import ISOLATED, Network, NetworkPlan, plan_network, plan_selectors
 from dask_operator.controllers.shared.base import Context
 from dask_operator.controllers.shared.children import (
     create_child,
@@ -82,22 +82,30 @@ class ClusterChildren:
 
     async def sync_policies(self) -> tuple[Condition, Result]:
         """Call this before `sync`, so that no pod starts before it is closed. Returns `NetworkIsolated`."""
-        context, cluster, policies = self._context, self._cluster, self._context.policies
-        own_service = context.all_services.get(scheduler.scheduler_key(cluster.key))
-        exposed = (
-            each for name in (cluster.name, "") for each in context.all_services.under(Key(cluster.namespace, name))
-        )
-        network = Network(
+        return await self._write_policies(plan_network(self._network()))
+
+    async def sync_policy_selectors(self, last: Condition) -> tuple[Condition, Result]:
+        """Stands in for `sync_policies` while the spec is invalid."""
+        found = {suffix: self._context.policies.ours(self._cluster.key, suffix) for suffix in POLICIES.suffixes}
+        written = {suffix: policy for suffix, policy in found.items() if policy}
+        return await self._write_policies(plan_selectors(self._network(), written, last))
+
+    def _network(self) -> Network:
+        context, cluster, services = self._context, self._cluster, self._context.all_services
+        own_service = filter(None, [services.get(scheduler.scheduler_key(cluster.key))])
+        return Network(
             cluster,
             self._is_closed_by_default(),
             self.job,
             self._groups.under(cluster.key),
             self._workloads.pods.under(cluster.key),
-            [*filter(None, [own_service]), *exposed],
-            policies.of_others(cluster.namespace),
+            [*own_service, *services.under(cluster.key), *services.under(Key(cluster.namespace, ""))],
+            context.policies.of_others(cluster.namespace),
             _site_rules(context),
         )
-        plan = plan_network(network)
+
+    async def _write_policies(self, plan: NetworkPlan) -> tuple[Condition, Result]:
+        cluster, policies = self._cluster, self._context.policies
         refusals = [await policies.sync(cluster, suffix, plan.policies.get(suffix)) for suffix in POLICIES.suffixes]
         if refusal := next(filter(None, refusals), None):
             return condition(ISOLATED, False, "PolicyNotWritten", refusal.message), Result(refusal.retry_at)

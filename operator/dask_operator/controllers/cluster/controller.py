@@ -104,9 +104,12 @@ class ClusterController(Controller[Cluster]):
         except NotAccepted as refusal:
             if cluster.deleting or refusal.reason == "InvalidSpec":
                 await set_finalizer(self.cache, cluster, deletion_waits_for_tasks(cluster) and not cluster.deleting)
+            policies_due = DONE
+            if refusal.reason == "InvalidSpec" and state.isolation and not cluster.deleting:
+                state.isolation, policies_due = await children.sync_policy_selectors(state.isolation)
             await self._report(cluster, state, refusal, up_to_date, idle_deadline)
             refusal.raise_if_retryable()
-            return protection_due
+            return min(protection_due, policies_due)
         await self._report(cluster, state, None, up_to_date, idle_deadline)
         return result
 

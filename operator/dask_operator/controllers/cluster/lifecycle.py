@@ -35,7 +35,7 @@ class ClusterState:
     process: SchedulerInstance
     last_snapshot: Snapshot | None = None
     protection: Protection | None = None
-    # The `NetworkIsolated` condition, which stands while the policies are not synced, as for an invalid spec.
+    # The `NetworkIsolated` condition, which stands while the spec is invalid or the cluster is being deleted.
     isolation: Condition | None = None
     # Since when `updatePolicy` has allowed replacing an outdated scheduler.
     replaceable_since: float | None = None

@@ -73,19 +73,28 @@ def plan_network(network: Network) -> NetworkPlan:
         return NetworkPlan(condition(ISOLATED, False, "HostNetwork", f"{why}, so it is open to all: {fix}"))
 
     rules = [_OWN_NAMESPACE, *network.site_rules, *settings.ingress]
-    selector = pods_selector(cluster.name, coverage.components, coverage.but_groups, coverage.but_workers)
-    policies = {ALL_PODS: network_policy(cluster, ALL_PODS, selector, rules)}
+    selectors = coverage.selectors(cluster.name)
+    policies = {ALL_PODS: network_policy(cluster, ALL_PODS, selectors[ALL_PODS], rules)}
     exposed: dict[str, list[Port]] = {}
-    if _SCHEDULER in coverage.components:
+    if only_scheduler := selectors.get(SCHEDULER_PORTS):
         # A rule holds for every pod that its policy selects, so those for the scheduler alone need a second policy.
         services = _scheduler_services(network)
         exposed = _exposed_ports(cluster, services)
         own_rules = [IngressRule((), tuple(ports)) for ports in exposed.values()]
         own_rules += _with_service_ports(cluster, rules, services[scheduler_key(cluster.key).name])
         if own_rules:
-            only_scheduler = {"matchLabels": identity(cluster.name, _SCHEDULER)}
             policies[SCHEDULER_PORTS] = network_policy(cluster, SCHEDULER_PORTS, only_scheduler, own_rules)
     return NetworkPlan(_condition(network, coverage, exposed, on_host), policies)
+
+
+def plan_selectors(network: Network, written: Mapping[str, Untyped], last: Condition) -> NetworkPlan:
+    """For an invalid spec. The `written` policies keep their rules, but still leave out the pods that others select."""
+    coverage, policies = _find_coverage(network), {}
+    for suffix, selector in coverage.selectors(network.cluster.name).items():
+        if suffix in written:
+            spec = written[suffix].spec | {"podSelector": selector}
+            policies[suffix] = network_policy(network.cluster, suffix, selector, ()) | {"spec": spec}
+    return NetworkPlan(_left_to_others(coverage) if coverage.others and written else last, policies)
 
 
 @dataclass
@@ -96,6 +105,15 @@ class _Coverage:
     but_groups: set[str] = field(default_factory=set)
     but_workers: set[str] = field(default_factory=set)
     others: set[str] = field(default_factory=set)
+
+    def selectors(self, cluster: str) -> dict[str, Json]:
+        """For each policy that has a pod left to select."""
+        selectors = {}
+        if self.components:
+            selectors[ALL_PODS] = pods_selector(cluster, self.components, self.but_groups, self.but_workers)
+        if _SCHEDULER in self.components:
+            selectors[SCHEDULER_PORTS] = {"matchLabels": identity(cluster, _SCHEDULER)}
+        return selectors
 
 
 def _find_coverage(network: Network) -> _Coverage:
