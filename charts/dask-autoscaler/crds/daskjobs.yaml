@@ -6945,6 +6945,78 @@ spec:
                         description: 'What Dask clients are told on their standard error. `All` adds each resize. Default:
                           `Problems`.'
                         enum: [Problems, All, None]
+                      networkPolicy:
+                        type: object
+                        properties:
+                          enabled: {type: boolean, description: 'Whether the cluster is closed to other namespaces. If unset
+                              it is, unless it was already running with no policy, or has pods on the host network.'}
+                          ingress:
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                from:
+                                  type: array
+                                  items:
+                                    type: object
+                                    properties:
+                                      namespaceSelector:
+                                        type: object
+                                        properties:
+                                          matchLabels:
+                                            type: object
+                                            additionalProperties: {type: string, maxLength: 32768}
+                                          matchExpressions:
+                                            type: array
+                                            items:
+                                              type: object
+                                              properties:
+                                                key: {type: string, maxLength: 32768}
+                                                operator: {type: string, maxLength: 32768}
+                                                values:
+                                                  type: array
+                                                  items: {type: string, maxLength: 32768}
+                                              required: [key, operator]
+                                      podSelector:
+                                        type: object
+                                        properties:
+                                          matchLabels:
+                                            type: object
+                                            additionalProperties: {type: string, maxLength: 32768}
+                                          matchExpressions:
+                                            type: array
+                                            items:
+                                              type: object
+                                              properties:
+                                                key: {type: string, maxLength: 32768}
+                                                operator: {type: string, maxLength: 32768}
+                                                values:
+                                                  type: array
+                                                  items: {type: string, maxLength: 32768}
+                                              required: [key, operator]
+                                      ipBlock:
+                                        type: object
+                                        properties:
+                                          cidr: {type: string, maxLength: 32768}
+                                          except:
+                                            type: array
+                                            items: {type: string, maxLength: 32768}
+                                        required: [cidr]
+                                  description: Each has a `namespaceSelector`, with or without a `podSelector`, or an `ipBlock`.
+                                ports:
+                                  type: array
+                                  items:
+                                    type: object
+                                    properties:
+                                      port: {x-kubernetes-int-or-string: true, maxLength: 15}
+                                      endPort: {type: integer}
+                                      protocol: {type: string, maxLength: 32768}
+                                  description: 'Each has a `port`: a number, or a name such as `http-dashboard`. All ports
+                                    if empty.'
+                              required: [from]
+                            description: Who else is admitted, written as in a NetworkPolicy.
+                            maxItems: 100
+                        description: Who can reach the scheduler and the workers, besides this namespace and the operator.
                     required: [scheduler, worker]
                     description: A DaskCluster's spec. Its `idleTimeout` is ignored.
                   status:
