@@ -1,12 +1,16 @@
 """Words a group's problems for someone who has a Dask client and no kubectl: what holds up the work, and what to do."""
 
+import json
 from collections.abc import Iterator
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from dask_autoscaler.drain.state_machine import UNTRANSFERABLE
 from dask_autoscaler.events import Event, Resize
 from dask_autoscaler.kube.objects import Json
 from dask_autoscaler.plan import Report
+from dask_autoscaler.probe.contract import JOBLIB_THREADS, Advice
 from dask_autoscaler.problems import GATED, QUOTA_EXCEEDED, UNSCHEDULABLE, Problem
 from dask_autoscaler.scheduler.calls import ClientMessage, MessageLevel, MessageSet
 from dask_autoscaler.sizing.decision import TOO_MANY_REPLICAS, Decision
@@ -33,7 +37,10 @@ class ClientNotifier:
         current = [(topic, (notice, until)) for topic, (notice, until) in known.items() if report.time < until]
         self._news = dict(current[-_MOST_NEWS:])
         notices = [*_standing_notices(report), *(notice for notice, _ in self._news.values())]
-        return MessageSet(self._speaker, [] if level is MessageLevel.NONE else notices, _status_of(report))
+        if level is MessageLevel.NONE:
+            return MessageSet(self._speaker, [], _status_of(report), report.outlook)
+        advice = {occasion: ClientMessage.of(occasion, line).line for occasion, line in _advice_of(report).items()}
+        return MessageSet(self._speaker, notices, _status_of(report), replace(report.outlook, advice=advice))
 
 
 class _Wording(NamedTuple):
@@ -147,6 +154,40 @@ def _status_of(report: Report) -> Json:
         "desired": report.decision.desired if report.decision else None,
         "reason": plain(report.explanation),
         "problems": [{"reason": problem.reason, "message": plain(problem.message)} for problem in problems.values()],
+    }
+
+
+def _advice_of(report: Report) -> dict[str, str]:
+    """The probe prints these by itself, when it sees a client do what they are about."""
+    outlook, group = report.outlook, report.pool.name
+    one_thread = "joblib found only one thread in the cluster, so it runs everything in the client"
+    if outlook.obstacle:
+        return {
+            Advice.WAIT_FOR_WORKERS: f"no more workers are coming: {outlook.obstacle}",
+            Advice.JOBLIB_TIMEOUT: f"joblib will find no worker: {outlook.obstacle}",
+            Advice.JOBLIB_ONE_THREAD: f"{one_thread}: {outlook.obstacle}",
+        }
+    too_slow = "joblib waits only 10s for a first worker, and the pods are still starting. If it gives up, try again"
+    if not (outlook.adapts and report.decision):
+        return {
+            Advice.JOBLIB_TIMEOUT: f"{too_slow}. Call client.wait_for_workers({max(report.replicas, 1)}) first",
+            Advice.JOBLIB_ONE_THREAD: f"{one_thread}. Give {group} more pods or threads",
+        }
+
+    def request_for(pods: object) -> str:
+        in_group = "" if outlook.is_default else f', "group": {json.dumps(group)}'
+        return f'client.set_metadata("dask-autoscaler", {{"pods": {pods}{in_group}}})'
+
+    maximum, shape = report.decision.target.maximum, report.pool.shape
+    pods = min(-(-JOBLIB_THREADS // shape.slots({})), maximum)
+    call_first = f"Call this first: {request_for(pods)}; client.wait_for_workers({pods * shape.processes})"
+    return {
+        Advice.WAIT_FOR_WORKERS: (
+            "wait_for_workers does not say how many workers it waits for, so it starts only a first pod. "
+            f"For N pods, up to {maximum}, call this before it: {request_for('N')}"
+        ),
+        Advice.JOBLIB_TIMEOUT: f"{too_slow}: they keep coming. {call_first}",
+        Advice.JOBLIB_ONE_THREAD: f"{one_thread}. {call_first if pods > 1 else f'Raise the maximum of {group}'}",
     }
 
 

@@ -17,6 +17,7 @@ from dask_autoscaler.pod_tracker import Overdue
 from dask_autoscaler.pods import WorkerPod
 from dask_autoscaler.problems import Problem
 from dask_autoscaler.scheduler.calls import ProbeConfig
+from dask_autoscaler.scheduler.load import Outlook
 from dask_autoscaler.scheduler.snapshot import SchedulerView
 from dask_autoscaler.sizing.allocation import Pool
 from dask_autoscaler.sizing.decision import Decision
@@ -112,6 +113,7 @@ class Report(Struct, frozen=True):
     # How long a pod that is requested now should take to join.
     startup: float = 0.0
     holds_shuffle: bool = False
+    outlook: Outlook = Outlook()
     cluster_adapts: bool = False
     # The groups of the namespace that should be reconciled now, because their share of work or of a quota has changed.
     affected_groups: Set[str] = frozenset()

@@ -25,6 +25,7 @@ from dask_autoscaler.sizing.allocation import Allocation, Pool
 from dask_autoscaler.sizing.autoscaler import GroupAutoscaler
 from dask_autoscaler.sizing.decision import Decision
 from dask_autoscaler.sizing.larger_pods import LargerPods
+from dask_autoscaler.sizing.outlook import assess_outlook
 from dask_autoscaler.sizing.pod_set import PodSet
 from dask_autoscaler.sizing.shape import has_memory_limit
 from dask_autoscaler.sizing.stats import GroupStats, arrivals_expected_until, learn, learn_of_starts
@@ -166,6 +167,7 @@ class Planner:
             join_problem=group.pods.join_problem,
             startup=plan.startup,
             holds_shuffle=_holds_shuffle(observed, group.shuffle_verdict),
+            outlook=assess_outlook(observed, group.decision),
             cluster_adapts=config.cluster_adapts,
             affected_groups=affected,
         )

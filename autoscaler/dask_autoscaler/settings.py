@@ -80,6 +80,7 @@ class SizingPolicy(Struct, frozen=True):
     # The start-up time to assume until one has been measured.
     startup: float | None = None
     shuffle_wait: float = 300.0
+    hold_for_clients: float = 1800.0
     max_step_up: int | None = None
     max_step_down: int | None = None
     shape: ShapeOverride = ShapeOverride()
@@ -209,9 +210,7 @@ class AutoscalerSettings(DrainSettings, frozen=True, kw_only=True):
     maximum: Annotated[
         int | None, doc("The most pods, up to 10,000. If unset: 100, or `minimum` if that is more.", minimum=0)
     ] = None
-    minimum_while_connected: Annotated[
-        int, doc("The fewest pods while a client is connected. At 1, `scatter` works on an empty cluster.", **COUNT)
-    ] = 0
+    minimum_while_connected: Annotated[int, doc("The fewest pods while a client is connected.", **COUNT)] = 0
     optimize_for: Annotated[
         str, doc("How readily pods are added, and how long idle ones are kept.", enum=[*OPTIMIZE_FOR])
     ] = "Balanced"
@@ -247,6 +246,14 @@ class AutoscalerSettings(DrainSettings, frozen=True, kw_only=True):
     shuffle_wait: Annotated[
         int | str, doc("The longest that a P2P shuffle waits for pods that are starting. 0 disables it.", **DURATION)
     ] = "5m"
+    hold_for_clients: Annotated[
+        int | str,
+        doc(
+            "The longest that a `scatter` waits for a pod, and that pods are kept for joblib, `wait_for_workers` or "
+            "results that a client has located. 0 disables all of these.",
+            **DURATION,
+        ),
+    ] = "30m"
     max_step_up: Annotated[int | None, doc("The most pods added in 5s. No cap if unset.", **POSITIVE)] = None
     max_step_down: Annotated[int | None, doc("The most pods removed in 5s. No cap if unset.", **POSITIVE)] = None
     mode: Annotated[str, doc("`Recommend` reports decisions and changes nothing.", enum=MODES)] = "Auto"
@@ -290,6 +297,7 @@ class AutoscalerSettings(DrainSettings, frozen=True, kw_only=True):
             data_scale_down_delay=_automatic_duration("dataScaleDownDelay", self.data_scale_down_delay),
             startup=None if self.startup_time is None else read_duration("startupTime", self.startup_time),
             shuffle_wait=read_duration("shuffleWait", self.shuffle_wait),
+            hold_for_clients=read_duration("holdForClients", self.hold_for_clients),
             provision_timeout=read_duration("provisionTimeout", self.provision_timeout),
             max_step_up=_optional_count("maxStepUp", self.max_step_up),
             max_step_down=_optional_count("maxStepDown", self.max_step_down),

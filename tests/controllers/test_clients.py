@@ -2,20 +2,59 @@
 
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from harness.specs import workers
-from harness.waiting import until
+from harness.waiting import PATIENCE, until
 from tests.support.marks import in_soak
+from tests.support.printing import printed
 
 
-def printed(capfd, words, lines):
-    def has_it():
-        lines.extend(each for each in capfd.readouterr().err.splitlines() if each.startswith("dask-autoscaler:"))
-        return any(words in line for line in lines)
+def wait_for_autoscaler(client):
+    def is_known():
+        groups = client.get_metadata("dask-autoscaler-status", {"groups": []})["groups"]
+        return any(group["desired"] is not None for group in groups)
 
-    until(f"a line with {words!r}", has_it)
+    until("the probe to know of the autoscaler", is_known)
+
+
+def test_a_scatter_on_a_fixed_cluster_says_that_no_pod_is_coming_or_waits_for_the_one_that_is(space):
+    def status():
+        return client.get_metadata("dask-autoscaler-status", {"groups": [{}]})["groups"][0]
+
+    space.cluster(workers(0, pod_fields=space.on_scarce_node))
+    client = space.connect(0)
+    until("the status", status)
+    with pytest.raises(TimeoutError, match="c-default has no replicas and no autoscaler"):
+        client.scatter(1, timeout=0.1)
+    space.scale(1)
+    until("the pod to wait for a node", lambda: status()["problems"])
+    with ThreadPoolExecutor(1) as thread:
+        scatter = thread.submit(client.scatter, 1, timeout=0.1)
+        space.provide_node()
+        assert scatter.result().result() == 1
+
+
+def test_wait_for_workers_gets_a_pod_and_its_advice_gets_more_which_stay_for_located_results(space, capfd):
+    space.cluster(workers(0))
+    space.autoscale(0, 2, scaleDownDelay=1, dataScaleDownDelay=1)
+    client = space.connect(0)
+    with ThreadPoolExecutor(1) as thread:
+        waiting = thread.submit(client.wait_for_workers, 2, timeout=PATIENCE)
+        printed(capfd, 'up to 2, call this before it: client.set_metadata("dask-autoscaler", {"pods": N})', [])
+        until("the first worker", client.nthreads)
+        client.set_metadata("dask-autoscaler", {"pods": 2})
+        waiting.result()
+    noted, other = client.nthreads()
+    located, kept = (client.submit(os.urandom, size, workers=[at]) for size, at in ((1, noted), (10**5, other)))
+    client.gather([located, kept])
+    client.who_has([located])
+    client.set_metadata("dask-autoscaler", None)
+    space.wait_for_size(1)
+    space.wait_for_reason("a client has asked where its results are")
+    assert list(client.nthreads()) == [noted]
 
 
 def test_a_client_is_told_of_a_quota_once_and_again_when_it_clears(space, capfd):
@@ -39,7 +78,8 @@ def test_a_scatter_gets_a_pod_and_a_client_is_warned_of_the_idle_timeout(space, 
     space.autoscale(0, 2)
     space.wait_for_reason("no task needs a pod")
     client, lines = space.connect(0), []
-    data = client.scatter(1, timeout=90)
+    wait_for_autoscaler(client)
+    data = client.scatter(1, timeout=0.1)
     printed(capfd, "goes from 0 to 1 pod: a client is waiting for a worker to scatter data to; they should be", lines)
     assert client.submit(abs, data).result() == 1
     space.edit(idleTimeout=6)

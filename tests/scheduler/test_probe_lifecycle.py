@@ -406,8 +406,10 @@ async def test_a_method_with_one_more_argument_is_left_to_dask_and_reported(sche
     caplog.clear()
 
 
-@pytest.mark.parametrize("broken", ["LoadCounter._count_if_waiting", "LoadCounter._note_scattered"])
-async def test_dasks_handler_runs_once_if_our_code_before_or_after_it_fails(scheduler, client, caplog, broken):
+@pytest.mark.parametrize(
+    ("module", "broken"), [("waits", "WorkerWaits._scatter"), ("load", "LoadCounter._note_scattered")]
+)
+async def test_dasks_handler_runs_once_if_our_code_around_it_fails(scheduler, client, caplog, module, broken):
     calls, scatter = [], scheduler.handlers["scatter"]
 
     @functools.wraps(scatter)
@@ -416,12 +418,11 @@ async def test_dasks_handler_runs_once_if_our_code_before_or_after_it_fails(sche
         return await scatter(*comm, **arguments)
 
     scheduler.handlers["scatter"] = counted
-    ours = Autoscaler(scheduler, version_with(load=f"{broken} = lambda *_: 1 / 0"))
+    ours = Autoscaler(scheduler, version_with(**{module: f"{broken} = lambda *_: 1 / 0"}))
     await ours.load()
     assert await (await client.scatter(7, direct=False)) == 7
     assert len(calls) == 1
-    with pytest.raises(Unsupported, match="ZeroDivisionError"):
-        await ours.load()
+    assert "ZeroDivisionError" in scheduler.get_events(EVENT_TOPIC)[-1][1]["error"]
     caplog.clear()
 
 

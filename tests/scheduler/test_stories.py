@@ -20,7 +20,7 @@ MORE_TOGETHER = [in_soak(f"together {seed}") for seed in range(11, 41)]
 
 @pytest.mark.parametrize("release", ["2024.1.0", "installed"])
 @pytest.mark.parametrize(
-    "subject", ["stealing", "isolation", "deaths", "copying", "clients", "churn", in_soak(MORE_CHURN)]
+    "subject", ["stealing", "isolation", "deaths", "copying", "clients", "habits", "churn", in_soak(MORE_CHURN)]
 )
 def test_the_stories_end_well(subject, release, request, tmp_path):
     play(subject, release, request, tmp_path)

@@ -60,7 +60,7 @@ def scatter(client, each=3, size=10_000):
 
 
 def lost(client, futures):
-    holders = client.who_has(futures)
+    holders = client.who_has()  # naming the futures would keep their pods
     return sum(not holders.get(future.key) for future in futures)
 
 

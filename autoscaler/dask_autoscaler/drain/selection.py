@@ -32,6 +32,8 @@ from dask_autoscaler.scheduler.snapshot import Snapshot, Transport
 from dask_autoscaler.sizing.shape import COMFORTABLE
 from dask_autoscaler.text import format_bytes
 
+LOCATED = Problem("ResultsLocated", "a client has asked where its results are, and may come back to this worker")
+
 
 class ReplicaCounts(Struct, frozen=True):
     """Pods above `replicas` are a requested scale-down. Those above `target` go only if they are idle."""
@@ -81,7 +83,7 @@ def count_replicas(
     observed: Observed, goal: int, target: ScaleDownTarget | None, oversized: Sequence[WorkerPod]
 ) -> ReplicaCounts:
     pods, fleet = observed.replica_pods, observed.fleet
-    released, cancelled = _review_drains(pods, goal, target)
+    released, cancelled = _review_drains(observed, goal, target)
     staying = [pod for pod in pods if pod.staying] + cancelled
     wanted = goal - released
     outdated = sum(pod.outdated for pod in staying)
@@ -124,10 +126,26 @@ def _takes_up_surge(pod: WorkerPod) -> bool:
     return not pod.staying and not pod.terminating and (pod.replica is Replica.REPLACED or pod.cancellable)
 
 
-def _review_drains(pods: Sequence[WorkerPod], goal: int, target: ScaleDownTarget | None) -> tuple[int, list[WorkerPod]]:
+def _is_located(pod: WorkerPod, observed: Observed) -> bool:
+    """The probe goes by the longest `holdForClients` of the cluster's groups, so this group's may still be 0."""
+    snapshot, autoscaling = observed.snapshot, observed.config.autoscaling
+    is_turned_off = autoscaling is not None and not autoscaling.policy.hold_for_clients
+    return snapshot is not None and not is_turned_off and not snapshot.located.isdisjoint(pod.addresses)
+
+
+def _must_stay_for_client(pod: WorkerPod, cause: Cause, observed: Observed) -> bool:
+    """A located pod goes only if someone has asked for that or if it is broken."""
+    is_our_choice = not (cause.requested or cause.terminating or cause.starts_replacement)
+    return is_our_choice and _is_located(pod, observed)
+
+
+def _review_drains(observed: Observed, goal: int, target: ScaleDownTarget | None) -> tuple[int, list[WorkerPod]]:
     """Returns by how much the autoscaler's drains will lower `replicas`, and the pods whose drains to cancel."""
-    staying = sum(pod.staying for pod in pods)
-    releasing = sorted((pod for pod in pods if pod.replica is Replica.RELEASED), key=lambda pod: pod.cancellable)
+    pods = observed.replica_pods
+    located = [pod for pod in pods if pod.cause and pod.cancellable and _must_stay_for_client(pod, pod.cause, observed)]
+    staying = sum(pod.staying for pod in pods) + len(located)
+    releasing = [pod for pod in pods if pod.replica is Replica.RELEASED and pod not in located]
+    releasing.sort(key=lambda pod: pod.cancellable)
     unneeded = goal - max(target.needed, staying) if target else 0
     released = max(0, min(len(releasing), unneeded))
 
@@ -135,7 +153,7 @@ def _review_drains(pods: Sequence[WorkerPod], goal: int, target: ScaleDownTarget
     shortfall = max(0, goal - released - staying)
     wanted_again = [pod for pod in could_stay if pod.cancellable][:shortfall]
     withdrawn = [pod for pod in pods if pod.cause and not pod.cause.applies_to(pod) and pod.cancellable]
-    return released, wanted_again + withdrawn
+    return released, wanted_again + withdrawn + located
 
 
 def begin_drains(machine: StateMachine, counts: ReplicaCounts, request: Request | None) -> list[Step]:
@@ -187,7 +205,7 @@ class _Selection:
     def _choose_best(self, snapshot: Snapshot) -> list[Step]:
         cause, now = self._cause, self._machine.now
         passed_over: list[Wait] = []
-        for pod in _leaving_order(self._drains.candidates, snapshot):
+        for pod in _leaving_order(self._drains.candidates, snapshot, self._machine.observed):
             if len(self._chosen) == self._wanted or (passed_over and pod.tier > passed_over[0].pod.tier):
                 break
             if cause.starts_replacement:
@@ -230,6 +248,8 @@ class _Selection:
         machine = self._machine
         if blocker := machine.activity_blocker(pod, self._cause):
             return blocker
+        if _must_stay_for_client(pod, self._cause, machine.observed):
+            return LOCATED
         if machine.scheduler_must_choose and (pod.busy or not self._can_delegate(snapshot)):
             return UNRANKED
         # Checking the headroom is costly with many workers, and more bytes will not fit where fewer did not.
@@ -261,14 +281,15 @@ class _Selection:
         )
 
 
-def _leaving_order(candidates: Sequence[WorkerPod], snapshot: Snapshot) -> list[WorkerPod]:
+def _leaving_order(candidates: Sequence[WorkerPod], snapshot: Snapshot, observed: Observed) -> list[WorkerPod]:
     def precedence(pod: WorkerPod) -> tuple[float, ...]:
         if not pod.joined:
             # Those that are least likely to join go first.
             promise = bool(pod.objects), pod.arriving, pod.scheduled, pod.running
             return pod.tier, 0, pod.unidentified, *promise, -pod.created
         rank = max(snapshot.ranks.get(address, math.inf) for address in pod.addresses)
-        return pod.tier, 1, not pod.silent, not pod.outdated, rank, pod.busy, pod.held_bytes, -pod.created
+        is_located = _is_located(pod, observed)
+        return pod.tier, 1, not pod.silent, not pod.outdated, is_located, rank, pod.busy, pod.held_bytes, -pod.created
 
     return sorted(candidates, key=precedence)
 

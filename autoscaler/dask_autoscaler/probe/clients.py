@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
+from .contract import LEASE
 from .feature import Feature, wrapping
 
 STATUS_KEY = "dask-autoscaler-status"
@@ -21,6 +23,16 @@ MESSAGES_LAST = 300.0
 _CLEARED_AFTER = 8.0
 
 
+def is_user(client: str) -> bool:
+    """Not a task's own client, which stays for as long as its worker does, nor one that Dask makes up."""
+    return not client.startswith("Client-worker-") and client != "fire-and-forget"
+
+
+def connected_users(scheduler: Any) -> set[str]:
+    """When `remove_client` is called, the client's comm is still there."""
+    return set(filter(is_user, scheduler.client_comms.keys() & scheduler.clients.keys()))
+
+
 class _Topic:
     def __init__(self, clients: set[str]) -> None:
         self.since = self.seen_at = time.monotonic()
@@ -31,8 +43,11 @@ class _Topic:
 class MessageRelay(Feature):
     """Who has been told what is kept here, so that a restart of the operator repeats nothing."""
 
-    def __init__(self, scheduler: Any) -> None:
+    def __init__(self, scheduler: Any, clock: Callable[[], float]) -> None:
         super().__init__(scheduler)
+        self.clock, self._heard_at = clock, -math.inf
+        # Each group's `scheduler.load.Outlook`. The group that is likeliest to grow for a client comes first.
+        self.outlooks: list[Mapping[str, Any]] = []
         # By speaker: a `scheduler.calls.MessageSet`, and when it lapses.
         self._message_sets: dict[str, tuple[Mapping[str, Any], float]] = {}
         self._topics: dict[str, _Topic] = {}
@@ -42,13 +57,16 @@ class MessageRelay(Feature):
         self.on_stop.callback(self.scheduler.task_metadata.pop, STATUS_KEY, None)
 
     def tell(self, message_sets: Sequence[Mapping[str, Any]], withdrawn: Sequence[str]) -> bool:
-        """Returns whether a line may fall due without any change to the messages, so that the caller calls again."""
+        """Returns whether to call again with no change: a line may fall due, or an outlook's lease needs renewing."""
         now, known = time.monotonic(), self._message_sets.items()
         self._message_sets = {speaker: each for speaker, each in known if now < each[1] and speaker not in withdrawn}
         self._message_sets.update({each["speaker"]: (each, now + MESSAGES_LAST) for each in message_sets})
         self.restart(self.scheduler)
+        outlooks = filter(None, (each.get("outlook") for each in self._by_group().values()))
+        self.outlooks = sorted(outlooks, key=lambda outlook: (not outlook["adapts"], not outlook["is_default"]))
+        self._heard_at = self.clock()
         notices = {notice["topic"]: notice for each, _ in self._message_sets.values() for notice in each["notices"]}
-        clients = {name for name in self.scheduler.client_comms if not name.startswith("Client-worker-")}
+        clients = connected_users(self.scheduler)
         for name, topic in list(self._topics.items()):
             if name in notices or topic.is_standing:
                 topic.seen_at, topic.is_standing = now, name in notices
@@ -62,15 +80,42 @@ class MessageRelay(Feature):
                 audience = clients if topic.cleared else clients & topic.there_at_first
                 self._print(notice["line"], audience - topic.told)
                 topic.told = audience
-        return any(topic.cleared for topic in self._topics.values())
+        return self.is_pod_starting or any(topic.cleared for topic in self._topics.values())
+
+    @property
+    def is_lease_held(self) -> bool:
+        return self.clock() < self._heard_at + LEASE
+
+    @property
+    def is_pod_starting(self) -> bool:
+        return self.is_lease_held and any(outlook["is_starting"] for outlook in self.outlooks)
+
+    @property
+    def longest_hold(self) -> float:
+        """`holdForClients`. A group of fixed size has only the default, so any autoscaler's setting comes first."""
+        outlooks = [outlook for outlook in self.outlooks if outlook["adapts"]] or self.outlooks
+        return float(max((outlook["hold"] for outlook in outlooks), default=0))
+
+    @property
+    def is_turned_off(self) -> bool:
+        return bool(self.outlooks) and not self.longest_hold
+
+    def advise(self, occasion: str, clients: set[str]) -> bool:
+        """Returns whether there was anything to say."""
+        line = self.outlooks[0]["advice"].get(occasion, "") if self.outlooks else ""
+        self._print(line, clients)
+        return bool(line)
 
     def restart(self, scheduler: Any) -> None:
-        """Where `adapt` sizes one of the operator's groups, both speak of it, and `adapt`, which sorts last, wins."""
-        statuses = (self._message_sets[speaker][0]["status"] for speaker in sorted(self._message_sets))
-        if groups := {status["name"]: status for status in statuses if status}:
-            scheduler.task_metadata[STATUS_KEY] = {"groups": list(groups.values())}
+        if groups := [each["status"] for each in self._by_group().values()]:
+            scheduler.task_metadata[STATUS_KEY] = {"groups": groups}
         else:
             scheduler.task_metadata.pop(STATUS_KEY, None)
+
+    def _by_group(self) -> dict[str, Mapping[str, Any]]:
+        """Where `adapt` sizes one of the operator's groups, both speak of it, and `adapt`, which sorts last, wins."""
+        message_sets = (self._message_sets[speaker][0] for speaker in sorted(self._message_sets))
+        return {each["status"]["name"]: each for each in message_sets if each["status"]}
 
     def _print(self, line: str, clients: set[str]) -> None:
         """This is what `distributed.print` sends, but to chosen clients."""

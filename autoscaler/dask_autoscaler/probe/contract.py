@@ -8,3 +8,12 @@ MOST_DEATHS, MOST_EXITS, MOST_HOLDER_SETS = 100, 500, 300
 LONGEST_NAME = 200
 # The memory need of a task that must run alone, but for which a pod of any size will do.
 ANY_SIZE = 1
+# How many threads a cluster gets before joblib counts them. With one it runs everything in the client, and it keeps
+# two tasks in flight for each that it has counted.
+JOBLIB_THREADS = 4
+
+
+class Advice:
+    """The occasions on which the probe prints a line of a group's outlook."""
+
+    WAIT_FOR_WORKERS, JOBLIB_TIMEOUT, JOBLIB_ONE_THREAD = "wait_for_workers", "joblib-timeout", "joblib-one-thread"

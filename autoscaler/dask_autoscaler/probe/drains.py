@@ -44,7 +44,7 @@ class Drains(Feature):
         for handler in self.scheduler.handlers.keys() & {"restart", "restart_workers"}:
             self.on_stop.enter_context(wrapping(self, handler, self._restart))
 
-    def describe_workers(self, draining: Sequence[str]) -> dict[str, Any]:
+    def describe_workers(self, draining: Sequence[str], located: Sequence[str]) -> dict[str, Any]:
         """Also claims the `draining` workers. Unlike Dask's `processing`, it costs no more with more tasks."""
         workers, metadata = self.scheduler.workers, self.scheduler.task_metadata
         if draining or DRAINS_KEY in metadata:
@@ -55,6 +55,7 @@ class Drains(Feature):
                 address: [len(ws.processing), len(ws.has_what), ws.nbytes, max(ws.executing.values(), default=0)]
                 for address, ws in workers.items()
             },
+            "located": located,
             "replicated": _replicated_results(self.scheduler, self._backups.original_holders),
             "exits": self._exits.losses(),
             "untransferable": self._transfers.untransferable(),

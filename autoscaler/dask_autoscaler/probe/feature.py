@@ -80,18 +80,23 @@ def report_failure(scheduler: Any, feature: str, error: BaseException) -> None:
 
 
 @contextmanager
-def wrapping(feature: Feature, name: str, around: Callable[..., Awaitable[Any]]) -> Iterator[None]:
+def wrapping(
+    feature: Feature, name: str, around: Callable[..., Awaitable[Any]], *, needs_comm: bool = False
+) -> Iterator[None]:
     """Has `around(proceed, arguments)` serve one of Dask's handlers, where `await proceed()` runs that handler.
 
     If `around` itself raises, the feature fails, and the caller gets what Dask's handler alone would have given.
+    With `needs_comm`, the arguments have the caller's `comm` even if Dask's handler takes none.
     """
 
     async def wrapper(*comm: Any, **arguments: Any) -> Any:
         dasks_call: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
 
         async def proceed() -> Any:
+            handler = vars(wrapper)["__wrapped__"]
             try:
-                reply = vars(wrapper)["__wrapped__"](*comm, **arguments)
+                # Another version's wrapper, which takes the comm, may be the next in the chain now and gone later.
+                reply = handler(*(comm if not needs_comm or _takes_comm(handler) else ()), **arguments)
                 dasks_call.set_result(await reply if inspect.isawaitable(reply) else reply)
             except Exception as error:
                 dasks_call.set_exception(error)
@@ -106,7 +111,15 @@ def wrapping(feature: Feature, name: str, around: Callable[..., Awaitable[Any]])
         return dasks_call.result() if dasks_call.done() else await proceed()
 
     with _standing_in(wrapper, feature.scheduler.handlers[name], feature.scheduler.handlers, name):
+        if needs_comm and not _takes_comm(wrapper):
+            signature = inspect.signature(wrapper)
+            first = inspect.Parameter("comm", inspect.Parameter.POSITIONAL_ONLY)
+            vars(wrapper)["__signature__"] = signature.replace(parameters=[first, *signature.parameters.values()])
         yield
+
+
+def _takes_comm(handler: Callable[..., Any]) -> bool:
+    return next(iter(inspect.signature(handler).parameters), None) == "comm"
 
 
 @contextmanager

@@ -9,12 +9,13 @@ import json
 import math
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+from .clients import connected_users
 from .contract import MOST_EXITS
 from .exits import WorkerExit, WorkerExits
-from .feature import Feature, noticing_scatters, wrapping
+from .feature import Feature, noticing_scatters
 from .meter import Meter
 from .shuffles import ShuffleGate
 from .stealing import sample_assignments, work_stealing
@@ -37,11 +38,11 @@ class LoadCounter(Feature):
         super().__init__(scheduler)
         self._tally, self.usage = Tally(), usage
         self.needs = self._tally.needs
-        self._gate = ShuffleGate(self, self._tally, self._announce)
+        self._gate = ShuffleGate(self, self._tally, self.announce)
         # An event ends a long poll promptly, and a transition only after the poll's interval. Events are counted from
         # the clock, so that a reading of an earlier probe never passes for a current one.
         self._events = time.time_ns() // 1000
-        self._transitions = self._submissions = self._forgotten = self._worker_changes = self._waiting_scatters = 0
+        self._transitions = self._submissions = self._forgotten = self._worker_changes = 0
         # By key: a task whose latest transition has been postponed, with the details of that.
         self._postponed: dict[Any, tuple[Any, str, float, float | None, str]] = {}
         self._announced = asyncio.Event()
@@ -50,10 +51,10 @@ class LoadCounter(Feature):
     def start(self) -> None:
         self._is_counting, self._first_count = True, asyncio.ensure_future(self._count_or_fail())
         self.on_stop.callback(self._stop_counting)
+        self._end_abandoned_requests()
         self.on_stop.enter_context(self.hearing_transitions())
         self.on_stop.enter_context(self._gate.installed())
         self.on_stop.enter_context(noticing_scatters(self, self._note_scattered))
-        self.on_stop.enter_context(wrapping(self, "scatter", self._count_if_waiting))
 
     async def load(self, seen: Any, interval: float, timeout: float, verdict: Any) -> dict[str, Any] | None:
         """Waits until the load differs from the version `seen`. Mere progress is reported once in `interval`."""
@@ -104,18 +105,20 @@ class LoadCounter(Feature):
 
     def update_graph(self, *args: Any, **kwargs: Any) -> None:
         self._submissions += 1
-        self._announce()
+        self.announce()
 
     def add_worker(self, *args: Any, **kwargs: Any) -> None:
         self._worker_changes += 1
-        self._announce()
+        self.announce()
 
     worker_left = add_worker
 
     def add_client(self, *args: Any, **kwargs: Any) -> None:
-        self._announce()
+        self.announce()
 
-    remove_client = add_client
+    def remove_client(self, *args: Any, **kwargs: Any) -> None:
+        self._end_abandoned_requests()
+        self.announce()
 
     def _stop_counting(self) -> None:
         self._is_counting = False
@@ -123,7 +126,7 @@ class LoadCounter(Feature):
         self._postponed.clear()
         self._tally.clear()
         self.usage.drop_open_batches()
-        self._announce()
+        self.announce()
 
     def _note_scattered(self, keys: Iterable[Any]) -> None:
         """Scattering over an unfinished task's key finishes that task."""
@@ -132,19 +135,8 @@ class LoadCounter(Feature):
             if self._tally.cohort_of(key):
                 self.transition(self.scheduler.tasks[key], "", "memory", None, "")
 
-    async def _count_if_waiting(self, proceed: Callable[[], Awaitable[Any]], arguments: dict[str, Any]) -> Any:
-        """With no worker, `scatter` waits for one. That is no task, so only this count shows it."""
-        if self.scheduler.running or arguments.get("workers"):
-            return await proceed()
-        self._waiting_scatters += 1
-        self._announce()
-        try:
-            return await proceed()
-        finally:
-            self._waiting_scatters -= 1
-            self._announce()
-
-    def _announce(self) -> None:
+    def announce(self) -> None:
+        """Ends the long poll promptly."""
         self._events += 1
         self._announced.set()
         self._announced = asyncio.Event()
@@ -194,21 +186,18 @@ class LoadCounter(Feature):
         scheduler, requests, now = self.scheduler, self._requests(), time.time()
         # One task of each busy worker, as a sample of whether its tasks could run elsewhere.
         busy = {address: next(iter(each.processing)) for address, each in scheduler.workers.items() if each.processing}
-        # When `remove_client` is called, the client's comm is still there.
-        connected = scheduler.client_comms.keys() & scheduler.clients.keys()
         assignments = list(sample_assignments(scheduler))
         return {
             "version": [self._events, self._transitions, bool(self._tally.cohorts), requests],
             "time": now,
             "stages": self._tally.read(self._running(now), bool(self._gate.active), now, assignments),
-            "clients": sum(not name.startswith("Client-worker-") for name in connected),
+            "clients": len(connected_users(scheduler)),
             "busy": list(busy),
             "pinned": [each for each, task in busy.items() if task.worker_restrictions and not task.loose_restrictions],
             "unmovable": list({task.processing_on.address for task, is_movable in assignments if not is_movable}),
             "work_stealing": work_stealing(scheduler) is not None,
             "submissions": self._submissions,
             "worker_changes": self._worker_changes,
-            "waiting_scatters": self._waiting_scatters,
             "waiting_shuffle": self._gate.waiting,
             "requests": requests,
             "http_prefix": self._http_prefix,
@@ -221,10 +210,18 @@ class LoadCounter(Feature):
                 if task.processing_on is worker:
                     yield task.key, None if task in worker.long_running else max(seconds + now - worker.last_seen, 0)
 
+    def _end_abandoned_requests(self) -> None:
+        """With the last client go its requests, but for those that are marked to outlast it."""
+        metadata = self.scheduler.task_metadata
+        if REQUEST_KEY not in metadata or connected_users(self.scheduler):
+            return
+        requests = _as_list(metadata.pop(REQUEST_KEY))
+        if detached := [each for each in requests if isinstance(each, dict) and each.get("detach")]:
+            metadata[REQUEST_KEY] = detached
+
     def _requests(self) -> str:
         """What a client has asked for with `set_metadata`, as JSON. Each request is stamped when it is first seen."""
-        value = self.scheduler.task_metadata.get(REQUEST_KEY)
-        requests = [] if value is None else list(value[:20]) if isinstance(value, (list, tuple)) else [value]
+        requests = _as_list(self.scheduler.task_metadata.get(REQUEST_KEY))
         for request in requests:
             if isinstance(request, dict) and not _is_past(request.get("since")):
                 request["since"] = time.time()
@@ -262,6 +259,10 @@ class Metering(Feature):
         running = (next(iter(each.processing)) for each in self.scheduler.workers.values() if each.processing)
         needs = filter(None, map(self._counter.needs.of, itertools.chain(waiting, running)))
         return Counter(needs).most_common(MOST_COHORTS)
+
+
+def _as_list(requests: Any) -> list[Any]:
+    return [] if requests is None else list(requests[:20]) if isinstance(requests, (list, tuple)) else [requests]
 
 
 def _is_past(moment: Any) -> bool:

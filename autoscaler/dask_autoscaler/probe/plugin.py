@@ -20,11 +20,13 @@ from .exits import WorkerExits
 from .feature import EVENT_TOPIC, Feature
 from .isolation import Isolation
 from .load import LoadCounter, Metering
+from .locations import Locations
 from .meter import Meter
 from .replicator import Replicator
 from .retirements import Retirements
 from .stealing import Stealing, may_need_stealing
 from .transfers import Transfers
+from .waits import WorkerWaits
 
 _LONGEST_SILENCE = 300.0
 # A version counts as in use for this long after a call. Its long polls last half as long.
@@ -47,6 +49,7 @@ def install(scheduler: Any, name: str, unload: Callable[[], None]) -> None:
     probe = ProbePlugin(scheduler, name, meter)
     probe.attach(unload)
     for each in probes.values():
+        probe.locations.take_over(each.locations.hand_over() if hasattr(each, "locations") else {})
         probe.replaced |= {each.name, *each.replaced} - {name}
         each.stop(f"replaced by {name}")
 
@@ -56,7 +59,7 @@ def _probes_in(scheduler: Any) -> dict[str, ProbePlugin]:
 
 
 class ProbePlugin(SchedulerPlugin):
-    """Other versions use `name`, `replaced`, `is_in_use`, `hand_over_meter` and `stop`, so those must not change."""
+    """Other versions use `name`, `replaced`, `is_in_use`, `hand_over_meter`, `locations.hand_over` and `stop`."""
 
     def __init__(self, scheduler: Any, name: str, meter: Meter) -> None:
         self.name = name
@@ -72,11 +75,15 @@ class ProbePlugin(SchedulerPlugin):
         transfers = Transfers(scheduler)
         replicator, retirements = Replicator(transfers, self._clock), Retirements(scheduler, transfers)
         self.evacuations, self.backups = Evacuations(scheduler, replicator), BackupKeeper(transfers, replicator)
+        self.clients = MessageRelay(scheduler, self._clock)
+        self.waits = WorkerWaits(self.clients, self.counter.announce)
+        self.locations = Locations(self.clients, replicator.stays, self.counter.announce)
         self.drains = Drains(replicator, transfers, self.evacuations, self.backups, retirements, self.exits)
-        self.isolation, self.clients = Isolation(scheduler, self.counter.needs, self._clock), MessageRelay(scheduler)
+        self.isolation = Isolation(scheduler, self.counter.needs, self._clock)
         counting = self.counter, self.exits, self.metering
         copying = transfers, WorkerRows(scheduler, replicator), self.evacuations, self.backups, retirements, self.drains
         self._features: list[Feature] = [*counting, self.stealing, *copying, self.isolation, self.clients]
+        self._features += self.waits, self.locations
         self._transition_listeners: tuple[Feature, ...] = self.counter, self.isolation
         self._result_listeners = *self._transition_listeners, self.backups
         self._listeners: dict[str, list[tuple[Feature, Callable[..., None]]]] = {}
@@ -130,7 +137,7 @@ class ProbePlugin(SchedulerPlugin):
         if spot is not None:
             add("holdings", self.backups, self.backups.back_up, spot, steady)
         if draining is not None:
-            add("workers", self.drains, self.drains.describe_workers, draining)
+            add("workers", self.drains, self.drains.describe_workers, draining, self.locations.to_keep())
         if meter_seen is not None:
             add("meter", self.metering, self.metering.read, meter_seen)
         if message_sets is not None:
@@ -150,6 +157,8 @@ class ProbePlugin(SchedulerPlugin):
         if self.counter.failure:
             # As Dask replies when a handler has raised, but with no traceback in its log.
             return {"status": "error", "exception_text": self.counter.failure}
+        if load:
+            load |= (self.waits.attempt(self.waits.read) or {}) | (self.locations.attempt(self.locations.read) or {})
         if load and spared is not None:
             load["steal_failure"] = self.stealing.failure[:300]
         return load

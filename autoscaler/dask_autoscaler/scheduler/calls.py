@@ -9,7 +9,7 @@ from msgspec import Struct
 from dask_autoscaler.kube.objects import Json
 from dask_autoscaler.pods import WorkerPod
 from dask_autoscaler.scheduler.isolation import Orders
-from dask_autoscaler.scheduler.load import ShuffleVerdict
+from dask_autoscaler.scheduler.load import Outlook, ShuffleVerdict
 from dask_autoscaler.scheduler.snapshot import Transport
 from dask_autoscaler.text import plain
 
@@ -44,6 +44,7 @@ class MessageSet(Struct, frozen=True):
     speaker: str
     notices: Sequence[ClientMessage] = ()
     status: Json | None = None
+    outlook: Outlook | None = None
 
 
 class Action(StrEnum):

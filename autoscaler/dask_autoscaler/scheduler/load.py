@@ -1,4 +1,4 @@
-"""A scheduler's unfinished work."""
+"""A scheduler's unfinished work and waiting clients, and the autoscaler's answers to those that wait."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -69,6 +69,11 @@ class Load(Struct, frozen=True):
     submissions: int = 0
     # Calls of `scatter` that wait for a first worker.
     waiting_scatters: int = 0
+    # On a cluster that was empty: joblib is about to count the threads, and a client is in `wait_for_workers`.
+    awaits_threads: bool = False
+    awaits_worker: bool = False
+    # The workers that a client has been told hold its results, while it holds those.
+    located_workers: frozenset[str] = frozenset()
     # The number of the shuffle that waits for the autoscaler's verdict before it starts, or 0.
     waiting_shuffle: int = 0
     requests: tuple[CapacityRequest, ...] = ()
@@ -83,6 +88,22 @@ class ShuffleVerdict(NamedTuple):
 
     shuffle: int
     seconds: float
+
+
+class Outlook(Struct, frozen=True):
+    """Tells the probe whether a client that waits for one of a group's workers will get one."""
+
+    # A pod is on its way. This holds for a lease.
+    is_starting: bool = False
+    # Why no pod can come, if none can.
+    obstacle: str = ""
+    # An autoscaler would start a pod.
+    adapts: bool = False
+    is_default: bool = True
+    # `holdForClients`.
+    hold: float = 0.0
+    # The line to print on each of the occasions in `probe.contract.Advice`.
+    advice: Mapping[str, str] = {}
 
 
 def probe_unavailable(cause: str) -> Problem:

@@ -87,7 +87,7 @@ class Monitor:
         before = self._message_sets.pop(publisher, None)
         if message_set:
             self._message_sets[publisher] = message_set
-        if _topics(message_set) != _topics(before):
+        if _urgent(message_set) != _urgent(before):
             self._snapshot_alarm.ring_within(0)
 
     def refresh(self, asker: Hashable, then: Callable[[], None], within: float) -> None:
@@ -286,8 +286,11 @@ class SchedulerPort:
         self.monitor.publish(self, message_set)
 
 
-def _topics(message_set: MessageSet | None) -> list[str]:
-    return [notice.topic for notice in message_set.notices] if message_set else []
+def _urgent(message_set: MessageSet | None) -> object:
+    """The parts whose change should reach the probe at once. An obstacle's wording may change with every pod."""
+    topics = [notice.topic for notice in message_set.notices] if message_set else []
+    outlook = message_set and message_set.outlook
+    return topics, outlook and (outlook.is_starting, outlook.adapts, outlook.hold)
 
 
 def _may_have_long_task(snapshot: Snapshot | None) -> bool:

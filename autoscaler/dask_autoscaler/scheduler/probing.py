@@ -197,6 +197,7 @@ def _with_details(snapshot: Snapshot, probed: ProbedWorkers) -> Snapshot:
         exits={address: Exit(*counts) for address, counts in probed.exits.items()},
         replicated=tuple(Replicated(frozenset(holders), *sizes) for holders, *sizes in probed.replicated),
         restarting=probed.restarting,
+        located=frozenset(probed.located),
         shuffles_avoid_cordons=probed.shuffles_avoid_cordons,
     )
 

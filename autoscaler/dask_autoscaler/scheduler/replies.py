@@ -86,6 +86,7 @@ class ProbedWorkers(Struct):
     replicated: Annotated[list[tuple[Addresses, Count, Count]], Meta(max_length=MOST_HOLDER_SETS)]
     untransferable: Annotated[dict[Text, Untransferable], PER_WORKER] = {}
     restarting: bool = False
+    located: Addresses = ()
     shuffles_avoid_cordons: bool = False
 
 
@@ -174,6 +175,9 @@ class ProbedLoad(Struct):
     work_stealing: bool = True
     steal_failure: Text = ""
     waiting_scatters: Count = 0
+    awaits_threads: bool = False
+    awaits_worker: bool = False
+    located: Addresses = ()
 
     def __post_init__(self) -> None:
         if any(index >= len(self.stages) for stage in self.stages for index in stage.after):
@@ -189,6 +193,9 @@ class ProbedLoad(Struct):
             work_stealing=self.work_stealing,
             submissions=self.submissions,
             waiting_scatters=self.waiting_scatters,
+            awaits_threads=self.awaits_threads,
+            awaits_worker=self.awaits_worker,
+            located_workers=frozenset(self.located),
             waiting_shuffle=self.waiting_shuffle,
             requests=requests,
             bad_request=bad_request,
@@ -284,6 +291,8 @@ class _RequestedCapacity(Struct, forbid_unknown_fields=True):
     since: float
     duration: str | float = msgspec.field(default="10m", name="for")
     group: Annotated[str, Meta(max_length=253)] = ""
+    # The probe ends any other request when the last client has left.
+    detach: bool = False
 
 
 def read_requests(text: str, scheduler_time: float, now: float) -> tuple[tuple[CapacityRequest, ...], str]:

@@ -237,6 +237,8 @@ class Snapshot(Struct, frozen=True, dict=True):
     replicated: tuple[Replicated, ...] = ()
     # A client's `restart` is waiting for its workers to come back. Only the probe tells this.
     restarting: bool = False
+    # The workers that a client has been told hold its results, and may come back to. Only the probe tells these.
+    located: frozenset[str] = frozenset()
     # The probe keeps new shuffles off cordoned workers.
     shuffles_avoid_cordons: bool = False
     meter: MeterReading | None = None

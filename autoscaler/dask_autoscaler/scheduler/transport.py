@@ -137,6 +137,7 @@ def _check_size(size: int) -> None:
         raise BadReply(f"a reply of {size} bytes is over the limit of {MOST_BYTES >> 20} MiB")
 
 
+# The probe tells our calls from those of Dask's clients by this pickle protocol.
 _HANDSHAKE = {"compression": None, "python": sys.version_info[:3], "pickle-protocol": 4}
 _BROKEN = (OSError, anyio.BrokenResourceError, anyio.EndOfStream, anyio.IncompleteRead)
 

@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dask_autoscaler.kube.objects import instant
+from dask_autoscaler.probe.contract import JOBLIB_THREADS
 from dask_autoscaler.settings import MOST_REPLICAS
 from dask_autoscaler.sizing.demand import ROUNDING, Demand
 from dask_autoscaler.sizing.estimates import EstimateSource
@@ -105,7 +106,8 @@ def recommend(pod_set: PodSet, forecast: Forecast, rounds: Rounds) -> Recommenda
     other = _largest(
         _for_memory(pod_set),
         _for_requests(pod_set),
-        _for_scatter(pod_set),
+        _for_waiting_clients(pod_set),
+        _for_located_results(pod_set),
         _for_leaving_holders(pod_set),
         _for_costly_holders(pod_set),
         _to_learn_resources(pod_set, forecast),
@@ -268,12 +270,40 @@ def _for_requests(pod_set: PodSet) -> Recommendation:
     return _largest(*recommendations)
 
 
-def _for_scatter(pod_set: PodSet) -> Recommendation:
-    """The data goes to the group that plain tasks would grow first."""
-    pools = [pool for pool in (pod_set.pool, *pod_set.siblings) if pool.can_start_a_pod_now or pool is pod_set.pool]
-    if pod_set.load.waiting_scatters and min(pools, key=lambda pool: pool.rank({})) is pod_set.pool:
-        return Recommendation(1, "Scatter", "a client is waiting for a worker to scatter data to")
-    return _NONE
+def _for_waiting_clients(pod_set: PodSet) -> Recommendation:
+    """Clients that wait for workers with no task get them from the group that plain tasks would grow first."""
+    load, own = pod_set.load, pod_set.pool
+    if not (load.waiting_scatters or load.awaits_worker or load.awaits_threads):
+        return _NONE
+    pools = [own, *(pool for pool in pod_set.siblings if pool.can_start_a_pod_now)]
+    if min(pools, key=lambda pool: pool.rank({})) is not own:
+        return _NONE
+    recommendations = []
+    if load.waiting_scatters:  # a paused or silent worker takes no data
+        why = "a client is waiting for a worker to scatter data to"
+        recommendations.append(Recommendation(1 + own.unusable, "Scatter", why))
+    if load.awaits_worker and pod_set.policy.hold_for_clients:
+        recommendations.append(Recommendation(1, "WaitForWorkers", "a client is waiting for workers"))
+    if load.awaits_threads and pod_set.policy.hold_for_clients:
+        elsewhere = sum(worker.threads for worker in pod_set.workers if worker.address not in own.addresses)
+        # A pod whose spec does not show its threads gets all of its node's, so one starts first.
+        pods = math.ceil((JOBLIB_THREADS - elsewhere) / own.shape.slots({})) if own.shape.threads else 1
+        why = f"joblib or a broadcast uses only the workers that it finds, so it gets {JOBLIB_THREADS} threads"
+        recommendations.append(Recommendation(min(pods, own.maximum), "Threads", why))
+    return _largest(*recommendations)
+
+
+def _for_located_results(pod_set: PodSet) -> Recommendation:
+    """This adds no pod, since no other could stand in. The drains see to it that these very pods are kept."""
+    located, hold = pod_set.load.located_workers, pod_set.policy.hold_for_clients
+    if not (located and hold):
+        return _NONE
+    pods = min(sum(pod.staying and not located.isdisjoint(pod.addresses) for pod in pod_set.pods), pod_set.replicas)
+    why = (
+        f"a client has asked where its results are, as XGBoost does, which keeps {count(pods, 'pod')} until it "
+        f"releases them, or has not used them for {format_duration(hold)}"
+    )
+    return Recommendation(pods, "ResultsLocated", why)
 
 
 def _for_leaving_holders(pod_set: PodSet) -> Recommendation:

@@ -5,16 +5,10 @@ import asyncio
 from distributed import Client
 
 from dask_autoscaler.scheduler.calls import ClientMessage, MessageSet
-from tests.scheduler.stories.cluster import main, story
+from tests.scheduler.stories.cluster import lines_of, main, story
 from tests.scheduler.versions import probe_in
 
 STUCK = ClientMessage.of("stuck", "it is \x1b[2J stuck\nfor now", cleared="it moves again")
-
-
-def lines_of(client):
-    lines = []
-    client._event_handlers["print"] = lambda event: lines.append((event[1]["file"], *event[1]["args"]))
-    return lines
 
 
 async def say(cluster, *notices, status=None):

@@ -32,6 +32,13 @@ def gated(*_):
     worker.gate.wait()
 
 
+def lines_of(client):
+    """What the scheduler has the client print from now on, each with the number of its stream."""
+    lines = []
+    client._event_handlers["print"] = lambda event: lines.append((event[1]["file"], *event[1]["args"]))
+    return lines
+
+
 class Cluster:
     """Its tasks run until `finish`. `starts` has a worker's name for each start of a task."""
 
