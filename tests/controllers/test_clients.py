@@ -5,9 +5,11 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from distributed import Client
 
-from harness.specs import workers
-from harness.waiting import PATIENCE, until
+from harness.program import Service
+from harness.specs import MISSING_IMAGE, workers
+from harness.waiting import PATIENCE, stays, until
 from tests.support.marks import in_soak
 from tests.support.printing import printed
 
@@ -55,6 +57,49 @@ def test_wait_for_workers_gets_a_pod_and_its_advice_gets_more_which_stay_for_loc
     space.wait_for_size(1)
     space.wait_for_reason("a client has asked where its results are")
     assert list(client.nthreads()) == [noted]
+
+
+@pytest.mark.soak
+def test_scatters_outwait_dasks_default_timeout_and_a_restart_of_the_operator(space, operator):
+    space.cluster(workers(0, pod_fields=space.on_scarce_node))
+    space.autoscale(0, 2)
+    with Client(space.connect(0).scheduler.address, set_as_default=False) as client:
+        wait_for_autoscaler(client)
+        with ThreadPoolExecutor(2) as threads:
+            scatters = [threads.submit(client.scatter, each, direct=each) for each in (False, True)]
+            space.wait_for_size(1)
+            operator.kill()
+            operator.start()
+            stays("the waits", lambda: not any(each.done() for each in scatters), 40)
+            space.provide_node()
+            assert [each.result().result() for each in scatters] == [False, True]
+
+
+@pytest.mark.soak
+def test_a_scatter_fails_with_kubernetes_own_words_for_a_missing_image(space):
+    space.cluster(workers(0, image=MISSING_IMAGE))
+    space.autoscale(0, 2)
+    wait_for_autoscaler(client := space.connect(0))
+    with pytest.raises(TimeoutError, match=r"c-default cannot get a pod \(ImagePullBackOff"):
+        client.scatter(1, timeout=0.1)
+
+
+@pytest.mark.soak
+def test_adapt_starts_a_pod_for_a_scatter_and_the_operator_keeps_the_one_that_is_located(space, tmp_path):
+    space.cluster(workers(0))
+    client = space.connect(0)
+    flags = "--target=daskworkergroup/c-default", "--maximum=2", "--scale-down-delay=1", "--data-scale-down-delay=1"
+    where = f"--scheduler={space.scheduler_ip()}", f"--kubeconfig={space.sandbox.kubeconfig}", f"-n{space.name}"
+    space.enter_context(Service(tmp_path / "adapt.log", "adapt", *flags, *where))
+    wait_for_autoscaler(client)
+    located = client.scatter(1, timeout=0.1)
+    ((noted,),) = client.who_has([located]).values()
+    client.set_metadata("dask-autoscaler", {"pods": 2})
+    (other,) = until("a second worker", lambda: client.nthreads().keys() - {noted})
+    larger = client.scatter(os.urandom(10**5), workers=[other])
+    client.set_metadata("dask-autoscaler", None)
+    space.wait_for_size(1)
+    assert (list(client.nthreads()), len(larger.result())) == ([noted], 10**5)
 
 
 def test_a_client_is_told_of_a_quota_once_and_again_when_it_clears(space, capfd):

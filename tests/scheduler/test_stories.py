@@ -20,10 +20,15 @@ MORE_TOGETHER = [in_soak(f"together {seed}") for seed in range(11, 41)]
 
 @pytest.mark.parametrize("release", ["2024.1.0", "installed"])
 @pytest.mark.parametrize(
-    "subject", ["stealing", "isolation", "deaths", "copying", "clients", "habits", "churn", in_soak(MORE_CHURN)]
+    "subject", ["stealing", "isolation", "deaths", "copying", "clients", "churn", in_soak(MORE_CHURN)]
 )
 def test_the_stories_end_well(subject, release, request, tmp_path):
     play(subject, release, request, tmp_path)
+
+
+@pytest.mark.parametrize("release", [in_soak("2024.1.0"), "installed"])
+def test_clients_that_wait_for_workers_or_note_them_are_served(release, request, tmp_path):
+    play("habits", release, request, tmp_path)
 
 
 @pytest.mark.parametrize("subject", [*TOGETHER, *MORE_TOGETHER])

@@ -36,6 +36,7 @@ def test_joblib_gets_four_threads_within_the_maximum_and_wait_for_workers_one_po
     assert [needed(threads=each, awaits_threads=True) for each in (1, 3, 4, None)] == [4, 2, 1, 1]
     at_maximum = report_for(policy=SizingPolicy(0, 2), awaits_threads=True).decision
     assert (at_maximum.replicas, at_maximum.limit) == (2, None)
+    assert [report_for(awaits_threads=each).outlook.knows_of_threads_request for each in (False, True)] == [False, True]
     assert needed(awaits_worker=True) == 1
     assert needed(policy=TURNED_OFF, awaits_threads=True, awaits_worker=True) == 0
 

@@ -188,11 +188,17 @@ class WorkerWaits(Feature):
         return await proceed()
 
     async def _await_threads(self, wait_for_second: float) -> None:
-        while self._relay.is_pod_starting and 0 < (threads := self.scheduler.total_nthreads) < JOBLIB_THREADS:
+        while self._may_get_threads() and 0 < (threads := self.scheduler.total_nthreads) < JOBLIB_THREADS:
             since = max((each.first_worker_at for each in self._threads_requests.values()), default=-math.inf)
             if self._clock() >= since + (wait_for_second if threads == 1 else _WAIT_FOR_MORE_THREADS):
                 return
             await asyncio.sleep(_POLL)
+
+    def _may_get_threads(self) -> bool:
+        """A quick first pod can join before the autoscaler has said that more are starting."""
+        is_recent = any(self._clock() < request.since + LEASE for request in self._threads_requests.values())
+        unanswered = (each["adapts"] and not each["knows_of_threads_request"] for each in self._relay.outlooks)
+        return self._relay.is_pod_starting or (is_recent and any(unanswered))
 
     def _follow_threads_requests(self) -> None:
         now = self._clock()

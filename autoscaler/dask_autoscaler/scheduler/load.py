@@ -100,6 +100,8 @@ class Outlook(Struct, frozen=True):
     # An autoscaler would start a pod.
     adapts: bool = False
     is_default: bool = True
+    # It was made from a load with `awaits_threads`, so `is_starting` is the answer to that.
+    knows_of_threads_request: bool = False
     # `holdForClients`.
     hold: float = 0.0
     # The line to print on each of the occasions in `probe.contract.Advice`.

@@ -290,7 +290,7 @@ def _urgent(message_set: MessageSet | None) -> object:
     """The parts whose change should reach the probe at once. An obstacle's wording may change with every pod."""
     topics = [notice.topic for notice in message_set.notices] if message_set else []
     outlook = message_set and message_set.outlook
-    return topics, outlook and (outlook.is_starting, outlook.adapts, outlook.hold)
+    return topics, outlook and (outlook.is_starting, outlook.adapts, outlook.knows_of_threads_request, outlook.hold)
 
 
 def _may_have_long_task(snapshot: Snapshot | None) -> bool:

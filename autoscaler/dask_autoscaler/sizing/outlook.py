@@ -33,6 +33,7 @@ def assess_outlook(observed: Observed, decision: Decision | None) -> Outlook:
         obstacle=obstacle and plain(f"{config.name} {obstacle}", 500),
         adapts=decision is not None,
         is_default=fleet.is_default,
+        knows_of_threads_request=bool(observed.scheduler.load and observed.scheduler.load.awaits_threads),
         hold=policy.hold_for_clients,
     )
 

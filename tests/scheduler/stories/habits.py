@@ -100,7 +100,7 @@ async def a_scatter_that_began_before_the_probe_asks_for_a_pod(cluster):
 @story()
 async def joblib_is_told_before_it_gives_up_and_counts_the_threads_once_they_have_come(cluster):
     lines, client = lines_of(cluster.client), cluster.client
-    await expect(cluster, is_starting=True, adapts=True)
+    await expect(cluster, adapts=True)  # the autoscaler's answer is slower than the first pod
     task = client.submit(_joblib_probe_task)
     await load_shows(cluster, awaits_threads=True)
     probe_in(cluster.scheduler).now += 8
@@ -110,8 +110,9 @@ async def joblib_is_told_before_it_gives_up_and_counts_the_threads_once_they_hav
 
     await cluster.worker("first", threads=1)
     counting = asyncio.ensure_future(client.ncores())
-    await cluster.until(lambda: "ncores" in cluster.scheduler._comms.values() or counting.done())
-    await expect(cluster, adapts=True)
+    await ticks(cluster, 3)
+    assert not counting.done()
+    await expect(cluster, adapts=True, knows_of_threads_request=True)
     assert sum((await counting).values()) == 1
     await cluster.until(lambda: len(lines) == 2)
     assert lines == [(2, Advice.JOBLIB_TIMEOUT), (2, Advice.JOBLIB_ONE_THREAD)]
