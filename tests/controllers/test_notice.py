@@ -10,8 +10,8 @@ from dask_autoscaler.scheduler.snapshot import LONG_TASK
 from dask_sandbox.kubelet import NODE
 from harness.specs import workers
 from harness.waiting import PATIENCE, stays, until
-from tests.controllers.test_clients import printed
 from tests.support.marks import in_soak
+from tests.support.printing import printed
 from tests.support.work import finish, holders, lost, scatter, wait_for_backups
 
 GROUP = ("daskworkergroups", "c-default")

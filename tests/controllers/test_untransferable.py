@@ -5,7 +5,7 @@ import time
 
 from harness.specs import workers
 from harness.waiting import until
-from tests.controllers.test_clients import printed
+from tests.support.printing import printed
 from tests.support.work import lost, scatter
 
 GROUP = ("daskworkergroups", "c-default")

@@ -51,8 +51,8 @@ spec:
               minimum: {type: integer, description: The fewest pods., default: 0, minimum: 0, maximum: 10000}
               maximum: {type: integer, description: 'The most pods, up to 10,000. If unset: 100, or `minimum` if that is more.',
                 minimum: 0}
-              minimumWhileConnected: {type: integer, description: 'The fewest pods while a client is connected. At 1, `scatter`
-                  works on an empty cluster.', minimum: 0, maximum: 10000}
+              minimumWhileConnected: {type: integer, description: The fewest pods while a client is connected., minimum: 0,
+                maximum: 10000}
               optimizeFor:
                 type: string
                 description: 'How readily pods are added, and how long idle ones are kept. Default: `Balanced`.'
@@ -109,6 +109,16 @@ spec:
               shuffleWait:
                 x-kubernetes-int-or-string: true
                 description: 'The longest that a P2P shuffle waits for pods that are starting. 0 disables it. Default: `5m`.'
+                minimum: 0
+                maxLength: 100
+                maximum: 315360000
+                x-kubernetes-validations:
+                - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|[smhd]))+)$''))',
+                  message: 'write a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
+              holdForClients:
+                x-kubernetes-int-or-string: true
+                description: 'The longest that a `scatter` waits for a pod, and that pods are kept for joblib, `wait_for_workers`
+                  or results that a client has located. 0 disables all of these. Default: `30m`.'
                 minimum: 0
                 maxLength: 100
                 maximum: 315360000
