@@ -36,7 +36,8 @@ spec:
             properties:
               drainTimeout:
                 x-kubernetes-int-or-string: true
-                description: How long a requested removal waits for tasks, shuffles and results. 10m if unset.
+                description: How long a scale-down, or each pod of a rollout, waits for tasks, shuffles and results. If unset,
+                  a scale-down waits 10m, and a rollout has no deadline.
                 minimum: 0
                 maxLength: 100
                 maximum: 315360000
@@ -45,8 +46,8 @@ spec:
                   message: 'write a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
               fallback:
                 type: string
-                description: 'What a requested removal does once the scheduler has been unusable for 30s: `LIFO` (if unset)
-                  removes the newest pods, `Never` waits.'
+                description: 'What a removal with a deadline does once the scheduler has been unusable for 30s: `LIFO` (if
+                  unset) removes the newest pods, `Never` waits.'
                 enum: [LIFO, Never]
               minimum: {type: integer, description: The fewest pods., default: 0, minimum: 0, maximum: 10000}
               maximum: {type: integer, description: 'The most pods, up to 10,000. If unset: 100, or `minimum` if that is more.',

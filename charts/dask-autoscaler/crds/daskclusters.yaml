@@ -2336,7 +2336,8 @@ spec:
                 properties:
                   drainTimeout:
                     x-kubernetes-int-or-string: true
-                    description: How long a requested removal waits for tasks, shuffles and results. 10m if unset.
+                    description: How long a scale-down, or each pod of a rollout, waits for tasks, shuffles and results. If
+                      unset, a scale-down waits 10m, and a rollout has no deadline.
                     minimum: 0
                     maxLength: 100
                     maximum: 315360000
@@ -2345,8 +2346,8 @@ spec:
                       message: 'write a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
                   fallback:
                     type: string
-                    description: 'What a requested removal does once the scheduler has been unusable for 30s: `LIFO` (if unset)
-                      removes the newest pods, `Never` waits.'
+                    description: 'What a removal with a deadline does once the scheduler has been unusable for 30s: `LIFO`
+                      (if unset) removes the newest pods, `Never` waits.'
                     enum: [LIFO, Never]
                   replicas: {type: integer, description: 'The number of worker pods. Default: `1`.', default: 1, minimum: 0,
                     maximum: 10000}
@@ -4591,7 +4592,8 @@ spec:
                       message: 'write a number, or a percentage like 25%', optionalOldSelf: true}
                   maxUnavailable:
                     x-kubernetes-int-or-string: true
-                    description: 'Unavailable pods during a rollout: a number, or a percentage rounded down.'
+                    description: 'Unavailable pods during a rollout: a number, or a percentage rounded down. If unset: 0,
+                      or 1 while a quota has no room for an extra pod.'
                     minimum: 0
                     maxLength: 100
                     maximum: 10000

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
+from dask_autoscaler.drain.causes import Request
 from dask_autoscaler.events import Event
 from dask_autoscaler.kube.objects import Key
 from dask_autoscaler.kube.resources import reference_to
@@ -32,9 +33,7 @@ from dask_operator.controllers.shared.base import (
 from dask_operator.controllers.shared.children import adopt, is_orphan, owned_child, set_finalizer
 from dask_operator.controllers.shared.conditions import NotAccepted, checking_spec
 from dask_operator.controllers.shared.membership import (
-    check_cluster_unchanged,
     delete_if_cluster_is_gone,
-    find_cluster,
     join_cluster,
 )
 from dask_operator.controllers.shared.monitors import SchedulerMonitors
@@ -44,7 +43,7 @@ from dask_operator.controllers.shared.stuck_pods import StuckPods
 from dask_operator.controllers.shared.usage_records import UsageRecords
 from dask_operator.controllers.workergroup.counts import count_to_restore
 from dask_operator.controllers.workergroup.fleet import GroupFleet, GroupWorkers
-from dask_operator.controllers.workergroup.observe import group_config, workload_key_of
+from dask_operator.controllers.workergroup.observe import GroupShapes, cluster_of_group, group_config, workload_key_of
 from dask_operator.controllers.workergroup.status import (
     describe_group,
     describe_refusal,
@@ -71,6 +70,8 @@ class _GroupState:
     reconciler: Reconciler
     workers: GroupWorkers
     reporter: GroupReporter
+    # As the group's status had it when this state was made.
+    stored_request: Request | None
 
 
 class WorkerGroupController(Controller[WorkerGroup]):
@@ -90,6 +91,7 @@ class WorkerGroupController(Controller[WorkerGroup]):
         self._monitors, self._stuck_pods, self._records, self._on_summary = monitors, stuck_pods, records, on_summary
         self._quotas = quotas
         self._states: dict[Key, _GroupState] = {}
+        self._shapes = GroupShapes()
         # A cluster's planner lasts for as long as its monitor does.
         self._planners: WeakKeyDictionary[Monitor, Planner] = WeakKeyDictionary()
 
@@ -105,6 +107,7 @@ class WorkerGroupController(Controller[WorkerGroup]):
 
     def forget(self, key: Key) -> None:
         self._summaries.pop(key, None)
+        self._shapes.forget(key)
         self._stop_planning(key)
 
     def _stop_planning(self, key: Key) -> None:
@@ -120,8 +123,7 @@ class WorkerGroupController(Controller[WorkerGroup]):
         if await delete_if_cluster_is_gone(self.context, self.cache, group):
             return DONE
         try:
-            check_cluster_unchanged(group)
-            cluster = find_cluster(self.context.clusters, group)
+            cluster = cluster_of_group(self.context, group)
             with checking_spec():
                 policy = group.policy()
                 address = self._scheduler_address(cluster)
@@ -146,9 +148,10 @@ class WorkerGroupController(Controller[WorkerGroup]):
             await self._suspend(group)
             return DONE
         state = self._state_of(group, monitor)
-        config, autoscaler = group_config(self.context, cluster, group, policy)
-        assert config.drain
-        template = WorkerTemplate(cluster, group, address, config.drain.timeout)
+        config, autoscaler = group_config(self.context, cluster, group, policy, self._shapes)
+        drain = config.drain
+        assert drain
+        template = WorkerTemplate(cluster, group, address, drain.timeout)
         image_waits = self._awaits_scheduler(cluster, group, policy)
         for_job = cluster.controller is not None and cluster.controller.kind == JOBS.kind
         fleet = GroupFleet(
@@ -169,7 +172,7 @@ class WorkerGroupController(Controller[WorkerGroup]):
             workload_profile=self._records.history.workload_profile(group.namespace, workload_key),
             protections=Protections(group.spec.worker.backups, group.spec.worker.memory_recovery),
             cluster_adapts=group.metadata.count_is_ours or bool(self.context.autoscalers.under(cluster.key)),
-            stored_request=stored_request(group),
+            stored_request=state.stored_request,
         )
 
         def publish(report: Report) -> None:
@@ -185,7 +188,7 @@ class WorkerGroupController(Controller[WorkerGroup]):
 
         deployments, now = deployments_of(group, self._workloads).values(), self.context.clock()
         refused = state.workers.refusal
-        status = describe_group(template, report, deployments, image_waits, refused)
+        status = describe_group(template, drain, report, deployments, image_waits, refused)
         summary = GroupSummary(None if report.scheduler.asking else status, _sizing_summary(autoscaler, report))
         self._publish(fleet.group, summary)
         if refused:
@@ -235,6 +238,7 @@ class WorkerGroupController(Controller[WorkerGroup]):
                 Reconciler(planner, scheduler, self.context.clock),
                 GroupWorkers(self.context),
                 GroupReporter(metrics, group.name, scheduler.publish),
+                stored_request(group),
             )
         return state
 
