@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from random import Random
 from typing import TypeVar
 
+from dask_autoscaler.observed import Protections
 from dask_autoscaler.settings import SizingPolicy
 from dask_autoscaler.simulation.kubernetes import SimPodSpec
 from dask_autoscaler.simulation.tasks import SimShuffle, SimTask, SimWorker
@@ -40,7 +41,7 @@ class SeededHistory:
             write_delay=chance.choice([0, 0, 8]),
             write_failures=chance.choice([0, 0, 0.4]),
         )
-        self.world = FaultyWorld(conditions, seed)
+        self.world, self._seed = FaultyWorld(conditions, seed), seed
         theme, self._opening = list(THEMES.items())[seed % len(THEMES)]
         self.setup = [f"theme: {theme}", repr(conditions)]
         for name in ("default", "extra")[: chance.choice([1, 1, 2])]:
@@ -80,7 +81,9 @@ class SeededHistory:
         rollout = group.fleet.max_surge, group.fleet.max_unavailable = chance.choice([(1, 0), (2, 0), (0, 1), (1, 1)])
         group.fleet.set_replicas(chance.randint(1, 4) if group.fleet.is_default else chance.randint(0, 2))
         preemptible = group.fleet.preemptible = chance.random() < 0.5
-        settings = f"{timeout=}, {preemptible=}, surge and unavailable {rollout}"
+        backups = preemptible or self._seed // len(THEMES) % 2 == 0  # in every history, they would hide a broken drain
+        group.protections = Protections(backups=backups)
+        settings = f"{timeout=}, {preemptible=}, {backups=}, surge and unavailable {rollout}"
         self.setup.append(f"{name}: {group.fleet.replicas} of {spec}, {settings}")
 
     def _review_requests(self) -> None:

@@ -29,7 +29,7 @@ class MemoryHistory:
         spec = SimPodSpec(startup=chance.choice([3, 20]), threads=chance.choice([1, 4]), memory=GB)
         self._group = self.world.add_group("default", spec)
         self._fleet, self._size = self._group.fleet, chance.choice([1, 2, 5])
-        self._fleet.max_memory = chance.choice([GB, 3 * GB, 8 * GB])
+        self._fleet.max_memory = chance.choice([0, 3 * GB, 8 * GB])
         self._fleet.on_create = self._check_bounds
         self._fleet.set_replicas(self._size)
         self._group.autoscale(SizingPolicy(chance.choice([0, 1]), self._size) if seed % 3 else None)
@@ -102,7 +102,7 @@ class MemoryHistory:
     def _needless_failures(self) -> Iterator[Breach]:
         if self._was_left_to_dask or self._segfaults > ALLOWED_FAILURES:
             return
-        most = KILL_SHARE * self._fleet.max_memory - IDLE_PROCESS_BYTES
+        most = KILL_SHARE * (self._fleet.max_memory or GB) - IDLE_PROCESS_BYTES
         for task in self._tasks:
             if task.state == "erred" and task.appetite < most:
                 yield Breach("task failed", self.world.timeline.now, f"{task.name} needs only {task.appetite} bytes")

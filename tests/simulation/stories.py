@@ -2,6 +2,7 @@
 
 import math
 
+from dask_autoscaler.observed import Protections
 from dask_autoscaler.settings import DrainSettings, SizingPolicy
 from dask_autoscaler.simulation.kubernetes import SimPodSpec
 from dask_autoscaler.simulation.loop import sleep
@@ -21,6 +22,7 @@ def start(pods, timeout=40, spec=QUICK_PODS, **conditions):
     world = FaultyWorld(Conditions(**conditions))
     group = world.add_group("default", spec)
     group.drain = policy_with(timeout)
+    group.protections = Protections(backups=False)  # a backup would hide a broken drain
     group.fleet.set_replicas(pods)
     world.timeline.run(spec.startup + 25)
     return world, group
