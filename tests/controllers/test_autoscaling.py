@@ -9,7 +9,7 @@ import pytest
 from harness.program import COMMAND, Service, run
 from harness.specs import BLOCKED_HANDLERS, scheduler, unplaced_scheduler, unplaced_workers, workers
 from harness.waiting import until
-from tests.support.work import finish, lost, scatter
+from tests.support.work import finish, lost
 
 QUICK = {"scaleDownDelay": 1, "dataScaleDownDelay": 1}
 
@@ -162,10 +162,9 @@ def test_adapt_sizes_a_group_from_outside_and_yields_to_an_autoscaler(space, gat
     space.enter_context(Service(tmp_path / "adapt.log", "adapt", "--target=daskworkergroup/c-default", *flags, *where))
     tasks = gate.submit(client, 40)
     until("two at work", lambda: gate.starts == 2)
-    results = scatter(client)
     finish(gate, tasks)
     space.wait_for_size(1)
-    assert (gate.starts, lost(client, results + tasks), space.replicas()) == (40, 0, 1)
+    assert (gate.starts, lost(client, tasks), space.replicas()) == (40, 0, 1)
 
     space.autoscale(1, 1)
     assert "DaskAutoscaler c already governs" in space.wait_for_events("AlreadyGoverned")[0]

@@ -7,7 +7,7 @@ import time
 from harness.program import run
 from harness.specs import MISSING_IMAGE, NOWHERE, pod, scheduler, sleeper, workers
 from harness.waiting import stays, until
-from tests.support.work import Gate, finish, lost, scatter
+from tests.support.work import Gate, finish, lost
 
 QUICK = {"scaleDownDelay": 1, "dataScaleDownDelay": 1}
 GATED = {"schedulingGates": [{"name": "example.org/queue"}]}
@@ -49,7 +49,7 @@ def test_work_passes_on_when_no_node_comes_and_moves_back_at_no_cost(space, gate
     space.wait_for_size(2, "spot")
 
     # From here on, a chain of tasks that never ends and never queues. Dask alone would leave it where its inputs are.
-    results, steady = scatter(client), Gate(tmp_path)
+    steady = Gate(tmp_path)
     finish(gate, tasks)
     steady.open()
     start, stream = steady.task(), []
@@ -63,7 +63,7 @@ def test_work_passes_on_when_no_node_comes_and_moves_back_at_no_cost(space, gate
     space.provide_node()
     until("the work to move back", has_moved_back)
     finish(steady, stream)
-    assert (gate.starts, steady.starts, lost(client, results + tasks + stream)) == (100, len(stream), 0)
+    assert (gate.starts, steady.starts, lost(client, tasks + stream)) == (100, len(stream), 0)
     until("a start-up time", lambda: "startupSeconds" in space.status("daskworkergroups", "spot"))
 
 

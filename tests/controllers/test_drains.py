@@ -6,7 +6,7 @@ from dask import array, config
 
 from harness.specs import BLOCKED_HANDLERS, scheduler, workers
 from harness.waiting import until
-from tests.support.work import finish, lost, scatter
+from tests.support.work import finish, lost, make_results
 
 GROUP = ("daskworkergroups", "c-default")
 
@@ -24,7 +24,7 @@ def draining(space):
 def test_running_tasks_finish_and_none_starts_twice(space, gate, scheduling):
     space.cluster(workers(2), scheduling)
     client = space.connect(2)
-    results, tasks = scatter(client), gate.occupy(client)
+    results, tasks = make_results(client), gate.occupy(client)
     space.scale(1)
     space.wait_for(*GROUP, "Draining", True, saying="it is running 1 task")
     assert len(space.deployments()) == 2
@@ -102,7 +102,7 @@ def test_results_that_would_not_fit_hold_their_pod(space):
 def test_past_the_timeout_the_pod_goes_and_a_warning_says_what_was_dropped(space, gate):
     space.cluster(workers(2, drainTimeout=3))
     client = space.connect(2)
-    results, tasks = scatter(client), gate.occupy(client)
+    results, tasks = make_results(client), gate.occupy(client)
     space.scale(1)
     assert "dropped 1 running task and 0 results" in space.wait_for_events("DrainTimedOut")[0]
     until("1 Deployment", lambda: len(space.deployments()) == 1)
@@ -146,7 +146,7 @@ def test_deleting_a_group_drains_it(space, gate):
     space.cluster(workers(1))
     space.group("extra", workers(1, "--memory-limit", "auto"))
     client = space.connect(2)
-    results, tasks = scatter(client), gate.occupy(client)
+    results, tasks = make_results(client), gate.occupy(client)
     until("the finalizer", lambda: space.get("daskworkergroups", "extra")["metadata"].get("finalizers"))
     space.delete("daskworkergroups", "extra")
     space.wait_for("daskworkergroups", "extra", "Draining", True, saying="running 1 task")

@@ -2,7 +2,7 @@
 
 from harness.specs import workers
 from harness.waiting import stays, until
-from tests.support.work import finish, lost, scatter, wait_for_polls
+from tests.support.work import finish, lost, make_results, wait_for_polls
 
 PATIENT = {"terminationGracePeriodSeconds": 600}
 
@@ -13,7 +13,7 @@ def test_the_only_worker_hands_over_when_evicted_and_the_users_hook_still_runs(s
     worker["spec"]["containers"][0]["lifecycle"] = {"preStop": {"exec": {"command": ["touch", str(mark)]}}}
     space.cluster(worker)
     client = space.connect(1)
-    results, evicted = scatter(client), space.pods()[0]["metadata"]["name"]
+    results, evicted = make_results(client), space.pods()[0]["metadata"]["name"]
     space.evict(evicted)
     until("the pod to go", lambda: not space.find("pods", evicted))
     assert lost(client, results) == 0

@@ -7,7 +7,7 @@ import pytest
 from harness.program import Service
 from harness.specs import unplaced_scheduler, unplaced_workers, workers
 from harness.waiting import stays, until
-from tests.support.work import lost, scatter
+from tests.support.work import lost, make_results
 
 
 def apply(space, kind, name, spec, *flags, **metadata):
@@ -83,7 +83,7 @@ def test_a_cluster_and_a_group_that_are_made_again_adopt_their_orphans(space):
     client = space.connect(1)
     apply(space, "DaskAutoscaler", "c", {"cluster": "c", "minimum": 1}, labels={"argocd.argoproj.io/instance": "app"})
     space.wait_for("daskautoscalers", "c", "Accepted", True)
-    results, pods = scatter(client), space.names("pods")
+    results, pods = make_results(client), space.names("pods")
     space.kubectl("delete", "daskworkergroup/g", "daskcluster/c", "--cascade=orphan")
     make()
     space.wait_for("daskclusters", "c", "Ready", True)
@@ -97,7 +97,7 @@ def test_a_cluster_and_a_group_that_are_made_again_adopt_their_orphans(space):
 def test_restarted_at_rolls_the_workers_through_the_drain(space):
     space.cluster(workers(1))
     client = space.connect(1)
-    results, before = scatter(client), space.deployments()
+    results, before = make_results(client), space.deployments()
     space.edit(worker={"restartedAt": "2030-01-01T00:00:00Z"})
     until("new workers only", lambda: not before & space.deployments())
     assert lost(client, results) == 0

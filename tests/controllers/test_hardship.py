@@ -7,7 +7,7 @@ import threading
 from harness import specs
 from harness.specs import workers
 from harness.waiting import stays, until
-from tests.support.work import finish, lost, scatter, wait_for_polls
+from tests.support.work import finish, lost, make_results, wait_for_polls
 
 
 def pod_of(space, client, address):
@@ -24,7 +24,7 @@ def test_an_evicted_last_holder_gets_a_recipient_though_the_autoscaler_wants_no_
     slow = {"initContainers": specs.pod("pull", ["sleep", "4"])["containers"]}
     space.cluster(workers(1, pod_fields=slow, drainTimeout="5m"))
     client = space.connect(1)
-    results, (evicted,) = scatter(client), space.pods()
+    results, (evicted,) = make_results(client), space.pods()
     assert evicted["spec"]["terminationGracePeriodSeconds"] > 300
     space.autoscale(0, 5, scaleDownDelay=0, dataScaleDownDelay=0)
     space.wait_for_reason("only copy")
@@ -37,7 +37,7 @@ def test_an_evicted_last_holder_gets_a_recipient_though_the_autoscaler_wants_no_
 def test_a_worker_that_is_fuller_than_its_twin_should_get_still_hands_over(space):
     space.cluster(workers(1, "--memory-limit=400MB"))
     client = space.connect(1)
-    results, evicted = scatter(client, each=32, size=10_000_000), space.pods()[0]["metadata"]["name"]
+    results, evicted = make_results(client, each=32, size=10_000_000), space.pods()[0]["metadata"]["name"]
     space.evict(evicted)
     until("the pod to go", lambda: not space.find("pods", evicted))
     assert lost(client, results) == 0
@@ -66,7 +66,7 @@ def test_a_worker_that_the_kubelet_stops_hands_over_by_itself(space, tmp_path):
     worker["spec"]["containers"][0]["livenessProbe"] = {"exec": {"command": check}}
     space.cluster(worker, specs.scheduler(service={"ports": [{"name": "tcp-comm", "port": 9786, "targetPort": 8786}]}))
     client = space.connect(2)
-    results, (sick, details) = scatter(client), next(iter(client.scheduler_info()["workers"].items()))
+    results, (sick, details) = make_results(client), next(iter(client.scheduler_info()["workers"].items()))
     (tmp_path / details["name"]).touch()
     until("the worker to go", lambda: sick not in client.nthreads())
     assert lost(client, results) == 0
@@ -75,7 +75,7 @@ def test_a_worker_that_the_kubelet_stops_hands_over_by_itself(space, tmp_path):
 def test_with_no_operator_an_evicted_worker_finishes_its_task_hands_over_and_goes(space, operator, gate):
     space.cluster(workers(2))
     client = space.connect(2)
-    results, tasks, evicted = scatter(client), gate.occupy(client), space.pods()[0]["metadata"]["name"]
+    results, tasks, evicted = make_results(client), gate.occupy(client), space.pods()[0]["metadata"]["name"]
     operator.kill()
     space.evict(evicted)
     until("a cordon", lambda: client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.running)) == 1)
@@ -95,7 +95,7 @@ def test_the_long_grace_period_does_not_hold_up_the_deletion_of_a_busy_cluster(s
 def test_a_worker_that_dies_during_its_drain_is_not_called_retired(space, gate):
     space.cluster(workers(1))
     client = space.connect(1)
-    results, tasks = scatter(client), gate.occupy(client)
+    results, tasks = make_results(client), gate.occupy(client)
     (process,) = client.run(os.getpid).values()
     # No replacement may start, or the results could be copied to it before the worker dies.
     space.post("resourcequotas", {"metadata": {"name": "full"}, "spec": {"hard": {"pods": "0"}}})

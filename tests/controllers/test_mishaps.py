@@ -9,7 +9,7 @@ import time
 from harness.program import run
 from harness.specs import scheduler, sleeper, unplaced_scheduler, unplaced_workers, workers
 from harness.waiting import until
-from tests.support.work import scatter
+from tests.support.work import make_results
 
 
 def status_text(space):
@@ -21,7 +21,7 @@ def test_a_lost_scheduler_is_told_with_what_it_held_and_also_if_no_operator_saw_
         return until("the scheduler", lambda: space.status().get("scheduler", {}).get("instance")).partition("/")[0]
 
     space.cluster(workers(1))
-    results = scatter(space.connect(1))
+    results = make_results(space.connect(1))
     until(
         "the operator to see the results",
         lambda: "karpenter.sh/do-not-disrupt" in space.scheduler_pods()[0]["metadata"]["annotations"],

@@ -4,7 +4,7 @@ import os
 
 from harness.specs import workers
 from harness.waiting import until
-from tests.support.work import finish, lost, scatter
+from tests.support.work import finish, lost, make_results
 
 GROUP = ("daskworkergroups", "c-default")
 
@@ -19,7 +19,9 @@ def test_a_pod_whose_worker_leaks_is_replaced_and_keeps_its_task_and_results(spa
     client = space.connect(2)
     (old,), (leaking, _) = space.deployments(), client.nthreads()
     # Once spilled, these are over half of the worker's memory in size, and yet are not what fills it.
-    results = scatter(client) + [client.scatter(os.urandom(10**7), workers=[leaking], hash=False) for _ in range(20)]
+    results = make_results(client) + [
+        client.scatter(os.urandom(10**7), workers=[leaking], hash=False) for _ in range(20)
+    ]
     client.run(lambda dask_worker: [dask_worker.data.evict() for _ in list(dask_worker.data.fast)])
     tasks = gate.occupy(client)
     client.run(leak, workers=[leaking])

@@ -4,7 +4,7 @@ import re
 
 from harness.specs import IMAGE, MISSING_IMAGE, env_of, scheduler, workers
 from harness.waiting import until
-from tests.support.work import finish, lost, scatter, wait_for_polls
+from tests.support.work import finish, lost, make_results, wait_for_polls
 
 CLUSTER = ("daskclusters", "c")
 
@@ -16,7 +16,7 @@ def releases(pods):
 def test_workers_roll_within_their_surge_and_keep_tasks_and_results(space, gate):
     space.cluster(workers(2, env={"RELEASE": "1"}))
     client = space.connect(2)
-    results, tasks = scatter(client), gate.occupy(client)
+    results, tasks = make_results(client), gate.occupy(client)
     space.edit(worker=workers(2, env={"RELEASE": "2"}))
     space.wait_for("daskworkergroups", "c-default", "Draining", True, saying="running 1 task")
     assert len(client.nthreads()) == 3
@@ -40,7 +40,7 @@ def test_workers_roll_within_their_surge_and_keep_tasks_and_results(space, gate)
 def test_a_full_quota_holds_up_a_rollout_only_if_max_unavailable_is_set(space):
     space.cluster(workers(2, env={"RELEASE": "1"}, maxUnavailable=0))
     client = space.connect(2)
-    results = scatter(client)
+    results = make_results(client)
     space.post("resourcequotas", {"metadata": {"name": "team"}, "spec": {"hard": {"pods": 3}}})
     until("a full quota", lambda: space.get("resourcequotas", "team")["status"].get("used") == {"pods": "3"})
     space.edit(worker=workers(2, env={"RELEASE": "2"}))
@@ -54,7 +54,7 @@ def test_a_full_quota_holds_up_a_rollout_only_if_max_unavailable_is_set(space):
 def test_a_bad_image_stalls_the_rollout_and_reverting_recovers(space):
     space.cluster(workers(1))
     client = space.connect(1)
-    results, working = scatter(client), space.deployments()
+    results, working = make_results(client), space.deployments()
     space.edit(worker=workers(1, image=MISSING_IMAGE))
     assert MISSING_IMAGE in space.wait_for(*CLUSTER, "UpToDate", False, "RolloutStalled")
     space.edit(worker=workers(1))

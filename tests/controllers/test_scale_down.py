@@ -4,7 +4,7 @@ import pytest
 
 from harness.specs import BLOCKED_HANDLERS, scheduler, sleeper, workers
 from harness.waiting import until
-from tests.support.work import lost, scatter
+from tests.support.work import lost, make_results
 
 ONLY_HTTP = {BLOCKED_HANDLERS: '["retire_workers"]'}
 NO_RANKING = {BLOCKED_HANDLERS: '["retire_workers", "workers_to_close", "processing", "check_idle"]'}
@@ -26,7 +26,7 @@ def test_shrinking_keeps_every_result(space, operator, worker, per_pod, scheduli
     worker["spec"]["terminationGracePeriodSeconds"] = 600
     space.cluster(worker, scheduling)
     client = space.connect(worker["replicas"] * per_pod)
-    results, pods = scatter(client), {each["metadata"]["name"] for each in space.pods()}
+    results, pods = make_results(client), {each["metadata"]["name"] for each in space.pods()}
     space.scale(1)
     space.wait_for_size(1)
 
@@ -44,7 +44,7 @@ def test_shrinking_keeps_every_result(space, operator, worker, per_pod, scheduli
 def test_only_the_ordered_group_shrinks_though_another_is_emptier(space):
     space.cluster(workers(2))
     client = space.connect(2)
-    results = scatter(client)
+    results = make_results(client)
     space.group("extra", workers(1))
     until("3 workers", lambda: len(client.nthreads()) == 3)
     extra = space.deployments("extra")
@@ -57,7 +57,7 @@ def test_only_the_ordered_group_shrinks_though_another_is_emptier(space):
 def test_pods_that_never_started_go_before_any_worker(space):
     space.cluster(workers(1))
     client = space.connect(1)
-    results, working = scatter(client), space.deployments()
+    results, working = make_results(client), space.deployments()
     space.post("resourcequotas", {"metadata": {"name": "full"}, "spec": {"hard": {"pods": "2"}}})
     until("the quota", lambda: space.status("resourcequotas", "full").get("used"))
     space.scale(3)

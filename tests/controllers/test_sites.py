@@ -9,11 +9,11 @@ from distributed import Security
 from harness.program import Service
 from harness.specs import env_of, other_release, scheduler, workers
 from harness.waiting import until
-from tests.support.work import lost, scatter
+from tests.support.work import lost, make_results
 
 
 def shrinks_safely(space, client, transport):
-    results = scatter(client)
+    results = make_results(client)
     space.scale(1)
     space.wait_for_size(1)
     assert lost(client, results) == 0

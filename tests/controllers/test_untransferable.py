@@ -5,8 +5,8 @@ import time
 
 from harness.specs import workers
 from harness.waiting import until
-from tests.controllers.test_clients import printed
-from tests.support.work import lost, scatter
+from tests.support.printing import printed
+from tests.support.work import lost, make_results
 
 GROUP = ("daskworkergroups", "c-default")
 
@@ -34,7 +34,7 @@ def test_such_a_result_keeps_an_idle_pod_until_it_is_released_and_is_named(space
 def test_a_requested_scale_down_waits_for_such_a_result_and_then_drops_nothing_else(space):
     space.cluster(workers(2, drainTimeout=8))
     client = space.connect(2)
-    results, locks = scatter(client), [lock_on(client, address) for address in client.nthreads()]
+    results, locks = make_results(client), [lock_on(client, address) for address in client.nthreads()]
     space.scale(1)
     space.wait_for(*GROUP, "Draining", True, saying="cannot be pickled")
     (report,) = space.wait_for_events("DrainTimedOut")
@@ -46,7 +46,7 @@ def test_a_requested_scale_down_waits_for_such_a_result_and_then_drops_nothing_e
 def test_an_eviction_drops_only_such_a_result_and_does_not_wait_for_it(space):
     space.cluster(workers(1, pod_fields={"terminationGracePeriodSeconds": 600}))
     client = space.connect(1)
-    results, lock = scatter(client), lock_on(client, *client.nthreads())
+    results, lock = make_results(client), lock_on(client, *client.nthreads())
     space.evict(space.pods()[0]["metadata"]["name"])
     (report,) = space.wait_for_events("WorkerLost")
     assert "dropped 0 running tasks and 1 result" in report  # its size follows, if a heartbeat showed it alone
@@ -63,5 +63,5 @@ def test_such_a_result_has_no_backup_and_harms_no_other_task_or_backup(space, ca
     printed(capfd, f"can have no backup: the result {lock.key} cannot be pickled", [])
     text = client.submit(str, client.submit(abs, -1, workers=[one]), workers=[other])
     until("an unrelated task", text.done)
-    results = scatter(client)
+    results = make_results(client)
     until("the backups", lambda: all(len(holders) == 2 for holders in client.who_has(results).values()))

@@ -7,7 +7,7 @@ from collections import Counter
 
 from harness.specs import env_of, pod, unplaced_scheduler, unplaced_workers, workers
 from harness.waiting import until
-from tests.support.work import Gate, finish, lost, scatter
+from tests.support.work import Gate, finish, lost, make_results
 
 # Long enough for a silent watch to be dropped, and then some.
 LONG_PATIENCE = 240
@@ -22,7 +22,8 @@ def reach(space, what, check, most_workers):
 
 
 def create(space):
-    yield Counter({"create deployments": 3, "create services": 1, "create daskworkergroups": 1})
+    made = {f"create {plural}": 1 for plural in ("networkpolicies", "services", "daskworkergroups")}
+    yield Counter(made | {"create deployments": 3})
     space.cluster(unplaced_workers(2), unplaced_scheduler())
     reach(space, "Running", lambda: space.status().get("replicas") == 2 and space.status()["phase"] == "Running", 2)
 
@@ -41,7 +42,7 @@ def scale_up(space):
 def drain(space):
     space.cluster(workers(2))
     client = space.connect(2)
-    results = scatter(client)
+    results = make_results(client)
     yield Counter({"delete deployments": 1})
     space.autoscale(1, 2, scaleDownDelay=0, dataScaleDownDelay=0)
     reach(space, "1 pod", lambda: len(space.pods()) == space.status().get("replicas") == space.replicas() == 1, 2)
@@ -52,7 +53,7 @@ def busy_drain(space):
     space.cluster(workers(2))
     client, gate = space.connect(2), Gate(space.sandbox.directory)
     space.callback(gate.open)
-    results, tasks = scatter(client), gate.occupy(client)
+    results, tasks = make_results(client), gate.occupy(client)
     yield Counter({"delete deployments": 1})
     space.scale(1)
     reach(space, "a cordon", lambda: "closing_gracefully" in str(client.scheduler_info()["workers"]), 2)
@@ -64,7 +65,7 @@ def busy_drain(space):
 def rollout(space):
     space.cluster(workers(1, env={"RELEASE": "1"}))
     client = space.connect(1)
-    results = scatter(client)
+    results = make_results(client)
     yield Counter({"create deployments": 1, "delete deployments": 1})
     space.edit(worker=workers(1, env={"RELEASE": "2"}))
     reach(space, "the new pod alone", lambda: [env_of(each)["RELEASE"] for each in space.pods()] == ["2"], 2)
@@ -72,7 +73,8 @@ def rollout(space):
 
 
 def job(space):
-    made = {f"create {plural}": 1 for plural in ("pods", "daskclusters", "deployments", "services", "daskworkergroups")}
+    children = ("pods", "daskclusters", "networkpolicies", "deployments", "services", "daskworkergroups")
+    made = {f"create {plural}": 1 for plural in children}
     yield Counter(made | {"delete daskclusters": 1})
     released = space.sandbox.directory / f"{space.name}.released"
     runner = pod("job", ["sh", "-c", f"until [ -e {released} ]; do sleep 0.1; done"])
@@ -88,7 +90,7 @@ def delete(space):
     space.cluster(workers(1), shutdownGracePeriod="1h")
     space.group("extra", workers(1))
     client = space.connect(2)
-    results = scatter(client)
+    results = make_results(client)
     until("the finalizer", lambda: space.get("daskworkergroups", "extra")["metadata"].get("finalizers"))
     yield Counter({"delete deployments": 1})
     space.delete("daskworkergroups", "extra")
@@ -115,4 +117,5 @@ def play(story, space, switch_on):
     changes = (
         f"{each['verb']} {each['objectRef']['resource']}" for each in done if each["verb"] in ("create", "delete")
     )
-    assert Counter(change for change in changes if change != "create events") == expected
+    # A budget comes and goes with the work, so their number depends on what the operator happens to see.
+    assert Counter(each for each in changes if not each.endswith(("events", "poddisruptionbudgets"))) == expected

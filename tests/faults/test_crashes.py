@@ -15,7 +15,7 @@ from harness.specs import workers
 from harness.waiting import until
 from tests.faults.stories import STORIES, busy_drain, job, play, rollout
 from tests.support.api_proxy import ApiProxy, lose_reply
-from tests.support.work import finish, lost, scatter
+from tests.support.work import finish, lost, make_results
 
 
 def play_with_crashes(story, space, proxy, operator, fatal):
@@ -49,7 +49,7 @@ def test_crashes_after_a_cordon_and_after_a_retirement(space, operator, gate):
 
     space.cluster(workers(2))
     client = space.connect(2)
-    results, tasks = scatter(client), gate.occupy(client)
+    results, tasks = make_results(client), gate.occupy(client)
     client.run_on_scheduler(kill_after_next_call, operator.process.pid)
     space.scale(1)
     until("the crash after the cordon", operator.process.poll)

@@ -5,7 +5,7 @@ import signal
 from harness.specs import workers
 from harness.waiting import until
 from tests.support.api_proxy import fail
-from tests.support.work import finish, lost, scatter
+from tests.support.work import finish, lost, make_results
 
 
 def test_a_retired_worker_that_has_joined_again_is_drained_again(space, proxy, operator, gate):
@@ -17,7 +17,7 @@ def test_a_retired_worker_that_has_joined_again_is_drained_again(space, proxy, o
     until("a deletion to fail", lambda: proxy.faults)
     operator.process.send_signal(signal.SIGSTOP)
     (again,) = until("the worker to join again", lambda: set(client.nthreads()) - first)
-    results, tasks = scatter(client), gate.submit(client, 1, workers=[again], allow_other_workers=True)
+    results, tasks = make_results(client), gate.submit(client, 1, workers=[again], allow_other_workers=True)
     until("its task", lambda: gate.starts)
 
     proxy.fault_for = lambda request: None

@@ -7,7 +7,7 @@ import pytest
 
 from harness.specs import proxied_scheduler, unplaced_workers, workers
 from harness.waiting import until
-from tests.support.work import lost, scatter
+from tests.support.work import lost, make_results
 
 ERRORS = {
     "reset": "unreachable",
@@ -30,7 +30,7 @@ def test_it_harms_no_other_cluster_and_loses_nothing_of_its_own(space, operator,
     space.cluster(unplaced_workers(0), name="other")
     space.autoscale(0, 9, name="other", cluster="other", minimumWhileConnected=1)
     client = space.connect(2, address="tcp://{}:8785")
-    results = scatter(client)
+    results = make_results(client)
     space.connect(0, "other")
     # Only the scheduler's reply that a client is connected keeps these two pods.
     space.autoscale(0, 2, minimumWhileConnected=2, scaleDownDelay=0, dataScaleDownDelay=0)

@@ -67,7 +67,7 @@ def test_it_takes_tls_files_variables_and_volumes_and_its_notes_name_no_release_
     assert (container["env"][-1], pod["volumes"][1], pod["volumes"][0]["secret"]) == (variable, volume, values["tls"])
     assert [each["name"] for each in container["volumeMounts"]] == ["dask-tls", "more"]
     assert "my-workers" in notes
-    assert " dask " not in notes
+    assert " dask " not in notes.replace("The dask chart", "")
 
 
 def test_settings_become_flags_and_a_misspelt_one_is_refused():

@@ -14,7 +14,7 @@ from harness.space import Space
 from harness.specs import ROOT, env_of, pod, scheduler, workers
 from harness.waiting import until
 from tests.support.lean_sandbox import open_lean_sandbox
-from tests.support.work import lost, scatter
+from tests.support.work import lost, make_results
 
 REMOVED_FROM_KUBERNETES = (".topologyKeys", ".metadata.clusterName")
 GATEWAY_CRD = {
@@ -74,7 +74,10 @@ def test_takeover_restarts_nothing_and_can_be_undone(tmp_path):
             with Service(tmp_path / "operator.log", *start):
                 space.wait_for("daskclusters", "c", "WorkersReady", True)
                 space.wait_for("daskclusters", "c", "UpToDate", False, "IgnoredEdits")
+                space.wait_for("daskclusters", "c", "NetworkIsolated", False, "AlreadyRunning")
+                until("budgets for the work", lambda: len(space.list("poddisruptionbudgets")) == 3)
                 space.wait_until_quiet()
+                assert space.list("networkpolicies") == []
                 assert (space.names("pods"), space.replicas()) == (pods, 2)
                 assert not any(each["metadata"].get("finalizers") for each in space.list("daskclusters"))
 
@@ -108,4 +111,4 @@ def set_the_scene(space, released):
     space.edit(worker={"spec": workers(1, env={"RELEASE": "2"})["spec"]})
     until("the job to run", lambda: space.status("daskjobs", "j").get("jobStatus") == "Running")
     space.scheduler_ip("j")
-    return client, scatter(client)
+    return client, make_results(client)

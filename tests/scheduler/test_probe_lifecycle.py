@@ -18,7 +18,7 @@ from distributed import Worker as DaskWorker
 
 from dask_autoscaler.probe.contract import NAME_PREFIX
 from dask_autoscaler.probe.feature import EVENT_TOPIC
-from dask_autoscaler.scheduler.calls import ProbeConfig
+from dask_autoscaler.scheduler.calls import ProbeConfig, Site
 from dask_autoscaler.scheduler.client import SchedulerClient
 from dask_autoscaler.scheduler.isolation import Orders
 from dask_autoscaler.scheduler.probing import Probe
@@ -34,7 +34,7 @@ MESSAGE_SETS = [{"speaker": "g", "notices": [], "status": {"name": "g"}}]
 
 
 def orders_for(*workers):
-    return {"g": {"ceiling": 1, "workers": dict.fromkeys(workers, 1), "verdicts": {}, "eased": {}}}
+    return {"g": {"ceiling": 1, "ordinary": 0, "workers": dict.fromkeys(workers, 1), "verdicts": {}, "eased": {}}}
 
 
 class Autoscaler:
@@ -60,7 +60,7 @@ class Autoscaler:
         leaving, staying = scheduler.workers
         await self.load(verdict=(0, 0), spared=[])
         await self.call("copy", sources=[leaving], recipients=[staying], silent=[])
-        wanted = {"terminating": [leaving], "draining": [leaving], "spot": {staying: ["pod", "node"]}}
+        wanted = {"terminating": [leaving], "draining": [leaving], "sites": {staying: Site("pod", "node")}}
         reply = await self.call("sync", **wanted, orders=orders_for(staying), message_sets=MESSAGE_SETS, meter_seen=())
         assert reply["failures"] == {}
 
@@ -365,7 +365,7 @@ async def test_a_feature_that_fails_in_a_sync_costs_only_its_own_section(schedul
     ours = Autoscaler(scheduler, version_with(**{module: f"{function} = lambda *_: 1 / 0"}))
     for _ in range(2):
         reply = await ours.call(
-            "sync", orders=orders_for(), spot={}, draining=[], meter_seen=(), message_sets=MESSAGE_SETS
+            "sync", orders=orders_for(), sites={}, draining=[], meter_seen=(), message_sets=MESSAGE_SETS
         )
         assert "ZeroDivisionError" in reply["failures"].pop(section)
         assert (reply.pop("failures"), set(reply)) == ({}, set(BROKEN_SECTIONS) - {section})
@@ -406,8 +406,10 @@ async def test_a_method_with_one_more_argument_is_left_to_dask_and_reported(sche
     caplog.clear()
 
 
-@pytest.mark.parametrize("broken", ["LoadCounter._count_if_waiting", "LoadCounter._note_scattered"])
-async def test_dasks_handler_runs_once_if_our_code_before_or_after_it_fails(scheduler, client, caplog, broken):
+@pytest.mark.parametrize(
+    ("module", "broken"), [("waits", "WorkerWaits._scatter"), ("load", "LoadCounter._note_scattered")]
+)
+async def test_dasks_handler_runs_once_if_our_code_around_it_fails(scheduler, client, caplog, module, broken):
     calls, scatter = [], scheduler.handlers["scatter"]
 
     @functools.wraps(scatter)
@@ -416,12 +418,11 @@ async def test_dasks_handler_runs_once_if_our_code_before_or_after_it_fails(sche
         return await scatter(*comm, **arguments)
 
     scheduler.handlers["scatter"] = counted
-    ours = Autoscaler(scheduler, version_with(load=f"{broken} = lambda *_: 1 / 0"))
+    ours = Autoscaler(scheduler, version_with(**{module: f"{broken} = lambda *_: 1 / 0"}))
     await ours.load()
     assert await (await client.scatter(7, direct=False)) == 7
     assert len(calls) == 1
-    with pytest.raises(Unsupported, match="ZeroDivisionError"):
-        await ours.load()
+    assert "ZeroDivisionError" in scheduler.get_events(EVENT_TOPIC)[-1][1]["error"]
     caplog.clear()
 
 

@@ -26,6 +26,11 @@ def test_the_stories_end_well(subject, release, request, tmp_path):
     play(subject, release, request, tmp_path)
 
 
+@pytest.mark.parametrize("release", [in_soak("2024.1.0"), "installed"])
+def test_clients_that_wait_for_workers_or_note_them_are_served(release, request, tmp_path):
+    play("habits", release, request, tmp_path)
+
+
 @pytest.mark.parametrize("subject", [*TOGETHER, *MORE_TOGETHER])
 def test_features_together_are_never_worse_than_fixed_pods(subject, request, tmp_path):
     play(subject, "installed", request, tmp_path)

@@ -16,7 +16,7 @@ from harness.program import Service, complaint
 from harness.waiting import stays, until
 from tests.support.lean_sandbox import open_lean_sandbox
 from tests.support.marks import in_soak
-from tests.support.work import Churn, Gate, finish, lost, scatter
+from tests.support.work import Churn, Gate, ended, finish, hogs, lost, make_results, wait_for_backups, wait_for_orders
 
 EXAMPLE = specs.ROOT / "examples/sidecar.yaml"
 QUICK = ("--scale-down-delay=1", "--data-scale-down-delay=1")
@@ -94,12 +94,24 @@ def test_the_example_grows_and_shrinks_and_loses_nothing(space, gate):
     client = space.connect(1, labels="app=dask-scheduler")
     tasks = gate.submit(client, 60)
     until("three at work", lambda: gate.starts == 3)
-    results = scatter(client)
     finish(gate, tasks)
     wait_for_size(space, 1)
-    assert (gate.starts, lost(client, results + tasks)) == (60, 0)
+    assert (gate.starts, lost(client, tasks)) == (60, 0)
     assert len(space.wait_for_events("WorkerRetired", 2)) == 2
     assert space.events("WrongPodRemoved") == []
+
+
+def test_with_no_flag_scattered_data_has_a_backup_and_crowded_tasks_finish(space, adapt, gate):
+    nannied = specs.workers(2, "dask:8786", "--nthreads=4", "--memory-limit=250MB", name=(), nanny=True)
+    client = start_dask(space, 2, args=nannied["spec"]["containers"][0]["args"])
+    adapt("--minimum=2", "--maximum=2")
+    data = client.scatter(b"irreplaceable")
+    wait_for_backups(client, [data])
+    wait_for_orders(client)
+    crowded = min(client.nthreads())
+    assert ended(hogs(client, gate, 70, count=4, workers=[crowded], allow_other_workers=True)) == {"finished"}
+    assert "tried again one at a time" in space.wait_for_events("WorkerDied")[0]
+    assert data.result() == b"irreplaceable"
 
 
 def test_the_example_drains_on_a_rollout_and_on_kubectl_scale_and_admits_only_its_namespace(space, tmp_path):
@@ -131,7 +143,7 @@ def test_it_removes_the_very_pod_that_retired_and_finds_the_http_api(space, adap
     routes = {specs.ROUTES: '["distributed.http.scheduler.api"]'}
     client = start_dask(space, 3, "--dashboard-address=:9999", "--dashboard-prefix=/dask", scheduler_env=routes)
     busy = sorted(client.nthreads())[1]
-    results, tasks = scatter(client), gate.submit(client, 1, workers=[busy])
+    results, tasks = make_results(client), gate.submit(client, 1, workers=[busy])
     until("the task", lambda: gate.starts)
     sidecar = adapt(*QUICK, env={"DASK_AUTOSCALER_MAXIMUM": "3"})
     wait_for_size(space, 1)
@@ -159,7 +171,7 @@ def test_it_waits_while_kubernetes_would_take_an_unready_pod_that_is_at_work(spa
 
 def test_it_waits_for_a_rollout(space, adapt):
     client = start_dask(space, 2)
-    results = scatter(client)
+    results = make_results(client)
     space.patch("deployments", "worker", {"spec": {"template": {"spec": specs.NOWHERE}}})
     until("the new pod", lambda: len(worker_pods(space)) == 3)
     adapt("--minimum=1", *QUICK).wait_for_log("a rollout of the Deployment is under way")
@@ -265,7 +277,7 @@ def test_it_warns_once_of_a_missing_hook_and_with_the_documented_one_a_deleted_p
     set_hook(hook)
     until("a new worker alone", lambda: len(worker_pods(space)) == 1 and client.nthreads().keys() - {hookless})
 
-    results, deleted = scatter(client), worker_pods(space)[0]["metadata"]["name"]
+    results, deleted = make_results(client), worker_pods(space)[0]["metadata"]["name"]
     space.delete("pods", deleted)
     until("the pod to go", lambda: not space.find("pods", deleted))
     assert (lost(client, results), warnings()) == (0, 1)

@@ -1,7 +1,7 @@
 """Plans one round of a group's drains: the next step of those under way, and the first step of new ones."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -124,7 +124,7 @@ def _plan_round(state: DrainState, observed: Observed, counts: ReplicaCounts) ->
 
     state, evictions = _follow_evictions(state, observed)
     machine = StateMachine(observed, state.calls, counts.goal)
-    steps = [*_continue_drains(machine, counts), *_begin_drains(machine, counts, state.request)]
+    steps = [*_continue_drains(machine, counts), *begin_drains(machine, counts, state.request)]
     if frozen := observed.fleet.frozen:
         steps = [step if isinstance(step, Cancel) or step.pod.terminating else Wait(step.pod, frozen) for step in steps]
 
@@ -183,21 +183,6 @@ def _continue_drains(machine: StateMachine, counts: ReplicaCounts) -> list[Step]
         return RecordDrain(pod, revised[pod.uid]) if pod.uid in revised else machine.next_step(pod, drain)
 
     return [step_for(pod, drain) for pod, drain in draining]
-
-
-def _begin_drains(machine: StateMachine, counts: ReplicaCounts, request: Request | None) -> Iterator[Step]:
-    """Only a cause with a deadline of its own can be overdue, or take a pod by LIFO whatever that pod is doing."""
-    timed = request if request and request.cause.timeout(machine.policy) < math.inf else None
-    for step in begin_drains(machine, counts, timed):
-        if isinstance(step, Remove) and step.outcome is Outcome.UNCONFIRMED:
-            yield step if machine.may_use_lifo(step.pod, step.cause) else Wait(step.pod, machine.no_answer)
-        elif not (timed and isinstance(step, RecordDrain) and _borrows_clock(step.drain, timed, machine.now)):
-            yield step
-
-
-def _borrows_clock(drain: Drain, request: Request, now: float) -> bool:
-    """Whether a pod that cannot go yet was chosen only because another cause's request is overdue."""
-    return drain.cause is not request.cause and drain.since == request.since < now
 
 
 def _may_soon_end(pod: WorkerPod, machine: StateMachine) -> bool:

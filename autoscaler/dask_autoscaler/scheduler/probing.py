@@ -4,7 +4,8 @@ import hashlib
 import json
 import math
 import pickle
-from collections.abc import Collection, Mapping, Sequence
+import zlib
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib.resources import files
 from typing import Any
@@ -13,9 +14,8 @@ import anyio
 from msgspec.structs import replace
 
 from dask_autoscaler.probe.clients import MESSAGES_LAST
-from dask_autoscaler.probe.contract import NAME_PREFIX
-from dask_autoscaler.probe.replicator import STEADY
-from dask_autoscaler.scheduler.calls import MessageSet, ProbeConfig
+from dask_autoscaler.probe.contract import LEASE, NAME_PREFIX
+from dask_autoscaler.scheduler.calls import MessageSet, ProbeConfig, Site
 from dask_autoscaler.scheduler.isolation import Death, IsolationReport
 from dask_autoscaler.scheduler.replies import (
     ProbedDeaths,
@@ -37,6 +37,8 @@ _TRUSTED_FOR = 0.1
 _SETTLING_SECONDS = 3.0
 # The probe removes itself if nobody calls it for five minutes.
 _LONGEST_SILENCE = 120.0
+# Only the meter tells that a client is still gathering an idle scheduler's results.
+_WHILE_RESULTS_ARE_HELD = 10.0
 
 # The text of each of the probe's modules, by name.
 SOURCES: Mapping[str, str] = {
@@ -52,14 +54,17 @@ class ProbeVersion:
     """Unpickles, in the scheduler, to a function that installs the probe. Source text suits any version of Python."""
 
     def __init__(self, sources: Mapping[str, str]) -> None:
-        self._sources = dict(sorted(sources.items()))
+        text = json.dumps(sources, sort_keys=True).encode()
         # Each version has its own name and handlers, so a caller only ever talks to the code that it came with.
-        self.name = NAME_PREFIX + hashlib.sha256(json.dumps(self._sources).encode()).hexdigest()[:8]
+        self.name = NAME_PREFIX + hashlib.sha256(text).hexdigest()[:8]
+        # A restarted operator may send this to hundreds of schedulers at once.
+        self._loader, self._packed = sources["loader"], zlib.compress(text)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        script = f"{self._sources['loader']}\nload(scheduler, {self.name!r}, sources)"
-        scope = f"dict(scheduler=dask_scheduler, sources={self._sources!r})"
-        return eval, (f"lambda dask_scheduler: exec({script!r}, {scope})",)
+        call = f"load(scheduler, {self.name!r}, json.loads(zlib.decompress(packed)))"
+        script = f"{self._loader}\nimport json, zlib\n{call}"
+        scope = "dict(scheduler=dask_scheduler, packed=packed)"
+        return eval, (f"lambda dask_scheduler: exec({script!r}, {scope})", {"packed": self._packed})
 
 
 OUR_VERSION = ProbeVersion(SOURCES)
@@ -102,12 +107,8 @@ class Probe:
             return True
 
 
-def wants_backups(wanted: ProbeConfig) -> bool:
-    return bool(wanted.preemptible or (wanted.steady and STEADY.copies))
-
-
 class ProbeSync:
-    """Calls `sync` with each snapshot, unless the scheduler is idle and there is nothing to tell it."""
+    """Calls `sync` with each snapshot, unless the scheduler is idle and there is nothing new to tell it."""
 
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
@@ -118,15 +119,16 @@ class ProbeSync:
         self._active_at = self._meter_read_at = 0.0
         self._message_sets_sent: Sequence[MessageSet] = ()
         self._message_sets_due = 0.0
+        # The last reply, the state of the scheduler if that was idle, and until when the reply holds for that state.
+        self._idle_reply: tuple[SyncReply, object, float] = SyncReply({}), None, 0.0
 
     async def sync(self, snapshot: Snapshot, wanted: ProbeConfig, message_sets: Sequence[MessageSet]) -> Snapshot:
         """Tells the probe what is wanted, and adds to the snapshot whatever of its reply can be had."""
         now, reply, why_no_reply = snapshot.taken_at, SyncReply({}), ""
-        if arguments := self._arguments(snapshot, wanted, message_sets):
-            try:
-                reply = await self._probe.call("sync", SyncReply, **arguments)
-            except Unsupported as error:
-                why_no_reply = str(error)
+        try:
+            reply = await self._reply(snapshot, wanted, self._arguments(snapshot, wanted, message_sets))
+        except Unsupported as error:
+            why_no_reply = str(error)
 
         if reply.has_lines_pending is not None:
             self._message_sets_sent = message_sets
@@ -142,9 +144,26 @@ class ProbeSync:
             snapshot = replace(snapshot, isolation=report or IsolationReport(unsupported=why_not))
         if details := _section(reply, "workers", ProbedWorkers):
             snapshot = _with_details(snapshot, details)
-        if wants_backups(wanted):
-            snapshot = _without_backups(snapshot, _section(reply, "holdings", ProbedHoldings), wanted.preemptible)
+        if wanted.sites:
+            snapshot = _without_backups(snapshot, _section(reply, "holdings", ProbedHoldings), wanted.sites)
         return snapshot
+
+    async def _reply(self, snapshot: Snapshot, wanted: ProbeConfig, arguments: Mapping[str, object]) -> SyncReply:
+        """While nothing happens, the standing orders are repeated only often enough to keep their lease."""
+        standing: dict[str, object] = {"sites": wanted.sites} if wanted.sites else {}
+        if wanted.orders:
+            standing["orders"] = {each.group: each for each in wanted.orders}
+        last, state_then, until = self._idle_reply
+        state = None if snapshot.busy else (standing, snapshot.summary)
+        if not arguments and (not standing or (state and state == state_then and snapshot.taken_at < until)):
+            return last if standing else SyncReply({})
+        self._idle_reply = last, None, 0.0
+        reply: SyncReply = await self._probe.call("sync", SyncReply, **arguments, **standing)
+        kept = SyncReply(reply.failures, isolation=reply.isolation, holdings=reply.holdings)
+        isolation = _section(kept, "isolation", IsolationReport)
+        is_lease_needed = snapshot.workers or (isolation and isolation.is_active)
+        self._idle_reply = kept, state, snapshot.taken_at + LEASE / 4 if is_lease_needed else math.inf
+        return reply
 
     def _arguments(
         self, snapshot: Snapshot, wanted: ProbeConfig, message_sets: Sequence[MessageSet]
@@ -152,10 +171,6 @@ class ProbeSync:
         arguments: dict[str, object] = {}
         if wanted.going:
             arguments["terminating"] = wanted.going
-        if wants_backups(wanted):
-            arguments |= {"spot": wanted.preemptible, "steady": wanted.steady}
-        if wanted.orders:
-            arguments["orders"] = {each.group: each for each in wanted.orders}
         if snapshot.detailed:
             arguments["draining"] = wanted.draining
         if self._is_meter_due(snapshot):
@@ -172,7 +187,8 @@ class ProbeSync:
         if snapshot.busy or activity != self._activity:
             self._activity, self._active_at = activity, now
         is_settling = self._meter_read_at < self._active_at + _SETTLING_SECONDS
-        return is_settling or now > self._meter_read_at + _LONGEST_SILENCE
+        interval = _WHILE_RESULTS_ARE_HELD if snapshot.holds_results else _LONGEST_SILENCE
+        return is_settling or now > self._meter_read_at + interval
 
 
 def _section(reply: SyncReply, name: str, shape: Any) -> Any:
@@ -197,13 +213,14 @@ def _with_details(snapshot: Snapshot, probed: ProbedWorkers) -> Snapshot:
         exits={address: Exit(*counts) for address, counts in probed.exits.items()},
         replicated=tuple(Replicated(frozenset(holders), *sizes) for holders, *sizes in probed.replicated),
         restarting=probed.restarting,
+        located=frozenset(probed.located),
         shuffles_avoid_cordons=probed.shuffles_avoid_cordons,
     )
 
 
-def _without_backups(snapshot: Snapshot, held: Mapping[str, Holdings] | None, spot: Collection[str]) -> Snapshot:
+def _without_backups(snapshot: Snapshot, held: Mapping[str, Holdings] | None, sites: Mapping[str, Site]) -> Snapshot:
     if held is None:  # nobody keeps backups, so all that a spot worker holds is at risk
-        exposed = (each for each in snapshot.workers if each.address in spot)
+        exposed = (each for each in snapshot.workers if each.address in sites and sites[each.address].is_preemptible)
         held = {each.address: Holdings(each.results, each.held_bytes, 0, each.held_bytes) for each in exposed}
     workers = (held[each.address].of(each) if each.address in held else each for each in snapshot.workers)
     return replace(snapshot, workers=tuple(workers))

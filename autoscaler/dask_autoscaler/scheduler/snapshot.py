@@ -70,6 +70,8 @@ class MeterReading(Struct, frozen=True):
     unmet: tuple[str, ...] = ()
     # Only while the probe cannot count the load: the needs of isolated tasks, each with how many were seen to have it.
     isolated: tuple[tuple[Need, int], ...] = ()
+    # When a client last gathered or scattered data, by the scheduler's clock. 0 if none has.
+    last_transfer: float = 0.0
 
     @property
     def last_batch(self) -> int:
@@ -135,6 +137,8 @@ class Worker(Struct, frozen=True):
     peak_bytes: int = 0
     # For a preemptible worker: the part of `held_bytes` that has no backup.
     bytes_at_risk: int = 0
+    # How many of its results cannot be computed again, and have found no place for a backup.
+    lacking_backup: int = 0
     # Known only once a copy has been tried. Detailed snapshots tell this, and those of a cluster that has backups.
     untransferable: Untransferable | None = None
 
@@ -170,6 +174,10 @@ class Worker(Struct, frozen=True):
         return (self.busy_for if self.longest_task is None else self.longest_task) >= LONG_TASK
 
     @property
+    def needs_backup(self) -> bool:
+        return bool(self.bytes_at_risk or self.lacking_backup)
+
+    @property
     def cordoned(self) -> bool:
         return self.status == "closing_gracefully"
 
@@ -199,6 +207,7 @@ class Holdings(NamedTuple):
     backup_bytes: Annotated[int, Meta(ge=0, le=2**62)]
     bytes_at_risk: Annotated[int, Meta(ge=0, le=2**62)]
     untransferable: Untransferable | None = None
+    lacking_backup: Annotated[int, Meta(ge=0, le=2**62)] = 0
 
     def of(self, worker: Worker) -> Worker:
         return replace(
@@ -208,6 +217,7 @@ class Holdings(NamedTuple):
             process_bytes=max(worker.process_bytes - self.backup_bytes, 0),
             bytes_at_risk=self.bytes_at_risk,
             untransferable=self.untransferable,
+            lacking_backup=self.lacking_backup,
         )
 
 
@@ -237,6 +247,8 @@ class Snapshot(Struct, frozen=True, dict=True):
     replicated: tuple[Replicated, ...] = ()
     # A client's `restart` is waiting for its workers to come back. Only the probe tells this.
     restarting: bool = False
+    # The workers that a client has been told hold its results, and may come back to. Only the probe tells these.
+    located: frozenset[str] = frozenset()
     # The probe keeps new shuffles off cordoned workers.
     shuffles_avoid_cordons: bool = False
     meter: MeterReading | None = None
@@ -268,9 +280,9 @@ class Snapshot(Struct, frozen=True, dict=True):
             (w.address, w.status, w.held_bytes, w.bytes_at_risk, w.running > 0, w.silent, w.runs_long_task)
             for w in self.workers
         ]
-        meter = self.meter and (self.meter.runnable, self.meter.last_batch, self.meter.unmet)
+        meter = self.meter and (self.meter.runnable, self.meter.last_batch, self.meter.unmet, self.meter.last_transfer)
         has_backlog = any(each.backlog for each in self.workers)
-        without_backup = [each.untransferable for each in self.workers if each.bytes_at_risk]
+        without_backup = [(w.untransferable, w.lacking_backup) for w in self.workers if w.needs_backup]
         tasks = self.busy, self.idle_since, has_backlog, meter
         return self.transport, workers, without_backup, tasks, self.deaths, self.isolation
 
@@ -323,3 +335,7 @@ class SchedulerView(Struct, frozen=True):
     @property
     def asking(self) -> bool:
         return self.snapshot is None and self.outage is None
+
+    @property
+    def isolates_tasks(self) -> bool:
+        return bool(self.snapshot and self.snapshot.isolation and self.snapshot.isolation.is_active)

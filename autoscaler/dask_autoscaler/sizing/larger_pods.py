@@ -37,13 +37,18 @@ _FIXED_SIZE = SizingPolicy(minimum=0, maximum=1)
 
 
 class SizesOnOffer(NamedTuple):
-    """The memory that the worker's container can have, smallest first. There are no sizes without `maxMemory`."""
+    """The memory that the worker's container can have, smallest first.
+
+    Without `maxMemory` there is only the ordinary size. There is none if the group is not to isolate any task.
+    """
 
     sizes: Sequence[int] = ()
     # Why `maxMemory` has no effect, if it is set and has none.
     problem: Problem | None = None
-    # Why the largest sizes are off the list for now, if they are. Tasks that need one then fail without waiting.
-    shortage: str = ""
+    # The most that `maxMemory` allows, and why larger sizes were last taken off the list. While they are off it, tasks
+    # that need one fail without waiting.
+    largest: int = 0
+    last_shortage: str = ""
 
 
 class LargerPodsPlan(Struct, frozen=True):
@@ -80,7 +85,6 @@ class _Wait(NamedTuple):
 class _Shortage(NamedTuple):
     size: int
     until: float
-    why: str
 
 
 class LargerPods:
@@ -92,18 +96,23 @@ class LargerPods:
         self._recently_needed: dict[int, Peaks] = {}
         self._waits: dict[int, _Wait] = {}
         self._shortage: _Shortage | None = None
+        self._why_short = "no larger pod came"
         self._blocked_since = math.inf
 
-    def sizes_on_offer(self, observed: Observed) -> SizesOnOffer:
+    def sizes_on_offer(self, observed: Observed, ordinary_memory: int) -> SizesOnOffer:
+        if not observed.config.protections.memory_recovery:
+            conflict = Problem("TurnedOff", "maxMemory has no effect while memoryRecovery is false: remove one of them")
+            return SizesOnOffer(problem=conflict if observed.max_memory else None)
         sizes, problem = pod_sizes(observed.fleet.pod_spec, observed.max_memory)
-        config, isolation = observed.config, observed.snapshot and observed.snapshot.isolation
-        if config.autoscaling and config.is_autoscaled and not config.autoscaling.policy.maximum:
-            sizes = ()  # no pod will come, so no task may wait for one
+        if not observed.may_have_pods:  # no pod will come, so no task may wait for one
+            return SizesOnOffer(problem=problem)
+        isolation = observed.snapshot and observed.snapshot.isolation
         if sizes and isolation and isolation.unsupported:
             problem = Problem("ProbeUnavailable", f"maxMemory has no effect for now: {isolation.unsupported}")
-        if (shortage := self._find_shortage(observed)) is None:
-            return SizesOnOffer(sizes, problem)
-        return SizesOnOffer([size for size in sizes if size < shortage.size or size == sizes[0]], problem, shortage.why)
+        sizes = sizes or (ordinary_memory,)
+        shortage = self._find_shortage(observed)
+        available = [size for size in sizes if shortage is None or size < shortage.size or size == sizes[0]]
+        return SizesOnOffer(available, problem, sizes[-1], self._why_short)
 
     def plan(
         self, observed: Observed, pool: Pool, ordinary: PodSet | None, ordinary_load: float, startup: float
@@ -210,7 +219,8 @@ class LargerPods:
         if size := min((size for size, wait in self._waits.items() if now >= wait.deadline), default=0):
             why = f"no pod with {format_memory(size)} came within the pendingTimeout of {format_duration(timeout)}"
             cause = next((pod.problem for pod in observed.larger_pods if pod.size == size and pod.problem), None)
-            self._shortage = _Shortage(size, now + timeout, f"{why} ({cause.message})" if cause else why)
+            self._shortage = _Shortage(size, now + timeout)
+            self._why_short = f"{why} ({cause.message})" if cause else why
         elif self._shortage and now >= self._shortage.until:
             self._shortage = None
         return self._shortage

@@ -4593,7 +4593,8 @@ spec:
                         properties:
                           drainTimeout:
                             x-kubernetes-int-or-string: true
-                            description: How long a requested removal waits for tasks, shuffles and results. 10m if unset.
+                            description: How long a scale-down, or each pod of a rollout, waits for tasks, shuffles and results.
+                              If unset, a scale-down waits 10m, and a rollout has no deadline.
                             minimum: 0
                             maxLength: 100
                             maximum: 315360000
@@ -4602,8 +4603,8 @@ spec:
                               message: 'write a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
                           fallback:
                             type: string
-                            description: 'What a requested removal does once the scheduler has been unusable for 30s: `LIFO`
-                              (if unset) removes the newest pods, `Never` waits.'
+                            description: 'What a removal with a deadline does once the scheduler has been unusable for 30s:
+                              `LIFO` (if unset) removes the newest pods, `Never` waits.'
                             enum: [LIFO, Never]
                           replicas: {type: integer, description: 'The number of worker pods. Default: `1`.', default: 1, minimum: 0,
                             maximum: 10000}
@@ -6848,7 +6849,8 @@ spec:
                               message: 'write a number, or a percentage like 25%', optionalOldSelf: true}
                           maxUnavailable:
                             x-kubernetes-int-or-string: true
-                            description: 'Unavailable pods during a rollout: a number, or a percentage rounded down.'
+                            description: 'Unavailable pods during a rollout: a number, or a percentage rounded down. If unset:
+                              0, or 1 while a quota has no room for an extra pod.'
                             minimum: 0
                             maxLength: 100
                             maximum: 10000
@@ -6875,10 +6877,12 @@ spec:
                             x-kubernetes-validations:
                             - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|[smhd]))+)$''))',
                               message: 'write a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
+                          memoryRecovery: {type: boolean, description: 'When a worker runs out of memory, try its tasks again
+                              one at a time. Default: `true`.'}
                           maxMemory:
                             x-kubernetes-int-or-string: true
-                            description: The most memory that one pod may be given, such as `16Gi`. If set, tasks that run
-                              out of memory are tried again alone, and then on larger pods.
+                            description: The most memory that one pod may be given, such as `16Gi`. If set, a task that runs
+                              out of memory alone gets a larger pod.
                             minimum: 0
                             maxLength: 100
                             x-kubernetes-validations:
@@ -6896,6 +6900,8 @@ spec:
                             x-kubernetes-validations:
                             - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|[smhd]))+)$''))',
                               message: 'write a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
+                          backups: {type: boolean, description: 'Keep a second copy of each result that cannot be computed
+                              again, if another worker has room. Default: `true`.'}
                           preemptible: {type: boolean, description: 'The pods may vanish, as on spot nodes. Their costly results
                               get a second copy, and they are never pinned.'}
                           useHistory: {type: boolean, description: 'Begin with what similar groups in this namespace have
@@ -6941,6 +6947,78 @@ spec:
                         description: 'What Dask clients are told on their standard error. `All` adds each resize. Default:
                           `Problems`.'
                         enum: [Problems, All, None]
+                      networkPolicy:
+                        type: object
+                        properties:
+                          enabled: {type: boolean, description: 'Whether the cluster is closed to other namespaces. If unset
+                              it is, unless it was already running with no policy, or has pods on the host network.'}
+                          ingress:
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                from:
+                                  type: array
+                                  items:
+                                    type: object
+                                    properties:
+                                      namespaceSelector:
+                                        type: object
+                                        properties:
+                                          matchLabels:
+                                            type: object
+                                            additionalProperties: {type: string, maxLength: 32768}
+                                          matchExpressions:
+                                            type: array
+                                            items:
+                                              type: object
+                                              properties:
+                                                key: {type: string, maxLength: 32768}
+                                                operator: {type: string, maxLength: 32768}
+                                                values:
+                                                  type: array
+                                                  items: {type: string, maxLength: 32768}
+                                              required: [key, operator]
+                                      podSelector:
+                                        type: object
+                                        properties:
+                                          matchLabels:
+                                            type: object
+                                            additionalProperties: {type: string, maxLength: 32768}
+                                          matchExpressions:
+                                            type: array
+                                            items:
+                                              type: object
+                                              properties:
+                                                key: {type: string, maxLength: 32768}
+                                                operator: {type: string, maxLength: 32768}
+                                                values:
+                                                  type: array
+                                                  items: {type: string, maxLength: 32768}
+                                              required: [key, operator]
+                                      ipBlock:
+                                        type: object
+                                        properties:
+                                          cidr: {type: string, maxLength: 32768}
+                                          except:
+                                            type: array
+                                            items: {type: string, maxLength: 32768}
+                                        required: [cidr]
+                                  description: Each has a `namespaceSelector`, with or without a `podSelector`, or an `ipBlock`.
+                                ports:
+                                  type: array
+                                  items:
+                                    type: object
+                                    properties:
+                                      port: {x-kubernetes-int-or-string: true, maxLength: 15}
+                                      endPort: {type: integer}
+                                      protocol: {type: string, maxLength: 32768}
+                                  description: 'Each has a `port`: a number, or a name such as `http-dashboard`. All ports
+                                    if empty.'
+                              required: [from]
+                            description: Who else is admitted, written as in a NetworkPolicy.
+                            maxItems: 100
+                        description: Who can reach the scheduler and the workers, besides this namespace and the operator.
                     required: [scheduler, worker]
                     description: A DaskCluster's spec. Its `idleTimeout` is ignored.
                   status:
@@ -6955,7 +7033,8 @@ spec:
                 properties:
                   drainTimeout:
                     x-kubernetes-int-or-string: true
-                    description: How long a requested removal waits for tasks, shuffles and results. 10m if unset.
+                    description: How long a scale-down, or each pod of a rollout, waits for tasks, shuffles and results. If
+                      unset, a scale-down waits 10m, and a rollout has no deadline.
                     minimum: 0
                     maxLength: 100
                     maximum: 315360000
@@ -6964,14 +7043,14 @@ spec:
                       message: 'write a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
                   fallback:
                     type: string
-                    description: 'What a requested removal does once the scheduler has been unusable for 30s: `LIFO` (if unset)
-                      removes the newest pods, `Never` waits.'
+                    description: 'What a removal with a deadline does once the scheduler has been unusable for 30s: `LIFO`
+                      (if unset) removes the newest pods, `Never` waits.'
                     enum: [LIFO, Never]
                   minimum: {type: integer, description: The fewest pods., default: 0, minimum: 0, maximum: 10000}
                   maximum: {type: integer, description: 'The most pods, up to 10,000. If unset: 100, or `minimum` if that
                       is more.', minimum: 0}
-                  minimumWhileConnected: {type: integer, description: 'The fewest pods while a client is connected. At 1,
-                      `scatter` works on an empty cluster.', minimum: 0, maximum: 10000}
+                  minimumWhileConnected: {type: integer, description: The fewest pods while a client is connected., minimum: 0,
+                    maximum: 10000}
                   optimizeFor:
                     type: string
                     description: 'How readily pods are added, and how long idle ones are kept. Default: `Balanced`.'
@@ -7029,6 +7108,16 @@ spec:
                     x-kubernetes-int-or-string: true
                     description: 'The longest that a P2P shuffle waits for pods that are starting. 0 disables it. Default:
                       `5m`.'
+                    minimum: 0
+                    maxLength: 100
+                    maximum: 315360000
+                    x-kubernetes-validations:
+                    - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^([0-9]+(\.[0-9]+)?|([0-9]+(\.[0-9]+)?(ms|[smhd]))+)$''))',
+                      message: 'write a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
+                  holdForClients:
+                    x-kubernetes-int-or-string: true
+                    description: 'The longest that a `scatter` waits for a pod, and that pods are kept for joblib, `wait_for_workers`
+                      or results that a client has located. 0 disables all of these. Default: `30m`.'
                     minimum: 0
                     maxLength: 100
                     maximum: 315360000

@@ -90,11 +90,12 @@ class WorkerSpec(DrainSettings, frozen=True, kw_only=True, omit_defaults=True):
             **DURATION,
         ),
     ] = "10m"
+    memory_recovery: Annotated[bool, doc("When a worker runs out of memory, try its tasks again one at a time.")] = True
     max_memory: Annotated[
         int | str | None,
         doc(
-            "The most memory that one pod may be given, such as `16Gi`. If set, tasks that run out of memory are tried "
-            "again alone, and then on larger pods.",
+            "The most memory that one pod may be given, such as `16Gi`. If set, a task that runs out of memory alone "
+            "gets a larger pod.",
             **MEMORY,
         ),
     ] = None
@@ -106,6 +107,9 @@ class WorkerSpec(DrainSettings, frozen=True, kw_only=True, omit_defaults=True):
             **DURATION,
         ),
     ] = "5m"
+    backups: Annotated[
+        bool, doc("Keep a second copy of each result that cannot be computed again, if another worker has room.")
+    ] = True
     preemptible: Annotated[
         bool,
         doc(
@@ -122,8 +126,9 @@ class WorkerSpec(DrainSettings, frozen=True, kw_only=True, omit_defaults=True):
     def _policy(self) -> WorkerPolicy:
         replicas = read_count("replicas", self.replicas)
         surge = math.ceil(_pod_count("maxSurge", self.max_surge, replicas))
-        unavailable = math.floor(_pod_count("maxUnavailable", self.max_unavailable or 0, replicas))
-        if self.max_surge in (0, "0%") and self.max_unavailable in (None, 0, "0%"):
+        max_unavailable = 0 if self.max_unavailable is None else self.max_unavailable
+        unavailable = math.floor(_pod_count("maxUnavailable", max_unavailable, replicas))
+        if self.max_surge in (0, "0%") and max_unavailable in (0, "0%"):
             raise InvalidSetting("maxSurge", "0, with a maxUnavailable of 0, would block every rollout: raise one")
         return WorkerPolicy(
             pod=read_pod_spec("spec", self.spec),

@@ -5,16 +5,10 @@ import asyncio
 from distributed import Client
 
 from dask_autoscaler.scheduler.calls import ClientMessage, MessageSet
-from tests.scheduler.stories.cluster import main, story
+from tests.scheduler.stories.cluster import lines_of, main, story
 from tests.scheduler.versions import probe_in
 
 STUCK = ClientMessage.of("stuck", "it is \x1b[2J stuck\nfor now", cleared="it moves again")
-
-
-def lines_of(client):
-    lines = []
-    client._event_handlers["print"] = lambda event: lines.append((event[1]["file"], *event[1]["args"]))
-    return lines
 
 
 async def say(cluster, *notices, status=None):
@@ -39,6 +33,18 @@ async def a_late_client_hears_of_what_stands_and_not_of_old_news(cluster):
         await cluster.until(lambda: len(late) >= 2 and len(first) >= 3)
     stuck, over = (2, "dask-autoscaler: it is  [2J stuck for now"), (2, "dask-autoscaler: it moves again")
     assert (first, late) == ([stuck, (2, "dask-autoscaler: it died"), over], [stuck, over])
+
+
+@story()
+async def a_line_that_is_told_once_does_not_come_again_with_its_topic(cluster):
+    lines, once = lines_of(cluster.client), ClientMessage("risk", "at risk", once=True)
+    for _ in range(2):
+        await say(cluster, once)
+        await say(cluster)
+        probe_in(cluster.scheduler).clients._topics.clear()
+    await say(cluster, STUCK)
+    await cluster.until(lambda: (2, STUCK.line) in lines)
+    assert lines == [(2, "at risk"), (2, STUCK.line)]
 
 
 @story()

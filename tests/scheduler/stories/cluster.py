@@ -32,11 +32,19 @@ def gated(*_):
     worker.gate.wait()
 
 
+def lines_of(client):
+    """What the scheduler has the client print from now on, each with the number of its stream."""
+    lines = []
+    client._event_handlers["print"] = lambda event: lines.append((event[1]["file"], *event[1]["args"]))
+    return lines
+
+
 class Cluster:
     """Its tasks run until `finish`. `starts` has a worker's name for each start of a task."""
 
     async def start(self, stack):
         self._stack, self._gate, self.starts, self.tasks = stack, threading.Event(), [], []
+        self._reading = asyncio.Lock()
         self.scheduler = await stack.enter_async_context(Scheduler(port=0, **LOOPBACK))
         self.client = await stack.enter_async_context(Client(self.scheduler.address, asynchronous=True))
         endpoint = Endpoint("127.0.0.1", self.scheduler.port)
@@ -59,7 +67,8 @@ class Cluster:
         await self.until(lambda: all(each.key in known and known[each.key].processing_on for each in tasks), False)
 
     async def read(self, steals=True, spared=(), failure=""):
-        load = await self.ours.load(ProbeConfig(True, steals=steals, spared=spared), 0.01, SchedulerView)
+        async with self._reading:  # a story may wait in several tasks at once, and they share one connection
+            load = await self.ours.load(ProbeConfig(True, steals=steals, spared=spared), 0.01, SchedulerView)
         assert (load.without_probe, bool(load.steal_failure)) == (None, bool(failure)), load
         assert failure in load.steal_failure, load
         return load
