@@ -9,7 +9,7 @@ import pytest
 from harness.program import COMMAND, Service, run
 from harness.specs import BLOCKED_HANDLERS, scheduler, unplaced_scheduler, unplaced_workers, workers
 from harness.waiting import until
-from tests.support.work import finish, lost
+from tests.support.work import finish, lost, wait_for_backups
 
 QUICK = {"scaleDownDelay": 1, "dataScaleDownDelay": 1}
 
@@ -47,6 +47,7 @@ def test_held_results_wait_for_their_own_delay_and_status_says_so(space, tmp_pat
     client = space.connect(3)
     holders = list(client.nthreads())[:2]
     results = [client.scatter(bytes(2_000), workers=[each], hash=False) for each in holders]
+    wait_for_backups(client, results)  # which may make the third pod the fullest
     space.autoscale(0, 3, scaleDownDelay=2, dataScaleDownDelay="5m")
     space.wait_for_size(2)
     space.wait_for_reason("waits for dataScaleDownDelay")

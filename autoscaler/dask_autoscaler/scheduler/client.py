@@ -150,7 +150,7 @@ class SchedulerClient:
                 snapshot = replace(snapshot, busy=True, idle_since=None)
             with suppress(Unsupported):
                 ranking = await self._rpc.call("workers_to_close", Addresses, n=len(snapshot.workers))
-                snapshot = replace(snapshot, ranking=ranking)
+                snapshot = replace(snapshot, ranking=_without_backups(ranking, snapshot) if config.sites else ranking)
         return snapshot
 
     async def _with_dasks_task_counts(self, snapshot: Snapshot) -> Snapshot:
@@ -177,6 +177,12 @@ async def _with_idleness(snapshot: Snapshot, check_idle: Awaitable[float | None]
     except Unsupported:
         return replace(snapshot, busy=any(worker.busy for worker in snapshot.workers))
     return replace(snapshot, busy=idle_since is None, idle_since=idle_since)
+
+
+def _without_backups(ranking: Sequence[str], snapshot: Snapshot) -> tuple[str, ...]:
+    """Dask ranks idle workers first, and then the emptiest. It counts backups, and the snapshot does not."""
+    precedence = {worker.address: (worker.busy, worker.held_bytes) for worker in snapshot.workers}
+    return tuple(sorted(ranking, key=lambda address: precedence.get(address, (False, 0))))
 
 
 def _load_from_target(target: int, last: Snapshot | None, why: str) -> Load:
