@@ -7,7 +7,7 @@ from dask_autoscaler.kube.objects import PodSpec
 from dask_autoscaler.quota.costs import Quota, taken_by
 from harness.specs import NOWHERE, unplaced_workers, workers
 from harness.waiting import stays, until
-from tests.support.work import Gate, finish, lost, scatter
+from tests.support.work import Gate, finish, lost, make_results
 
 # A preload that fails in any process but a pod's first. Dask imports it twice in each.
 NO_RESTART = """
@@ -51,7 +51,7 @@ def test_two_clusters_even_out_under_one_quota_and_lose_no_work(space, gate, tmp
     first, second = two_clusters(space, workers(0, "--preload", str(tmp_path / "no_restart.py")))
     first.set_metadata("dask-autoscaler", {"pods": 9})
     until("two workers", lambda: len(first.nthreads()) == 2)
-    data, running, later = scatter(first), gate.occupy(first), Gate(tmp_path)
+    data, running, later = make_results(first), gate.occupy(first), Gate(tmp_path)
     space.callback(later.open)
     queued = later.submit(first, 9)
     wait_until_limited(space, "a", "allows only 2")
