@@ -15,7 +15,9 @@ def test_a_pod_whose_worker_leaks_is_replaced_and_keeps_its_task_and_results(spa
             int(0.86 * dask_worker.memory_manager.memory_limit) - dask_worker.monitor.proc.memory_info().rss
         )
 
-    space.cluster(workers(1, "--nworkers", "2", "--memory-limit", "400MB", nanny=True, pausedTimeout="2s"))
+    flags = "--nworkers", "2", "--memory-limit", "400MB"
+    # A worker that held backups would give them up as it filled, and so resume.
+    space.cluster(workers(1, *flags, nanny=True, pausedTimeout="2s", backups=False))
     client = space.connect(2)
     (old,), (leaking, _) = space.deployments(), client.nthreads()
     # Once spilled, these are over half of the worker's memory in size, and yet are not what fills it.

@@ -6,7 +6,7 @@ import time
 from harness.specs import workers
 from harness.waiting import until
 from tests.support.printing import printed
-from tests.support.work import lost, make_results
+from tests.support.work import lost, make_results, wait_for_backups
 
 GROUP = ("daskworkergroups", "c-default")
 
@@ -63,5 +63,4 @@ def test_such_a_result_has_no_backup_and_harms_no_other_task_or_backup(space, ca
     printed(capfd, f"can have no backup: the result {lock.key} cannot be pickled", [])
     text = client.submit(str, client.submit(abs, -1, workers=[one]), workers=[other])
     until("an unrelated task", text.done)
-    results = make_results(client)
-    until("the backups", lambda: all(len(holders) == 2 for holders in client.who_has(results).values()))
+    wait_for_backups(client, [client.scatter(each, workers=[each]) for each in (one, other)])
