@@ -11,6 +11,7 @@ from pathlib import Path
 from benchmarks import comparisons, growth, hardship, resilience, workloads
 from benchmarks.history import history
 from benchmarks.hooks import hook_cost
+from benchmarks.nodes import watched_nodes
 from benchmarks.overhead import overhead
 from benchmarks.probe import probe_cost
 from benchmarks.schedulers import live_schedulers
@@ -54,6 +55,7 @@ BENCHMARKS: dict[str, Callable[[], dict[str, Figures]]] = {
     "schedulers": live_schedulers,
     "clusters": partial(grow, growth.clusters, 100, 1000),
     "group": partial(grow, growth.group, 200, 2000),
+    "nodes": partial(grow, watched_nodes, 50, 5000),
     "history": partial(alone, history),
     "flood": partial(alone, resilience.flood),
     "handover": partial(alone, resilience.handover),

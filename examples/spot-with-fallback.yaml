@@ -33,7 +33,7 @@ metadata:
 spec:
   cluster: batch
   worker:
-    preemptible: true  # results that would be costly to lose get a second copy
+    preemptible: true  # needed only if the nodes have no label that says so
     replicas: 0
     spec:
       nodeSelector: {karpenter.sh/capacity-type: spot}

@@ -67,9 +67,11 @@ def depth_first(tasks: Sequence[SimTask]) -> list[SimTask]:
     return sorted(tasks, key=lambda task: ranks[f"t{task.key}"])
 
 
-def of_collection(collection: Any, seconds: Mapping[str, float], default: float = 0.02) -> list[SimTask]:
+def of_collection(
+    collection: Any, seconds: Mapping[str, float], default: float = 0.02, optimize: bool = True
+) -> list[SimTask]:
     """The graph that Dask would run. A task takes the `seconds` of each word that its name contains."""
-    graph = dict(collections_to_expr([collection]).optimize().__dask_graph__())
+    graph = dict(collections_to_expr([collection], optimize).optimize().__dask_graph__())
     ranks, made = order(graph), dict[Any, SimTask]()
     for key in sorted(graph, key=ranks.__getitem__):
         name = key_split(key)

@@ -1,7 +1,9 @@
 """The workloads that sizing is tuned on, in the simulation."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from random import Random
 from typing import Any
 
 import dask.array
@@ -66,6 +68,22 @@ def _stencil() -> Any:
     return array.sum()
 
 
+def _climatology(x: float) -> Steps:
+    """68,000 tasks of a millisecond, in hundreds of task groups. Each function's first call is slow, as are a few."""
+
+    def steps() -> list[Graph]:
+        days = dask.array.random.default_rng(0).random((1464, 60, 60), chunks=(-1, 10, 10))
+        total = dask.array.stack([days[day::366].mean(axis=0) for day in range(366)]).sum()
+        tasks, chance, calls = graphs.of_collection(total, {}, optimize=False), Random(0), Counter[str]()
+        for task in tasks:
+            calls[task.name] += 1
+            is_slow = calls[task.name] == 1 or chance.random() < 0.0005
+            task.seconds = 1.2 if is_slow else 0.001 * chance.lognormvariate(0, 0.5)
+        return [tasks]
+
+    return steps
+
+
 def _real(make: Callable[[], Any], **seconds: float) -> Callable[[float], Steps]:
     return lambda x: lambda: [graphs.of_collection(make(), {word: each * x for word, each in seconds.items()})]
 
@@ -96,6 +114,7 @@ SHAPES: dict[str, Callable[[float], Steps]] = {
     "matmul": _real(lambda: (_array()[:70, :70] @ _array()[:70, :70].T).sum(), matmul=1, random=0.2),
     "std": _real(lambda: (_array() - _array().mean(axis=0)).std(), random=1, moment=0.5, mean=0.2),
     "stencil": _real(_stencil, clean=1, overlap=0.1),
+    "climatology": _climatology,
 }
 # Start-up time, threads, minimum, maximum, and the factor for the length of tasks.
 CLUSTERS = [(3, 1, 0, 10, 0.5), (20, 1, 1, 6, 1), (20, 4, 0, 20, 4), (60, 2, 1, 30, 3), (180, 8, 1, 8, 15)]

@@ -1,6 +1,7 @@
 """One test's namespace, with shortcuts to create, read and wait for the objects in it."""
 
 import json
+import time
 import uuid
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from distributed import Client
 
 from dask_autoscaler.kube.decoding import decode_envelope
-from dask_autoscaler.kube.objects import Json
+from dask_autoscaler.kube.objects import Json, instant
 from dask_sandbox.control_plane import Sandbox
 from dask_sandbox.kubelet import NODE
 from harness import specs
@@ -142,6 +143,23 @@ class Space(ExitStack):
     def withdraw_node(self) -> None:
         """Pods that have the node keep it."""
         self.call("PATCH", f"/api/v1/nodes/{NODE}", {"metadata": {"labels": {self.name: None}}})
+
+    @property
+    def on_own_nodes(self) -> Json:
+        """Pod fields for the nodes of `add_node`, which are filled one after another."""
+        return {"nodeSelector": {"namespace": self.name}}
+
+    def add_node(self, name: str, pods: int = 100, labels: dict[str, str] | None = None) -> str:
+        """Returns the node's full name."""
+        metadata = {"name": f"{self.name}-{name}", "labels": self.on_own_nodes["nodeSelector"] | (labels or {})}
+        self.call("POST", "/api/v1/nodes", {"metadata": metadata, "status": {"allocatable": {"pods": str(pods)}}})
+        self.callback(self.call, "DELETE", f"/api/v1/nodes/{metadata['name']}")
+        return str(metadata["name"])
+
+    def silence_kubelet(self, node: str) -> None:
+        """Turns the node NotReady, as Kubernetes does after 50 s with no word from it. Its pods run on."""
+        unknown = {"type": "Ready", "status": "Unknown", "lastTransitionTime": instant(time.time() + 1).isoformat()}
+        self.call("PATCH", f"/api/v1/nodes/{node}/status", {"status": {"conditions": [unknown]}})
 
     def replicas(self, group: str = "c-default") -> int:
         return int(self.get("daskworkergroups", group)["spec"]["worker"]["replicas"])

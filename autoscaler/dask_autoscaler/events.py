@@ -3,7 +3,8 @@
 from msgspec import Struct
 
 from dask_autoscaler.drain.progress import REFUSED, Departure, Outcome
-from dask_autoscaler.pods import WorkerPod
+from dask_autoscaler.kube.objects import Pod
+from dask_autoscaler.pods import Timeout, WorkerPod
 from dask_autoscaler.problems import Problem
 from dask_autoscaler.scheduler.calls import Reply
 from dask_autoscaler.scheduler.isolation import Death
@@ -98,18 +99,39 @@ def worker_died(death: Death, pod: WorkerPod, how: str, limit: int, remedy: str)
     had = f"a limit of {format_bytes(limit)}" if limit else "no limit"
     running = f"{count(death.running, 'task')} of {some_of(death.functions)}" if death.running else "no task"
     facts = f"It had {had}, was last seen using {format_bytes(death.process_bytes)}, and was running {running}"
-    message = f"worker {death.address} in pod {pod.name} died: {how}. {facts}. {remedy}"
+    lost = f". It had the only copy of {count(death.lost_results, 'result')}" if death.lost_results else ""
+    message = f"worker {death.address} in pod {pod.name} died: {how}. {facts}{lost}. {remedy}"
     return Event(
         "WorkerDied", message, warning=True, series=" ".join((death.killer, *death.functions)), tells_clients=True
     )
 
 
-def worker_vanished(death: Death, pod: WorkerPod) -> Event:
+def worker_vanished(death: Death, pod: WorkerPod, cause: str) -> Event:
+    why = f"it went with no notice ({cause})" if cause else "it went with no notice"
+    return _worker_lost(f"worker {death.address} -> pod {pod.name}", why, _dropped_with(death))
+
+
+def worker_shut_down(death: Death, pod: WorkerPod) -> Event:
+    why = "it shut down by itself, as at the end of a --lifetime or on SIGTERM"
+    return _worker_lost(f"worker {death.address} -> pod {pod.name}", why, _dropped_with(death))
+
+
+def _dropped_with(death: Death) -> str:
     lost = "whatever only it held" if death.lost_results is None else count(death.lost_results, "result")
-    dropped = (
-        f"{count(death.running, 'running task')} and {lost}; saved {count(death.saved_results, 'result')} by copying"
-    )
-    return _worker_lost(f"worker {death.address} -> pod {pod.name}", "it went with no notice", dropped)
+    return f"{count(death.running, 'running task')} and {lost}; saved {count(death.saved_results, 'result')} by copying"
+
+
+def pod_evicted(pod: Pod) -> Event:
+    cause = plain(pod.status.message, 400).rstrip(". ")
+    is_disk = any(words in cause for words in ("ephemeral", "EmptyDir"))
+    fix = ". Workers spill results to disk: give the pods more ephemeral-storage, or more memory" if is_disk else ""
+    return Event("PodEvicted", f"The kubelet evicted pod {pod.name}: {cause}{fix}", warning=True, tells_clients=True)
+
+
+def pod_replaced(why: Problem, timeout: Timeout) -> Event:
+    if timeout is Timeout.BACK_OFF:
+        return Event(why.reason, why.message, series="back-off")
+    return warning_of(why)
 
 
 def worker_paused(problem: Problem, is_leak: bool) -> Event:
@@ -163,6 +185,8 @@ def departed(departure: Departure) -> Event:
     pod, cause = departure.pod, departure.cause
     who = _identify(pod)
     how = f"{who} via {departure.transport} ({cause})"
+    if pod.is_lost:
+        return node_lost(pod.node, who, f"; dropped {_dropped(departure)}" if pod.joined else "")
     match departure.outcome:
         case Outcome.RETIRED:
             return Event("WorkerRetired", f"Retired {how}")
@@ -185,6 +209,11 @@ def departed(departure: Departure) -> Event:
             time_limit = f"its termination grace period{length}" if cause.terminating else "drainTimeout"
             message = f"Removed {how} when {time_limit} ran out; dropped {_dropped(departure)}"
             return Event("DrainTimedOut", message, warning=True, tells_clients=True)
+
+
+def node_lost(node: str, who: str, losses: str = "") -> Event:
+    message = f"Gave up on {who}, which does not answer, and whose node {node} is NotReady{losses}"
+    return Event("NodeLost", message, warning=True, tells_clients=True)
 
 
 def copy_failed(reply: Reply) -> Event:

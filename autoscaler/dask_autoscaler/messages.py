@@ -11,7 +11,7 @@ from dask_autoscaler.events import Event, Resize
 from dask_autoscaler.kube.objects import Json
 from dask_autoscaler.plan import Report
 from dask_autoscaler.probe.contract import JOBLIB_THREADS, Advice
-from dask_autoscaler.problems import GATED, QUOTA_EXCEEDED, UNSCHEDULABLE, Problem
+from dask_autoscaler.problems import GATED, PLUGIN_FAILED, QUOTA_EXCEEDED, UNSCHEDULABLE, Problem
 from dask_autoscaler.scheduler.calls import ClientMessage, MessageLevel, MessageSet
 from dask_autoscaler.sizing.decision import TOO_MANY_REPLICAS, Decision
 from dask_autoscaler.text import count, format_duration, plain, some_of
@@ -84,6 +84,20 @@ _FAILING = _Wording(
     "Check the image and the command in the worker spec",
     "no worker pod of {group} is failing any more",
 )
+_PLUGIN = _Wording(
+    "plugin",
+    0,
+    "new workers of {group} cannot start",
+    "Put what it imports in the workers' image, or call client.unregister_worker_plugin with its name",
+    "no plugin keeps the workers of {group} from starting any more",
+)
+_CANCELLED = _Wording(
+    "cancelled",
+    0,
+    "tasks wait behind cancelled ones in {group}",
+    "Dask cannot stop a task that has begun, but client.restart_workers with that address does",
+    "no task of {group} waits behind a cancelled one any more",
+)
 _SILENT = _Wording(
     "silent",
     120,
@@ -131,7 +145,13 @@ _HELD_SHUFFLE = _Wording(
     "To start shuffles at once, set the autoscaler's shuffleWait to 0",
     "the shuffle is no longer held",
 )
-_BY_REASON = {UNSCHEDULABLE: _NO_NODE, QUOTA_EXCEEDED: _QUOTA, GATED: _ADMISSION, "WorkerSilent": _SILENT}
+_BY_REASON = {
+    UNSCHEDULABLE: _NO_NODE,
+    QUOTA_EXCEEDED: _QUOTA,
+    GATED: _ADMISSION,
+    PLUGIN_FAILED: _PLUGIN,
+    "WorkerSilent": _SILENT,
+}
 
 
 def _standing_notices(report: Report) -> list[ClientMessage]:
@@ -223,11 +243,19 @@ def _problems(report: Report) -> Iterator[tuple[Problem, _Wording]]:
             yield pod.problem, _BY_REASON[pod.problem.reason]
         elif pod.problem and pod.problem.blocks_growth and not pod.joined:
             yield pod.problem, _FAILING
+    yield from _cancelled_tasks(report)
     yield from _untransferable_results(report)
     if report.decision:
         yield from _problems_of_sizing(report, report.decision)
     elif report.pool.is_default and not report.cluster_adapts:
         yield from _problems_of_a_fixed_cluster(report)
+
+
+def _cancelled_tasks(report: Report) -> Iterator[tuple[Problem, _Wording]]:
+    for worker in (worker for pod in report.pods for worker in pod.workers):
+        if worker.cancelled_threads and worker.backlog:
+            threads = f"{worker.cancelled_threads} of the {count(worker.threads, 'thread')}"
+            yield Problem("CancelledTaskRunning", f"they still run on {threads} of worker {worker.address}"), _CANCELLED
 
 
 def _untransferable_results(report: Report) -> Iterator[tuple[Problem, _Wording]]:

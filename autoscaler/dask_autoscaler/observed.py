@@ -1,7 +1,7 @@
 """All that a decision about one group may know. It is read once, at the start of a reconcile."""
 
 import math
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -51,9 +51,6 @@ class FleetView(Struct, frozen=True):
     stored_shape: Shape | None = None
     # Pods that have ended but still exist, as one that the kubelet has evicted does.
     finished: Sequence[Pod] = ()
-    # Whether the pods may vanish with no notice, and the nodes that are marked as about to go.
-    preemptible: bool = False
-    going_nodes: Set[str] = frozenset()
     # 0 if it is not set, and None for a fleet that cannot have larger pods.
     max_memory: int | None = None
     # What a LimitRange gives a container that states no memory, where the fleet has found that out.
@@ -79,7 +76,8 @@ def with_workers(fleet: FleetView, snapshot: Snapshot | None) -> WorkerPods:
     present = []
     for pod in fleet.pods:
         if workers := placement.workers_in(*pod.objects):
-            problem = _silence(pod) if any(worker.silent for worker in workers) else pod.problem
+            is_silent = any(worker.silent and not worker.is_setting_up for worker in workers)
+            problem = _silence(pod) if is_silent else pod.problem
             present.append(replace(pod, workers=workers, problem=problem))
         elif not pod.terminating:
             present.append(
@@ -175,6 +173,13 @@ class Observed(Struct, frozen=True, dict=True):
     @property
     def snapshot(self) -> Snapshot | None:
         return self.scheduler.snapshot
+
+    @property
+    def is_worker_awaited(self) -> bool:
+        """Whether there are tasks, or a client waits for a worker."""
+        load = self.scheduler.load
+        has_waiting_client = bool(load and (load.waiting_scatters or load.awaits_worker or load.awaits_threads))
+        return has_waiting_client or (self.snapshot is not None and self.snapshot.busy)
 
     @property
     def max_memory(self) -> int:

@@ -120,7 +120,7 @@ class Report(Struct, frozen=True):
 
     @property
     def joined(self) -> int:
-        return sum(pod.joined and pod.staying and not (pod.silent or pod.is_larger) for pod in self.pods)
+        return sum(pod.has_started and pod.staying and not (pod.silent or pod.is_larger) for pod in self.pods)
 
     @property
     def problem(self) -> Problem | None:

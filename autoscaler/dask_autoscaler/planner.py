@@ -81,7 +81,7 @@ class Planner:
         group = self._group_for(config)
 
         # 1. Follow the pods and the count, and learn from them.
-        tracked = group.pods.track(observed.pods, observed.fleet, observed.snapshot, observed.now)
+        tracked = group.pods.track(observed)
         observed = replace(observed, pods=tracked.pods)
         news.events += tracked.events
         _follow_replicas(group, observed, news)
@@ -342,7 +342,7 @@ def _remember(group: _Group, plan: Plan, applied: Applied, now: float) -> None:
 
     for overdue in applied.replaced:
         group.pods.note_replaced(overdue)
-        news.events.append(events.warning_of(overdue.problem))
+        news.events.append(events.pod_replaced(overdue.problem, overdue.timeout))
 
 
 def _holds_shuffle(observed: Observed, verdict: ShuffleVerdict | None) -> bool:
@@ -351,7 +351,7 @@ def _holds_shuffle(observed: Observed, verdict: ShuffleVerdict | None) -> bool:
 
 
 def _probe_config_for(observed: Observed, verdict: ShuffleVerdict | None, orders: Orders | None) -> ProbeConfig:
-    config, fleet, pods = observed.config, observed.fleet, observed.pods
+    config, pods = observed.config, observed.pods
     policy = config.autoscaling.policy if config.autoscaling else None
     for_sizing = ProbeConfig(
         load=policy is not None,
@@ -363,12 +363,12 @@ def _probe_config_for(observed: Observed, verdict: ShuffleVerdict | None, orders
     )
     if not config.drain:  # only the process that drains a group gives orders about its workers
         return for_sizing
-    sites = ((pod, Site(pod.name, pod.node, fleet.preemptible, config.protections.backups)) for pod in pods)
+    sites = ((pod, Site(pod.name, pod.node, pod.node_state.is_preemptible, config.protections.backups)) for pod in pods)
     return replace(
         for_sizing,
         load=for_sizing.load or observed.scheduler.isolates_tasks,
         draining=_addresses([pod for pod in pods if pod.terminating]),
-        going=_addresses([pod for pod in pods if pod.terminating or pod.node in fleet.going_nodes]),
+        going=_addresses([pod for pod in pods if pod.terminating or pod.node_state.is_going]),
         sites={address: site for pod, site in sites for address in pod.addresses},
         orders=(orders,) if orders else (),
     )

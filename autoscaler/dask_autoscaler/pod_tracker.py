@@ -5,8 +5,9 @@ them. All its times run from when it first saw their cause, so forgetting the re
 own timestamps would not do: none says when its scheduling gates were removed.
 """
 
+import bisect
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,9 +16,11 @@ from msgspec.structs import replace
 
 from dask_autoscaler import events
 from dask_autoscaler.events import Event
-from dask_autoscaler.observed import FleetView
+from dask_autoscaler.kube.objects import DELETION_COST
+from dask_autoscaler.observed import FleetView, Observed
 from dask_autoscaler.pods import Arrival, Start, Timeout, WorkerPod
 from dask_autoscaler.problems import UNSCHEDULABLE, Problem
+from dask_autoscaler.restarts import Excuse, as_explained, find_excuse, find_plugin_failures
 from dask_autoscaler.scheduler.snapshot import Snapshot, Worker
 from dask_autoscaler.text import format_bytes, format_duration
 
@@ -30,10 +33,17 @@ FAILING_TIMEOUT = 30.0
 # With no pod that works, the spec is the likelier cause. But a group's first pod can land on a bad node too.
 ALL_FAILING_TIMEOUT = 120.0
 MAX_BACKOFF_FACTOR = 8
+# While no work waits, the kubelet's first back-offs are sat out: a new pod might not get the old one's node.
+_IDLE_BACK_OFF = 30.0
 # At most this many pods are deleted before they are checked against a fresh snapshot again.
 DELETIONS_PER_SNAPSHOT = 32
 # A fall of less than this share of a paused worker's memory is noise.
 _LEAST_FALL = 0.01
+# A pod's deletion cost rises by a step at each of these sizes of its results. Karpenter counts a step as one more pod.
+_COST_THRESHOLDS, _COST_STEP = (10**6, 10**7, 10**8, 10**9, 10**10, 10**11), 2**27
+_COSTS = {str(steps * _COST_STEP): steps * _COST_STEP for steps in range(len(_COST_THRESHOLDS) + 1)}
+# Each change of the cost is a write, so it follows the results only once they have been larger or smaller for so long.
+_COST_RISES_AFTER, _COST_FALLS_AFTER = 10.0, 60.0
 
 
 class Overdue(NamedTuple):
@@ -48,7 +58,7 @@ class Overdue(NamedTuple):
 class Tracked:
     """What one look at the pods has shown."""
 
-    # With their `start`, `returning` and `leaking` set.
+    # With what only their past can tell.
     pods: list[WorkerPod] = field(default_factory=list)
     # Of ordinary pods: those that have just joined, and those that were called off while they waited for a node.
     arrivals: list[Arrival] = field(default_factory=list)
@@ -64,10 +74,17 @@ class _Record:
     """It goes by the UID of the pod's Deployment, and so outlasts the replacement of a stuck pod."""
 
     is_larger: bool
-    # Set until a worker joins.
+    # The UID of its latest Kubernetes pod.
+    object_uid: str = ""
+    # Set until a worker has joined and set up its plugins.
     start: Start | None = None
     # Until when its workers are expected back. That is infinite while they are there.
     workers_expected_until: float = -math.inf
+    worker_seen_at: float = -math.inf
+    excuse: Excuse | None = None
+    # Its deletion cost, and since when its results have called for another.
+    deletion_cost: int = 0
+    cost_differs_since: float = math.inf
     # By the address of each worker that is paused.
     pauses: dict[str, "_Pause"] = field(default_factory=dict)
     # When each timeout began. It begins again for a new pod, and for one that gets a node and must pull its image.
@@ -82,34 +99,45 @@ class PodTracker:
 
     def __init__(self) -> None:
         self._records: dict[str, _Record] = {}
+        # Whether workers have no scheduler to join, and when that was last so.
+        self._is_scheduler_missing, self._scheduler_missed_at = False, -math.inf
 
     @property
     def join_problem(self) -> Problem | None:
         """Kubernetes sees nothing wrong with a pod that never joins, so this is reported while the next one tries."""
         return next((record.join_problem for record in self._records.values() if record.join_problem), None)
 
-    def track(self, pods: Sequence[WorkerPod], fleet: FleetView, snapshot: Snapshot | None, now: float) -> Tracked:
+    def track(self, observed: Observed) -> Tracked:
+        snapshot, now = observed.snapshot, observed.now
         tracked, before, self._records = Tracked(), self._records, {}
+        tracked.events += _evictions_by_kubelet(before.values(), observed.fleet)
+        self._follow_scheduler(observed)
+        plugin_failures = find_plugin_failures(observed)
         # Over HTTP alone, a busy scheduler gives only its workers' names.
-        details = snapshot if all(pod.described for pod in pods) else None
-        for pod in pods:
-            is_new = pod.uid not in before
-            record = self._records[pod.uid] = _Record(pod.is_larger) if is_new else before.pop(pod.uid)
+        details = snapshot if all(pod.described for pod in observed.pods) else None
+        for shown in observed.pods:
+            pod, is_new = shown, shown.uid not in before
+            record = self._records[pod.uid] = _first_record(pod, now) if is_new else before.pop(pod.uid)
+            record.object_uid = pod.objects[0].uid if pod.objects else record.object_uid
             if snapshot:
-                _follow_start(record, pod, is_new, now, tracked)
                 _follow_workers(record, pod, now)
+                failure = plugin_failures.get(pod.uid)
+                record.excuse = find_excuse(pod, failure, record.worker_seen_at, self._scheduler_missed_at)
+                pod = as_explained(shown, record.excuse, failure)
+                _follow_start(record, pod, is_new, snapshot, now, tracked)
             else:
                 _follow_start_unseen(record, pod, is_new, now)
             if details:
-                _follow_pauses(record, pod, details, fleet.paused_timeout, now, tracked)
+                _follow_pauses(record, pod, details, observed.fleet.paused_timeout, now, tracked)
+                _follow_deletion_cost(record, pod, now, tracked)
             tracked.pods.append(_with_past(pod, record))
 
         called_off = (record.start for record in before.values() if record.start and not record.is_larger)
         tracked.abandoned = [start for start in called_off if start.waited_for_node]
-        spec_works = any(pod.joined and pod.staying and not (pod.outdated or pod.problem) for pod in tracked.pods)
+        spec_works = any(pod.has_started and pod.staying and not (pod.outdated or pod.problem) for pod in tracked.pods)
         for pod in tracked.pods:
-            limits = dict(_time_limits(pod, fleet, snapshot is not None, spec_works))
-            _follow_timers(self._records[pod.uid], pod, limits, now, tracked)
+            record = self._records[pod.uid]
+            _follow_timers(record, pod, dict(_time_limits(record, pod, observed, spec_works)), now, tracked)
         del tracked.overdue[DELETIONS_PER_SNAPSHOT:]
         return tracked
 
@@ -119,10 +147,34 @@ class PodTracker:
         if overdue.timeout is Timeout.JOIN:
             record.join_problem = overdue.problem
 
+    def _follow_scheduler(self, observed: Observed) -> None:
+        outage = observed.scheduler.outage
+        was_missing, self._is_scheduler_missing = self._is_scheduler_missing, bool(outage and not outage.slow)
+        if was_missing or self._is_scheduler_missing:
+            self._scheduler_missed_at = observed.now
+
+
+def _first_record(pod: WorkerPod, now: float) -> _Record:
+    """A pod that is running already may have had workers, and a deletion cost, before we started."""
+    stored = pod.objects[0].metadata.annotations.get(DELETION_COST, "") if pod.objects else ""
+    return _Record(pod.is_larger, worker_seen_at=now if pod.running else -math.inf, deletion_cost=_COSTS.get(stored, 0))
+
+
+def _evictions_by_kubelet(records: Iterable[_Record], fleet: FleetView) -> list[Event]:
+    """Such a pod shows its cause only after its workers have gone, and they may have left in good order."""
+    evicted = [pod for pod in fleet.finished if pod.status.reason == "Evicted"]
+    ours = {record.object_uid: record for record in records} if evicted else {}
+    found = [pod for pod in evicted if pod.uid in ours]
+    for pod in found:
+        ours[pod.uid].object_uid = ""
+    return [events.pod_evicted(pod) for pod in found]
+
 
 def _with_past(pod: WorkerPod, record: _Record) -> WorkerPod:
-    if not pod.joined:
-        return replace(pod, start=record.start, returning=record.workers_expected_until > -math.inf)
+    if record.deletion_cost:
+        pod = replace(pod, deletion_cost=record.deletion_cost)
+    if not pod.has_started:
+        return replace(pod, start=record.start, returning=not pod.joined and record.workers_expected_until > -math.inf)
     if not record.pauses:
         return pod
     pauses = (record.pauses.get(worker.address) for worker in pod.workers if worker.paused)
@@ -133,11 +185,15 @@ def _with_past(pod: WorkerPod, record: _Record) -> WorkerPod:
 # Starting and restarting
 
 
-def _follow_start(record: _Record, pod: WorkerPod, is_new: bool, now: float, tracked: Tracked) -> None:
+def _follow_start(
+    record: _Record, pod: WorkerPod, is_new: bool, snapshot: Snapshot, now: float, tracked: Tracked
+) -> None:
     start, record.start = record.start, None
-    if pod.joined and start and not record.is_larger and (arrival := start.arrival(now)):
-        tracked.arrivals.append(arrival)
-    elif pod.staying and not pod.joined and not pod.unidentified:
+    if pod.has_started and start and not record.is_larger:
+        task_seconds = snapshot.meter.task_seconds if snapshot.meter else {}
+        arrival = start.arrival(now, max(task_seconds.get(address, 0) for address in pod.addresses))
+        tracked.arrivals += [arrival] if arrival else []
+    elif pod.staying and not pod.has_started and not pod.unidentified:
         record.start = _after_seeing(start or _begin_start(pod, is_new, now), pod, now)
 
 
@@ -158,6 +214,7 @@ def _begin_start(pod: WorkerPod, is_new: bool, now: float) -> Start:
 def _after_seeing(start: Start, pod: WorkerPod, now: float) -> Start:
     problem, held = pod.problem, pod.phase.is_held
     failure = problem if problem and problem.blocks_growth and not pod.refused else start.failure
+    failure = None if pod.backing_off else failure
     # A scheduler other than the default one may leave a pod waiting without calling it unschedulable.
     is_late_for_node = not (held or start.held) and start.scheduled_at is None and now > start.since + _JUST_CREATED
     is_unschedulable = problem is not None and problem.reason == UNSCHEDULABLE
@@ -169,11 +226,14 @@ def _after_seeing(start: Start, pod: WorkerPod, now: float) -> Start:
         failure=failure,
         timed=start.timed and failure is None,
         could_join_since=min(start.could_join_since, now),
+        setting_up_since=min(start.setting_up_since, now) if pod.joined else math.inf,
     )
 
 
 def _follow_workers(record: _Record, pod: WorkerPod, now: float) -> None:
     """Tells a pod whose worker is restarting, as after a `--lifetime` or a nanny's kill, from one that is new."""
+    if pod.joined or record.workers_expected_until == math.inf:
+        record.worker_seen_at = now
     until = min(record.workers_expected_until, now + TIME_TO_RETURN)
     is_expected = pod.running and pod.arriving and now < until
     record.workers_expected_until = math.inf if pod.joined else until if is_expected else -math.inf
@@ -183,22 +243,27 @@ def _follow_workers(record: _Record, pod: WorkerPod, now: float) -> None:
 
 
 def _time_limits(
-    pod: WorkerPod, fleet: FleetView, scheduler_answers: bool, spec_works: bool
+    record: _Record, pod: WorkerPod, observed: Observed, spec_works: bool
 ) -> Iterator[tuple[Timeout, float]]:
     """Those of the phase's timeouts that run now, each with its length before any backoff."""
-    can_tell_of_joining = scheduler_answers and fleet.join_timeout < math.inf
+    fleet = observed.fleet
+    can_tell_of_joining = observed.snapshot is not None and fleet.join_timeout < math.inf
     # An unidentified pod may hold a worker that we could not match.
     for timeout in () if pod.unidentified else pod.phase.timeouts:
         if timeout is Timeout.PENDING:
-            yield timeout, fleet.pending_timeout
+            is_hopeless = pod.node_state.is_not_ready and fleet.pending_timeout < math.inf
+            yield timeout, min(fleet.pending_timeout, FAILING_TIMEOUT if is_hopeless else math.inf)
         elif timeout is Timeout.JOIN and can_tell_of_joining and not pod.problem:
             yield timeout, fleet.join_timeout
         elif timeout is Timeout.FAILING and can_tell_of_joining and not pod.outdated:
             yield timeout, min(FAILING_TIMEOUT if spec_works else ALL_FAILING_TIMEOUT, fleet.join_timeout)
+        elif timeout is Timeout.BACK_OFF and can_tell_of_joining:
+            can_wait = record.excuse is Excuse.BY_DESIGN and not observed.is_worker_awaited
+            yield timeout, _IDLE_BACK_OFF if can_wait else 0
 
 
 def _follow_timers(record: _Record, pod: WorkerPod, limits: dict[Timeout, float], now: float, tracked: Tracked) -> None:
-    if pod.joined or not pod.staying:
+    if pod.has_started or not pod.staying:
         record.backoff, record.join_problem = {}, None
     before, record.timers, overdue = record.timers, {}, None
     for timeout, seconds in limits.items():
@@ -207,12 +272,14 @@ def _follow_timers(record: _Record, pod: WorkerPod, limits: dict[Timeout, float]
         deadline = since + seconds * record.backoff.get(timeout, 1)
         tracked.review_at = min(tracked.review_at, deadline)
         if now >= deadline:
-            overdue = Overdue(pod, timeout, Problem(timeout.value, _why_replaced(pod, timeout, now - since)))
+            overdue = Overdue(pod, timeout, Problem(timeout.value, _why_replaced(record, pod, timeout, now - since)))
     tracked.overdue += [overdue] if overdue else []
 
 
-def _why_replaced(pod: WorkerPod, timeout: Timeout, seconds: float) -> str:
+def _why_replaced(record: _Record, pod: WorkerPod, timeout: Timeout, seconds: float) -> str:
     waited = format_duration(seconds)
+    if timeout is Timeout.BACK_OFF:
+        return f"Replaced pod {pod.name}, so that a new worker starts at once: {record.excuse}"
     if timeout is Timeout.JOIN:
         fix = "a worker's log shows why; check its command, the scheduler's address and NetworkPolicies"
         return f"pod {pod.name} ran for {waited} without joining, and was replaced: {fix}"
@@ -220,6 +287,22 @@ def _why_replaced(pod: WorkerPod, timeout: Timeout, seconds: float) -> str:
     what = f"was pending for {waited}" if timeout is Timeout.PENDING else f"kept failing for {waited}"
     cause = f" ({pod.problem.reason}: {pod.problem.message})" if pod.problem else ""
     return f"Replaced pod {pod.name}{node}: it {what}{cause}"
+
+
+# What evicting the pod would cost
+
+
+def _follow_deletion_cost(record: _Record, pod: WorkerPod, now: float, tracked: Tracked) -> None:
+    cost = bisect.bisect(_COST_THRESHOLDS, pod.held_bytes) * _COST_STEP
+    if cost == record.deletion_cost:
+        record.cost_differs_since = math.inf
+        return
+    record.cost_differs_since = min(record.cost_differs_since, now)
+    due = record.cost_differs_since + (_COST_RISES_AFTER if cost > record.deletion_cost else _COST_FALLS_AFTER)
+    if now >= due:
+        record.deletion_cost, record.cost_differs_since = cost, math.inf
+    else:
+        tracked.review_at = min(tracked.review_at, due)
 
 
 # Staying paused. Dask pauses a worker at 80% of its memory limit and restarts it at 95%, and can leave it in between.

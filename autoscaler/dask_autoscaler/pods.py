@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from dask_autoscaler.drain.causes import Cause, Drain, Replica
 from dask_autoscaler.kube.objects import Pod
+from dask_autoscaler.nodes import NodeState
 from dask_autoscaler.problems import GATED, Problem
 from dask_autoscaler.scheduler.snapshot import Untransferable, Worker
 
@@ -21,6 +22,7 @@ class Timeout(Enum):
     PENDING = "PendingTimeout"
     JOIN = "JoinTimeout"
     FAILING = "FailingPodReplaced"
+    BACK_OFF = "BackOffSkipped"
 
 
 class PodPhase(Enum):
@@ -45,9 +47,14 @@ class PodPhase(Enum):
                                                                                                     Timeout.FAILING)
     CRASHING     = "its container keeps stopping",         "starting", "starting",   False, False, (Timeout.FAILING,)
     JOINING      = "it runs, and has no known worker",     "starting", "starting",   True,  False, (Timeout.JOIN,)
+    SETTING_UP   = "its workers are setting up plugins",   "starting", "starting",   True,  False, ()
+    # Its worker ended by design, or for want of a scheduler. A new pod does not have to wait as this one does.
+    BACKING_OFF  = "it is sound, but is not restarted",    "starting", "restarting", True,  False, (Timeout.BACK_OFF,)
     RESTARTING   = "its workers have only just left",      "starting", "restarting", True,  False, (Timeout.JOIN,)
     JOINED       = "its workers answer",                   "joined",   None,         False, False, ()
     SILENT       = "a worker of it sends no heartbeats",   "silent",   None,         False, False, ()
+    # The drain cause `node-lost` replaces it.
+    LOST         = "its node is down, and it is silent",   "silent",   None,         False, False, ()
     DRAINING     = "it is drained, or is being evicted",   "leaving",  "draining",   False, False, ()
     # fmt: on
 
@@ -71,8 +78,12 @@ class Start(Struct, frozen=True):
     timed: bool = True
     # Since when there has been a scheduler to join.
     could_join_since: float = -math.inf
+    # When its worker was first seen setting up plugins.
+    setting_up_since: float = math.inf
 
-    def arrival(self, now: float) -> "Arrival | None":
+    def arrival(self, now: float, task_seconds: float) -> "Arrival | None":
+        """`task_seconds` is its workers' time in tasks. A first task that holds the GIL looks like a slow plugin."""
+        now = min(now, max(now - task_seconds, self.setting_up_since))
         # If a pod that waited was never seen with a node, its wait cannot be told from its start.
         if not self.timed or (self.scheduled_at is None and (self.held or self.waited_for_node)):
             return None
@@ -115,25 +126,34 @@ class WorkerPod(Struct, frozen=True):
     vacates: str = ""
     # Which of its group's sets it is in.
     size: int = ORDINARY
+    node_state: NodeState = NodeState()
     # The rest is what only its past can tell, and is set by the `PodTracker`.
     start: Start | None = None
     # One of its workers has been paused for `pausedTimeout`, and not by its own results.
     leaking: bool = False
     # Its workers have only just left, and its nanny or the kubelet should be starting new ones.
     returning: bool = False
+    # Its worker has ended through no fault of the pod, and nothing will start another for now.
+    backing_off: bool = False
+    # What node autoscalers are told that its eviction would cost.
+    deletion_cost: int = 0
 
     @property
     def phase(self) -> PodPhase:
         if self.drain:
             return PodPhase.DRAINING
+        if self.is_lost:
+            return PodPhase.LOST
         if self.workers:
-            return PodPhase.SILENT if self.silent else PodPhase.JOINED
+            return PodPhase.SETTING_UP if not self.has_started else PodPhase.SILENT if self.silent else PodPhase.JOINED
         if not self.objects:
             return PodPhase.REFUSED if self.problem else PodPhase.UNCREATED
         if self.objects[0].spec.scheduling_gates or (self.problem and self.problem.reason == GATED):
             return PodPhase.GATED
         if self.problem and self.problem.blocks_growth:
             return PodPhase.CRASHING if self.running else PodPhase.CANNOT_START
+        if self.backing_off:
+            return PodPhase.BACKING_OFF
         if self.returning:
             return PodPhase.RESTARTING
         return PodPhase.JOINING if self.running else PodPhase.PENDING
@@ -170,6 +190,17 @@ class WorkerPod(Struct, frozen=True):
     @property
     def joined(self) -> bool:
         return bool(self.workers)
+
+    @property
+    def has_started(self) -> bool:
+        """Whether it has joined, and a worker of it has finished setting up."""
+        return not all(worker.is_setting_up for worker in self.workers)
+
+    @property
+    def is_lost(self) -> bool:
+        """A node that is NotReady may only have lost its kubelet, so the pod's workers must have stopped too."""
+        is_down = bool(self.objects) and self.node_state.went_down_under(self.objects[0])
+        return is_down and not self.unidentified and all(worker.silent for worker in self.workers)
 
     @property
     def staying(self) -> bool:

@@ -7,6 +7,7 @@ from dask_autoscaler.kube.objects import Container, ContainerStatus, Deployment,
 from dask_autoscaler.text import some_of
 
 UNSCHEDULABLE, GATED, QUOTA_EXCEEDED = "Unschedulable", "SchedulingGated", "QuotaExceeded"
+CRASH_LOOP, PLUGIN_FAILED = "CrashLoopBackOff", "PluginFailed"
 OOM_REPORTED_FOR = 600.0
 _ON_ITS_WAY = ("", "ContainerCreating", "PodInitializing")
 _COMMAND_NOT_FOUND = 127
@@ -44,10 +45,9 @@ def find_pod_problem(pod: Pod, now: float) -> Problem | None:
 
 def _container_problem(pod: Pod, status: ContainerStatus, now: float) -> Problem | None:
     where = f"container {status.name} of pod {pod.name}"
-    waiting = status.state.waiting
-    ended = status.state.terminated or status.last_state.terminated
+    waiting, ended = status.state.waiting, status.last_end
     since_end = now - ended.finished_at.timestamp() if ended and ended.finished_at else OOM_REPORTED_FOR
-    backing_off = waiting is not None and waiting.reason == "CrashLoopBackOff"
+    backing_off = waiting is not None and waiting.reason == CRASH_LOOP
     if ended and ended.reason == "OOMKilled" and (backing_off or since_end < OOM_REPORTED_FOR):
         return Problem("OOMKilled", f"{where} ran out of memory: raise its limit", status.restart_count > 1)
     # Between two back-offs a crashing container is briefly running or terminated.
@@ -55,7 +55,7 @@ def _container_problem(pod: Pod, status: ContainerStatus, now: float) -> Problem
         cause = f"exit code {ended.exit_code} {ended.message}".strip() if ended else "no exit code"
         detail = f": {waiting.message}" if waiting and waiting.message else ""
         advice = _old_program_advice(pod, status.name, ended)
-        return Problem("CrashLoopBackOff", f"{advice}{where} keeps stopping ({cause}){detail}")
+        return Problem(CRASH_LOOP, f"{advice}{where} keeps stopping ({cause}){detail}")
     if waiting and waiting.reason not in _ON_ITS_WAY:
         reason = "ImagePullBackOff" if waiting.reason == "ErrImagePull" else waiting.reason
         advice = _old_program_advice(pod, status.name, ended) if ended else ""

@@ -55,11 +55,13 @@ class GroupReporter:
         self._tell_clients(self._notifier.message_set(report, client_messages))
 
     def _count_death(self, diagnosis: Diagnosis) -> None:
-        self.metrics.of(WORKER_DEATHS).inc()
         death, out_of_memory = diagnosis.death, diagnosis.exceeded_limit or diagnosis.killer is Killer.KUBELET
+        self._count_dropped(Dropped(death.running, death.lost_results or 0))
+        if diagnosis.shut_down:
+            return
+        self.metrics.of(WORKER_DEATHS).inc()
         incident = Use(preemptions=1) if diagnosis.vanished else Use(deaths=1, out_of_memory=int(out_of_memory))
         self.accountant.ledger.note_incident(incident)
-        self._count_dropped(Dropped(death.running, death.lost_results or 0))
 
     def _count_departure(self, departure: Departure, now: float) -> None:
         self.metrics.of(RETIREMENTS, departure.transport, departure.outcome, departure.cause.name).inc()

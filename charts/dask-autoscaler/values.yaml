@@ -14,7 +14,7 @@ rbac:
   create: true  # Create the operator's roles and bindings.
   cluster: true  # If false, and watchNamespaces is empty, watch only the release's namespace.
   aggregate: true  # When cluster-wide, add the Dask resources to the view, edit and admin roles.
-  readNodes: true  # When cluster-wide, read nodes, to notice those that are about to go or have gone.
+  readNodes: true  # When cluster-wide, read nodes, to notice those that are spot, about to go or lost.
   tlsSecretNames: []  # The Secrets that clusters may name in spec.scheduler.tls. ["*"] allows all.
 
 serviceAccount:

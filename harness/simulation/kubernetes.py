@@ -1,5 +1,6 @@
 """A Kubernetes that refuses, holds up and evicts pods, restarts containers, reuses addresses, and fails writes."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -10,12 +11,15 @@ from random import Random
 from msgspec.structs import replace
 
 from dask_autoscaler.drain.causes import time_for_tasks
-from dask_autoscaler.kube.objects import PodSpec
+from dask_autoscaler.kube.objects import Metadata, PodSpec
+from dask_autoscaler.kube.workloads import node_key, with_nodes
+from dask_autoscaler.nodes import Node
 from dask_autoscaler.observed import FleetView
 from dask_autoscaler.pods import ORDINARY, WorkerPod
 from dask_autoscaler.simulation.kubernetes import (
     PENDING_SHARE,
     WRITE_LATENCY,
+    SimCache,
     SimDeployment,
     SimFleet,
     SimKubernetes,
@@ -38,6 +42,8 @@ from harness.simulation.statuses import StartFailure
 PROBE_GRACE_PERIOD = 30.0
 _RESTART_DELAY = 3.0
 _STUCK_FOR = 60.0
+# After a node has fallen silent: when Kubernetes calls it NotReady, and when Dask drops the workers that were on it.
+NOT_READY_AFTER, _CONNECTION_TIMEOUT = 50.0, 30.0
 # The kubelet's backoff for a pull or a container that fails.
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 10.0, 300.0
 
@@ -86,6 +92,8 @@ class FaultyKubernetes(SimKubernetes):
         namespace.clusters.append(self)
         self.conditions, self.chance, self._claims = conditions, chance, claims
         self.logs: dict[SimPod, PodLog] = defaultdict(PodLog)
+        self.nodes: dict[str, Node] = {}
+        self._powered_off: set[str] = set()
 
     def pod_of(self, worker: SimWorker) -> SimPod | None:
         return next((pod for pod in self.logs if worker.address in pod.addresses), None)
@@ -105,6 +113,27 @@ class FaultyKubernetes(SimKubernetes):
                 self.dask.remove(worker, Ending.PREEMPTED)
         self.evict(pod)
 
+    def pods_on(self, node: str) -> list[SimPod]:
+        return [pod for pod in self.pods if pod.shown.spec.node_name == node]
+
+    def silence_kubelet(self, node: str) -> None:
+        """The node turns NotReady, and its pods go on working."""
+
+        def turn_not_ready() -> None:
+            self.nodes[node] = statuses.not_ready(self.nodes[node], self.timeline.now)
+            for fleet in self.fleets:
+                fleet.on_change()
+
+        self.timeline.after(NOT_READY_AFTER, turn_not_ready)
+
+    def power_off(self, node: str, dropped_after: float = _CONNECTION_TIMEOUT) -> None:
+        """Nothing on the node says another word. Dask drops its workers `dropped_after` seconds later."""
+        self._powered_off.add(node)
+        self.silence_kubelet(node)
+        for worker in filter(None, (pod.worker for pod in self.pods_on(node))):
+            self.dask.hang(worker, math.inf)
+            self.timeline.after(dropped_after, partial(self.dask.remove, worker, Ending.PREEMPTED))
+
     def stop_container(self, pod: SimPod) -> None:
         """As after a failed liveness probe: the preStop hook runs, and the pod shows no sign of it."""
         if pod.worker and not pod.shown.deleting:
@@ -123,7 +152,7 @@ class FaultyKubernetes(SimKubernetes):
 
     def run_on_node(self, pod: SimPod) -> None:
         fleet = _fleet_of(pod)
-        pod.shown = statuses.scheduled(pod.shown, self.timeline.now)
+        pod.shown = statuses.scheduled(pod.shown, self._find_node(fleet), self.timeline.now)
         self.logs[pod].doomed, fleet.bad_nodes = fleet.bad_nodes > 0, max(fleet.bad_nodes - 1, 0)
         self._start_container(pod)
         fleet.on_change()
@@ -132,6 +161,15 @@ class FaultyKubernetes(SimKubernetes):
         """Deletes the pod, and its ReplicaSet makes another."""
         self.delete_pod(pod)
         self._create_pod(pod.deployment)
+
+    def _find_node(self, fleet: "FaultyFleet") -> str:
+        """The first of the group's nodes that is Ready and has room, or else a new one."""
+        for number in itertools.count():
+            name = f"{fleet.group.name}-node-{number}" if fleet.nodes.pods_per_node < math.inf or number else "node"
+            node = self.nodes.setdefault(name, Node(metadata=Metadata(name, labels=dict(fleet.nodes.labels))))
+            if not node.state.is_not_ready and len(self.pods_on(name)) < fleet.nodes.pods_per_node:
+                break
+        return name
 
     def _create_pod(self, deployment: SimDeployment) -> None:
         self.namespace.create_pod(deployment, partial(super()._create_pod, deployment))
@@ -170,6 +208,8 @@ class FaultyKubernetes(SimKubernetes):
         """The scheduler refuses a name that is in use, as an evicted pod's is by the worker that it replaces."""
         if pod.shown.deleting:
             self._join_while_stopping(pod)
+        elif pod.shown.spec.node_name in self._powered_off:
+            return
         elif any(each.name == pod.deployment.name for each in self.dask.workers.values()):
             self.timeline.after(_RESTART_DELAY, partial(self._join, pod))
         else:
@@ -238,7 +278,7 @@ class FaultyFleet(SimFleet):
         self.bad_nodes = 0
         # Whether new pods get a scheduling gate.
         self.gates_pods = False
-        self.preemptible = False
+        self.preemptible: bool | None = None
         self.pending_timeout = _DEFAULT_TIMEOUT
         # What the operator keeps in the group's status, for its next process.
         self.stored_startup: float | None = None
@@ -258,7 +298,13 @@ class FaultyFleet(SimFleet):
 
     def observe(self, now: float) -> FleetView:
         view = replace(super().observe(now), pending_timeout=self.pending_timeout, join_timeout=_DEFAULT_TIMEOUT)
-        return replace(view, stored_startup=self.stored_startup, preemptible=self.preemptible)
+        kubernetes = self._kubernetes
+        nodes, all_pods = (
+            SimCache(kubernetes.nodes.values()),
+            SimCache((pod.shown for pod in kubernetes.pods), node_key),
+        )
+        pods = with_nodes(view.pods, nodes, all_pods, self.preemptible)
+        return replace(view, stored_startup=self.stored_startup, pods=pods)
 
     async def replace(self, pod: WorkerPod) -> None:
         for own in self.pods:

@@ -8,11 +8,17 @@ from dask_autoscaler.simulation.loop import Timeline
 
 
 class NodePool:
-    """Each node takes one pod. By default there are nodes without end."""
+    """The counts are of places for pods, and by default there are places without end.
+
+    `pods_per_node` says how many places make one Node object. By default all are on the same one.
+    """
 
     def __init__(self, timeline: Timeline, on_bind: Callable[[SimPod], None], evict: Callable[[SimPod], None]) -> None:
         self._timeline, self._on_bind, self._evict = timeline, on_bind, evict
         self.most, self.provisioning_seconds = math.inf, 0.0
+        self.pods_per_node = math.inf
+        # The labels of nodes that are added from now on.
+        self.labels: dict[str, str] = {}
         self.bound: list[SimPod] = []
         self.unschedulable: list[SimPod] = []
         self._standing, self._nodes, self._coming = math.inf, math.inf, 0

@@ -15,6 +15,7 @@ from dask_autoscaler.kube.objects import (
     StateDetail,
     instant,
 )
+from dask_autoscaler.nodes import Node, NodeStatus
 
 NO_NODES = "0/3 nodes are available: 3 Insufficient cpu."
 _OVER_QUOTA = Condition("ReplicaFailure", "True", "FailedCreate", "pods is forbidden: exceeded quota: team")
@@ -40,9 +41,13 @@ def unschedulable(pod: Pod, now: float) -> Pod:
     return replace(pod, spec=replace(pod.spec, node_name="", scheduling_gates=()), status=status)
 
 
-def scheduled(pod: Pod, now: float) -> Pod:
+def scheduled(pod: Pod, node: str, now: float) -> Pod:
     status = PodStatus(conditions=(Condition("PodScheduled", "True", last_transition_time=instant(now)),))
-    return replace(pod, spec=replace(pod.spec, node_name="node"), status=status)
+    return replace(pod, spec=replace(pod.spec, node_name=node), status=status)
+
+
+def not_ready(node: Node, now: float) -> Node:
+    return replace(node, status=NodeStatus([Condition("Ready", "Unknown", last_transition_time=instant(now))]))
 
 
 def failing(pod: Pod, failure: StartFailure, times: int, now: float) -> Pod:

@@ -5,9 +5,9 @@ from dask_autoscaler.kube.objects import instant
 from dask_autoscaler.text import format_duration, plain
 
 
-def shut_down(action: str) -> Event:
+def shut_down(who: str, action: str) -> Event:
     outcome = {"Suspend": "it is suspended", "Delete": "it is deleted"}.get(action, "a new scheduler starts")
-    return Event("ShutDown", f"A client shut the cluster down, so {outcome}")
+    return Event("ShutDown", f"{who} shut the cluster down, so {outcome}")
 
 
 def scheduler_lost(how: str) -> Event:

@@ -15,8 +15,9 @@ from dask_autoscaler.kube.api import Api
 from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.lease import Election
 from dask_autoscaler.kube.objects import Deployment, Key, Object, Service
-from dask_autoscaler.kube.resources import Hpa, Node
+from dask_autoscaler.kube.resources import Hpa
 from dask_autoscaler.kube.workloads import GROUP_LABEL
+from dask_autoscaler.nodes import Node
 from dask_autoscaler.quota.costs import Quota
 from dask_autoscaler.runtime.metrics import LEADING
 from dask_autoscaler.runtime.service import Health
@@ -71,7 +72,6 @@ class Manager:
         context = self._context = Context(api, options, grants.policies, grants.budgets)
         self._tasks = tasks
         self._caches: tuple[Cache[Any], ...] = (*context.required_caches, context.hpas, context.quotas)
-        self._going_nodes = frozenset[str]()
         if grants.reads_nodes:
             self._caches += (context.nodes,)
 
@@ -81,7 +81,7 @@ class Manager:
         self._groups = WorkerGroupController(context, monitors, stuck_pods, records, quotas, self._on_summary)
         self._clusters = ClusterController(context, monitors, stuck_pods)
         self._autoscalers = AutoscalerController(context, context.autoscalers)
-        self._jobs = JobController(context, records)
+        self._jobs = JobController(context, monitors, records)
         self._loops: list[Callable[[], Coroutine[Any, Any, None]]] = [
             context.recorder.run,
             *(controller.run for controller in (self._clusters, self._groups, self._autoscalers, self._jobs)),
@@ -176,13 +176,8 @@ class Manager:
         self._wake_job(autoscaler.cluster_key)
 
     def _on_node(self, node: Node) -> None:
-        """Nodes change often, so their pods' owners are queued only if the node is going or has just stopped going."""
-        was_going = node.name in self._going_nodes
-        self._going_nodes = self._context.going_nodes
-        if was_going or node.name in self._going_nodes:
-            for pod in self._context.workloads.pods:
-                if pod.spec.node_name == node.name:
-                    self._on_child(pod)
+        for pod in self._context.workloads.pods.under(node.key):
+            self._on_child(pod)
 
     def _on_hpa(self, hpa: Hpa) -> None:
         """The HPA's target may have changed, so any autoscaler in its namespace can be affected."""

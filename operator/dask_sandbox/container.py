@@ -28,6 +28,7 @@ class PodContext:
     directory: Path
     spawn: Spawn
     on_status_change: Callable[[], None]
+    has_kubelet: Callable[[], bool]
 
 
 class LocalContainer:
@@ -66,6 +67,8 @@ class LocalContainer:
                 waiting = {"reason": "CrashLoopBackOff", "message": "back-off restarting failed container"}
                 self._set_status(state={"waiting": waiting}, lastState={"terminated": ended})
             await anyio.sleep(min(2**restarts, LONGEST_BACKOFF))
+            while not self._pod.has_kubelet():  # noqa: ASYNC110
+                await anyio.sleep(1)
             if self._stopping:
                 return
             self._set_status(restartCount=restarts + 1, lastState={"terminated": ended})

@@ -1,4 +1,9 @@
-"""The sandbox's one node: it schedules pods, runs them as local processes, and reports their status."""
+"""The sandbox's nodes: this schedules pods, runs them as local processes, and reports their status.
+
+There is one node to begin with, which takes any number of pods. A Node object that is added takes those that select
+it, up to its `allocatable.pods`. While its condition `Ready` is not True it reports and restarts nothing, and its
+pods run on.
+"""
 
 import itertools
 import json
@@ -8,6 +13,7 @@ import signal
 import sys
 import time
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -73,15 +79,22 @@ class _RunningPod:
 
 
 class Kubelet:
-    """Runs each pod on a loopback address of its own. A pod is unschedulable until the node fits its selector."""
+    """Runs each pod on a loopback address of its own. A pod is unschedulable until a node fits its selector."""
 
     def __init__(self, api: Api, tasks: TaskGroup, kubeconfig: Path, network: str, spawn: Spawn) -> None:
         self._api, self._tasks, self._kubeconfig, self._spawn = api, tasks, kubeconfig, spawn
         self._ips = (pod_address(network, number) for number in itertools.count())
-        self._pods = Cache(api, PODS.read_as(Untyped), index=lambda pod: pod.spec.get("nodeName") and pod.namespace)
+        self._pods = Cache(
+            api,
+            PODS.read_as(Untyped),
+            index=lambda pod: pod.spec.get("nodeName") and pod.namespace,
+            other_index=_node_key,
+        )
         self._services = Cache(api, SERVICES, index=lambda service: service.namespace)
         self._nodes = Cache(api, NODES.read_as(Untyped))
         self._unschedulable: set[Key] = set()
+        # The node of each pod that has been bound, until the cache shows that.
+        self._binding: dict[Key, str] = {}
         self._queue = WorkQueue("pod")
         self._running: dict[Key, _RunningPod] = {}
 
@@ -96,10 +109,17 @@ class Kubelet:
 
     def _on_pod(self, pod: Untyped) -> None:
         self._queue.add(pod.key)
+        if pod.spec.get("nodeName", NODE) != NODE and self._pods.get(pod.key) is None:
+            self._retry_unschedulable()
         for service in self._services.under(pod.namespace) if pod.spec.get("nodeName") else ():
             self._publish(service)
 
-    def _on_node(self, _: Untyped) -> None:
+    def _on_node(self, node: Untyped) -> None:
+        for pod in self._pods.under(node.key) if node.name != NODE else ():
+            self._queue.add(pod.key)
+        self._retry_unschedulable()
+
+    def _retry_unschedulable(self) -> None:
         while self._unschedulable:
             self._queue.add(self._unschedulable.pop())
 
@@ -109,6 +129,8 @@ class Kubelet:
 
     async def _reconcile(self, key: Key) -> Result:
         pod, running = self._pods.get(key), self._running.get(key)
+        if pod is None or pod.spec.get("nodeName"):
+            self._binding.pop(key, None)
         if running and (pod is None or pod.uid != running.uid):
             self._running.pop(key).scope.cancel()
             running = None
@@ -116,6 +138,8 @@ class Kubelet:
             return DONE
         if not pod.spec.get("nodeName"):
             await self._schedule(pod)
+            return DONE
+        if not self._has_kubelet(pod):
             return DONE
         if running is None and not pod.deleting:
             running = self._running[key] = await self._start(pod)
@@ -136,9 +160,9 @@ class Kubelet:
     async def _schedule(self, pod: Untyped) -> None:
         if pod.deleting or pod.spec.get("schedulingGates") or pod.spec["schedulerName"] != "default-scheduler":
             return
-        node = self._nodes.get(Key("", NODE))
-        if pod.spec.get("nodeSelector", {}).items() <= (node.metadata.labels if node else {}).items():
-            binding = {"metadata": {"name": pod.name}, "target": {"kind": "Node", "name": NODE}}
+        if node := self._binding.get(pod.key) or self._find_node(pod.spec.get("nodeSelector", {})):
+            self._binding[pod.key] = node
+            binding = {"metadata": {"name": pod.name}, "target": {"kind": "Node", "name": node}}
             await self._api.request("POST", PODS.path(*pod.key, "binding"), binding)
             return
         self._unschedulable.add(pod.key)
@@ -148,6 +172,21 @@ class Kubelet:
         if condition != before:
             await self._pods.replace(pod, {"/status/conditions": [condition]}, subresource="status")
 
+    def _has_kubelet(self, pod: Untyped) -> bool:
+        return _is_ready(self._nodes.get(_node_key(pod)))
+
+    def _find_node(self, selector: Json) -> str:
+        """The first that fits, by name."""
+
+        def fits(node: Untyped) -> bool:
+            most = float(node.status.get("allocatable", {}).get("pods", math.inf))
+            bound = {pod.key for pod in self._pods.under(node.key)} if most < math.inf else set()
+            bound.update(key for key, name in self._binding.items() if name == node.name)
+            return len(bound) < most and _is_ready(node)
+
+        selected = (node for node in self._nodes if selector.items() <= node.metadata.labels.items())
+        return min((node.name for node in selected if fits(node)), default="") if selector else NODE
+
     async def _start(self, pod: Untyped) -> _RunningPod:
         sandbox, ip = self._kubeconfig.parent, next(self._ips)
         directory = sandbox / "pods" / pod.namespace / pod.name
@@ -155,7 +194,8 @@ class Kubelet:
         env = pod_environment(sandbox, ip, pod.namespace) | {"HOME": str(directory), "TMPDIR": str(directory)}
         if pod.spec.get("serviceAccountName", "default") != "default":
             env["KUBECONFIG"] = str(await self._write_credentials(pod, directory / "kubeconfig"))
-        context = PodContext(pod.spec, ip, env, directory, self._spawn, lambda: self._queue.add(pod.key))
+        on_change, has_kubelet = partial(self._queue.add, pod.key), partial(self._has_kubelet, pod)
+        context = PodContext(pod.spec, ip, env, directory, self._spawn, on_change, has_kubelet)
         running = _RunningPod(pod.uid, context, [LocalContainer(each, context) for each in pod.spec["containers"]])
         self._tasks.start_soon(running.run)
         return running
@@ -179,6 +219,15 @@ class Kubelet:
         conditions += filter(None, [_scheduled_condition(pod)])
         await self._api.patch(self._pods.resource, pod.key, {"status": status | {"conditions": conditions}}, "status")
         running.reported = status
+
+
+def _node_key(pod: Untyped) -> Key:
+    return Key("", pod.spec.get("nodeName", ""))
+
+
+def _is_ready(node: Untyped | None) -> bool:
+    conditions = node.status.get("conditions", ()) if node else ()
+    return all(each["status"] == "True" for each in conditions if each["type"] == "Ready")
 
 
 def _scheduled_condition(pod: Untyped) -> Json | None:

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from dask_autoscaler.kube.objects import instant
 from dask_autoscaler.memory.deaths import STATUS_WAIT, death_event, diagnose
+from dask_autoscaler.nodes import NodeState
 from dask_autoscaler.observed import FleetView, GroupConfig, Observed
 from dask_autoscaler.planner import Planner
 from dask_autoscaler.pods import WorkerPod
@@ -27,8 +28,8 @@ def ended(reason="Error", code=137, name="main", state="lastState"):
 
 def fleet_with(*statuses, spec=SPEC, preemptible=False, size=0, **fields):
     objects = (pod("a", "10.0.0.1", spec, containerStatuses=statuses, **fields),)
-    pods = [WorkerPod("a", "a", 0, objects, size=size)]
-    return FleetView(1, False, spec, pods, preemptible=preemptible, max_memory=4 * GB)
+    pods = [WorkerPod("a", "a", 0, objects, size=size, node_state=NodeState(is_preemptible=preemptible))]
+    return FleetView(1, False, spec, pods, max_memory=4 * GB)
 
 
 def diagnosed(death, fleet, after=1):

@@ -38,7 +38,7 @@ class Excuse(StrEnum):
     TOO_LATE = "Results that take longer to copy than the time that is left"
     NO_RECIPIENT = "The results of a pod that must go when every other worker is leaving or hung"
     ONLY_PAUSED = "Results for which only paused workers are left, unless the operator can reach the scheduler by RPC"
-    NO_HEADROOM = "Results that no worker has headroom for, when a pod that is not marked `preemptible` goes"
+    NO_HEADROOM = "Results that no worker has headroom for, when a pod that is not known to be preemptible goes"
     NO_PROBE = "Without the probe: results that Dask sends to a hung worker, and those that appear after the cordon"
     UNREACHABLE = "Anything on a pod that a requested removal takes by LIFO"
 
@@ -118,7 +118,7 @@ class Inquiry:
     @property
     def _is_preemptible(self) -> bool:
         fleet = self._pod.deployment.fleet
-        return isinstance(fleet, FaultyFleet) and fleet.preemptible
+        return isinstance(fleet, FaultyFleet) and bool(fleet.preemptible)
 
     def _lacked_a_backup(self) -> bool:
         """Whether a small, precious result had long been on a preemptible pod, beside a healthy, nearly empty one."""

@@ -11,7 +11,7 @@ from dask_autoscaler.simulation.kubernetes import SimPodSpec
 from dask_autoscaler.simulation.world import World
 from dask_autoscaler.sizing.profile import Duration, WorkloadProfile
 from harness import graphs
-from harness.modelled import BENCHMARKS, varied
+from harness.modelled import BENCHMARKS, SHAPES, varied
 from harness.simulation.workloads import Workload, play
 
 # The most seconds and pod-seconds that are accepted for each on a real cluster.
@@ -93,7 +93,22 @@ def test_the_output_of_a_shuffle_that_has_begun_buys_no_pod():
     assert "pinned" in group.report.decision.why
 
 
-@pytest.mark.parametrize("name", [name for name in varied(WARM) if "20s, 1 threads" in name])
+@pytest.mark.parametrize("name", [name for name in varied(WARM) if "20s, 1 threads" in name and "clima" not in name])
 def test_no_shape_of_work_takes_much_longer_than_it_must(name):
     workload = varied(WARM)[name]
     assert play(workload).seconds <= play(workload, at_maximum=True).seconds + 2.5 * workload.pods.startup
+
+
+@pytest.mark.parametrize("minimum", [0, 3])
+def test_tasks_of_a_millisecond_in_hundreds_of_groups_buy_few_pods(minimum):
+    assert play(Workload(SimPodSpec(startup=4), SizingPolicy(minimum, 100), SHAPES["climatology"](1))).peak <= 8
+
+
+def test_no_pod_is_bought_that_the_scheduler_could_not_feed():
+    def peak(tasks, seconds):
+        def graph():
+            return graphs.flat("f", tasks, seconds)
+
+        return play(Workload(SimPodSpec(startup=1), SizingPolicy(1, 100, target_duration=1), lambda: [graph()])).peak
+
+    assert peak(20_000, 0.002) <= 7 < 30 <= peak(400, 0.1)

@@ -49,8 +49,11 @@ def snapshot(pods, protected=(), others=()):
 
 
 def track(tracker, pods, now, answers=True, pending_timeout=600, join_timeout=600):
-    fleet = FleetView(len(pods), False, PodSpec(), pods, pending_timeout=pending_timeout, join_timeout=join_timeout)
-    return tracker.track(pods, fleet, snapshot(pods) if answers else None, now)
+    view, timeouts = (
+        None if answers else SchedulerView(),
+        {"pending_timeout": pending_timeout, "join_timeout": join_timeout},
+    )
+    return tracker.track(observed(pods, now=now, view=view, **timeouts))
 
 
 def observed(pods, replicas=None, *, now=NOW, view=None, config=None, replies=(), is_fresh=True, **fleet):

@@ -5,12 +5,13 @@ import math
 import pytest
 from msgspec.structs import replace
 
-from dask_autoscaler.kube.objects import PodSpec
+from dask_autoscaler.kube.objects import PodSpec, instant
 from dask_autoscaler.pod_tracker import PodTracker
 from dask_autoscaler.problems import UNSCHEDULABLE, Problem
+from dask_autoscaler.scheduler.snapshot import Outage, SchedulerView
 from dask_operator.resources.workergroup import WorkerSpec
 from harness.specs import sleeper
-from tests.support.values import joined, pod, track, unjoined
+from tests.support.values import joined, observed, pod, track, unjoined
 
 CRASH = Problem("CrashLoopBackOff", "it keeps stopping")
 CRASHING, HEALTHY = unjoined("bad", running=True, problem=CRASH), joined("good")
@@ -80,3 +81,42 @@ def test_a_pending_pod_is_timed_from_its_admission_and_again_from_getting_a_node
     history = {0: pending(scheduling_gates=({"name": "queue"},)), 5000: pending(no_node), 5500: pending(node_name="n")}
     reviews = [review(tracker, [each, HEALTHY], True, policy(), now) for now, each in history.items()]
     assert reviews == [([], math.inf), ([], 5600), ([], 6100)]
+
+
+def backing_off(code, ran_from, ran_until):
+    end = {"exitCode": code, "startedAt": instant(ran_from), "finishedAt": instant(ran_until)}
+    status = {"name": "w", "restartCount": 2, "state": {"waiting": {"reason": "CrashLoopBackOff"}}}
+    return replace(CRASHING, objects=(pod("bad", containerStatuses=[status | {"lastState": {"terminated": end}}]),))
+
+
+@pytest.mark.parametrize(
+    ("code", "ran_from", "is_busy", "wait"),
+    [
+        pytest.param(0, 90, True, 0, id="by design, and tasks wait"),
+        pytest.param(0, 90, False, 30, id="by design, with nothing to do"),
+        pytest.param(1, 90, True, 120, id="a crash"),
+        pytest.param(0, 150, True, 120, id="a run that never had a worker"),
+    ],
+)
+def test_only_an_end_with_code_0_of_a_run_that_had_a_worker_skips_the_back_off(code, ran_from, is_busy, wait):
+    tracker, others = PodTracker(), [joined("other", tasks=int(is_busy), outdated=True)]
+    review(tracker, [joined("bad"), *others], True, policy(), 100)
+    review(tracker, [unjoined("bad", running=True), *others], True, policy(), 110)
+    assert review(tracker, [backing_off(code, ran_from, 160), *others], True, policy(), 200)[1] == 200 + wait
+
+
+@pytest.mark.parametrize(("ran_from", "ran_until", "wait"), [(100, 130, 0), (100, 101, 120), (210, 240, 120)])
+def test_a_worker_that_gave_up_waiting_for_a_scheduler_is_started_again_as_soon_as_one_answers(
+    ran_from, ran_until, wait
+):
+    tracker, waiting = PodTracker(), [unjoined("bad")]
+    tracker.track(observed(waiting, now=50, view=SchedulerView(outage=Outage(50, "it has no pod", down=True))))
+    review(tracker, waiting, True, policy(), 200)
+    assert review(tracker, [backing_off(1, ran_from, ran_until)], True, policy(), 300)[1] == 300 + wait
+
+
+def test_the_deletion_cost_follows_the_results_in_steps_and_only_once_they_have_lasted():
+    tracker = PodTracker()
+    history = {0: 2e7, 5: 0, 6: 2e7, 15: 3e7, 16: 9e7, 17: 0, 70: 2e7, 71: 0, 130: 0, 131: 0}
+    costs = [track(tracker, [joined("a", held=int(held))], now).pods[0].deletion_cost for now, held in history.items()]
+    assert [cost // 2**27 for cost in costs] == [0, 0, 0, 0, 2, 2, 2, 2, 2, 0]

@@ -99,6 +99,10 @@ class Cause:
 # Which pods each cause wants
 
 
+def _lost_pods(counts: ReplicaCounts) -> DrainsWanted:
+    return DrainsWanted(counts.lost, len(counts.lost))
+
+
 def _surplus_pods(counts: ReplicaCounts) -> DrainsWanted:
     return DrainsWanted(counts.active, counts.surplus)
 
@@ -204,6 +208,11 @@ def _taken_by_scale_down(draining: Sequence[tuple[WorkerPod, Drain]], counts: Re
 # Someone has evicted, preempted or deleted the pod. Its preStop hook holds SIGTERM back until the grace period ends.
 EVICTION = Cause("eviction", Replica.REPLACED, terminating=True, insists_on_headroom=False)
 
+# The pod's node is NotReady, and its workers have stopped answering. Nothing can be saved, so they are dropped at once.
+NODE_LOST = Cause(
+    "node-lost", Replica.REPLACED, _lost_pods, starts_replacement=True, applies_to=lambda pod: pod.is_lost
+)
+
 # Someone has lowered `replicas` or the autoscaler's `maximum`, or deleted the group.
 SCALE_DOWN = Cause(
     "order",
@@ -255,7 +264,7 @@ IDLE = Cause(
 )
 
 # The most pressing first: each reconcile begins drains for only one cause.
-CAUSES = (EVICTION, SCALE_DOWN, PAUSED, ROLLOUT, OVERSIZED, REBALANCE, IDLE)
+CAUSES = (EVICTION, NODE_LOST, SCALE_DOWN, PAUSED, ROLLOUT, OVERSIZED, REBALANCE, IDLE)
 
 
 class ScaleDownTarget(Struct, frozen=True):

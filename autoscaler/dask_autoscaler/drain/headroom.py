@@ -101,7 +101,7 @@ class Headroom(Struct, frozen=True, dict=True):
         if 0 < len(up_to_date) < len(self.recipients) and self._fits_in(up_to_date, TOLERABLE):
             return tuple(worker.address for worker in up_to_date)
         others_leave = self.leaving - {address for pod in pods for address in pod.addresses}
-        needs_care = any(worker.silent for worker in self.workers) or any(
+        needs_care = any(worker.silent or worker.is_setting_up for worker in self.workers) or any(
             worker.spilled_bytes for worker in self._donors
         )
         is_being_evacuated = any(pod.terminating for pod in pods)
@@ -144,7 +144,7 @@ def _fill_level(recipients: Sequence[Worker], incoming: int) -> float:
 
 def _can_receive(worker: Worker) -> bool:
     """A paused worker still spills what it is given, which is better than a loss."""
-    return worker.status in ("running", "paused") and not worker.silent
+    return worker.status in ("running", "paused") and not (worker.silent or worker.is_setting_up)
 
 
 def _used_bytes(worker: Worker) -> int:

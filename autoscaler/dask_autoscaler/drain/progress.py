@@ -193,7 +193,7 @@ class Outcome(StrEnum):
     ALREADY_GONE = "already_gone"
     REFUSED = "refused"
     TIMED_OUT = "timed_out"
-    # Its workers stopped by themselves during the drain, and took work with them.
+    # Its workers stopped by themselves during the drain, and took work with them. Or its node was lost.
     LOST = "lost"
     UNCONFIRMED = "unconfirmed"
 
@@ -229,7 +229,9 @@ def departure_of(
     last_seen = replace(pod, workers=(*earlier_with_losses, *(progress.last_seen or pod).workers))
     overdue = pod.drain is not None and now >= pod.drain.deadline(last_seen, policy)
     dropped = _recorded_loss(last_seen, progress, exits) or _presumed_loss(last_seen, progress, overdue)
-    if dropped == Dropped(0, 0) or (dropped is None and progress.retired and not overdue):
+    if last_seen.is_lost:
+        outcome = Outcome.LOST
+    elif dropped == Dropped(0, 0) or (dropped is None and progress.retired and not overdue):
         outcome = Outcome.RETIRED
     # A drain that timed out may have been called off since, and then has no deadline any more.
     elif last_seen.joined and (overdue or progress.timed_out):

@@ -1,6 +1,7 @@
 """Compares a group's pods with the count that it should have, and chooses which of them begin to drain."""
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -58,8 +59,9 @@ class ReplicaCounts(Struct, frozen=True):
     released: int
     # How many out-of-date pods can drain now without breaking `maxUnavailable`.
     replaceable: int
-    # The larger pods that should drain. All the other fields leave larger pods out.
+    # The larger pods that should drain, and the pods of any size that are lost. All other fields leave larger pods out.
     oversized: Sequence[WorkerPod]
+    lost: Sequence[WorkerPod]
 
     @property
     def surplus(self) -> int:
@@ -90,7 +92,7 @@ def count_replicas(
     up_to_date = len(staying) - outdated
 
     surge = max(0, min(fleet.max_surge, outdated, up_to_date, wanted, len(staying) - wanted))
-    unjoined = [pod for pod in staying if not pod.outdated and not pod.joined]
+    unjoined = [pod for pod in staying if not pod.outdated and not pod.has_started]
     unjoined_surge = {pod.uid for pod in unjoined[:surge]}
     size = len(staying) - surge
 
@@ -102,7 +104,7 @@ def count_replicas(
     max_surge = max(fleet.max_surge, any(pod.cause.starts_replacement for pod in pods if pod.cause))
     surge_limit = wanted + max_surge - len(staying) - leaving_in_surge
     # Pods in `cancelled` are not counted as available, because their cordon may be faster than the cancellation.
-    available = sum(pod.joined and pod.staying and (pod.outdated or not pod.silent) for pod in pods)
+    available = sum(pod.has_started and pod.staying and (pod.outdated or not pod.silent) for pod in pods)
     least_available = max(wanted - fleet.max_unavailable, 0)
     return ReplicaCounts(
         goal=goal,
@@ -118,6 +120,7 @@ def count_replicas(
         released=released,
         replaceable=max(0, min(outdated, available - least_available)),
         oversized=oversized,
+        lost=[pod for pod in observed.pods if pod.staying and pod.is_lost],
     )
 
 
@@ -205,7 +208,7 @@ class _Selection:
     def _choose_best(self, snapshot: Snapshot) -> list[Step]:
         cause, now = self._cause, self._machine.now
         passed_over: list[Wait] = []
-        for pod in _leaving_order(self._drains.candidates, snapshot, self._machine.observed):
+        for pod in self._leaving_order(snapshot):
             if len(self._chosen) == self._wanted or (passed_over and pod.tier > passed_over[0].pod.tier):
                 break
             if cause.starts_replacement:
@@ -229,6 +232,48 @@ class _Selection:
                 delegates = self._machine.scheduler_must_choose
                 self._chosen.append(Delegate(pod, cause) if delegates else self._begin(pod, now))
         return [*self._chosen, *passed_over][: self._wanted]
+
+    def _leaving_order(self, snapshot: Snapshot) -> list[WorkerPod]:
+        observed, emptying = self._machine.observed, self._pods_that_empty_nodes()
+
+        def precedence(pod: WorkerPod) -> tuple[object, ...]:
+            if not pod.joined:
+                # Those that are least likely to join go first.
+                promise = bool(pod.objects), pod.arriving, pod.scheduled, pod.running
+                return pod.tier, 0, pod.unidentified, *promise, -pod.created
+            is_hampered = not pod.busy and any(worker.cancelled_threads for worker in pod.workers)
+            fitness = not pod.silent, not pod.outdated, not is_hampered, _is_located(pod, observed)
+            # Where it makes no difference to Dask, pods leave one node after another, the emptiest first.
+            is_empty = not (pod.busy or pod.holds_results)
+            by_node = pod.uid not in emptying, (0, pod.node_state.dask_pods, pod.node) if is_empty else (1,)
+            rank = max(snapshot.ranks.get(address, math.inf) for address in pod.addresses)
+            return pod.tier, 1, *fitness, *by_node, rank, pod.busy, pod.held_bytes, -pod.created
+
+        return sorted(self._drains.candidates, key=precedence)
+
+    def _pods_that_empty_nodes(self) -> set[str]:
+        """The UIDs of pods that can go at no cost, and whose going leaves the most nodes with no Dask pod."""
+        if self._cause.replica is Replica.REPLACED:
+            return set()
+        machine, candidates = self._machine, self._drains.candidates
+        going_anyway = {pod.uid for pod in candidates if not pod.joined or pod.silent or pod.outdated}
+        free_to_go: dict[str, list[WorkerPod]] = defaultdict(list)
+        for pod in (pod for pod in candidates if pod.uid not in going_anyway and not pod.busy):
+            if not (machine.activity_blocker(pod, self._cause) or _is_located(pod, machine.observed)):
+                free_to_go[pod.node].append(pod)
+        own = [pod for pod in self._pods if not pod.terminating]
+        on_node = Counter(pod.node for pod in own)
+        staying = Counter(pod.node for pod in own if pod.staying and pod.uid not in going_anyway)
+        whole_nodes = [
+            pods
+            for node, pods in free_to_go.items()
+            if node and len(pods) == staying[node] and pods[0].node_state.dask_pods <= on_node[node]
+        ]
+        chosen, room = set[str](), self._drains.pods - len(going_anyway)
+        for pods in sorted(whole_nodes, key=lambda pods: (len(pods), sum(pod.held_bytes for pod in pods))):
+            if len(chosen) + len(pods) <= room:
+                chosen.update(pod.uid for pod in pods)
+        return chosen
 
     def _choose_newest(self, is_overdue: bool) -> list[Step]:
         """LIFO, for when the scheduler cannot be used."""
@@ -283,19 +328,6 @@ class _Selection:
             and len(joined) == len(snapshot.workers)
             and all(pod.staying and pod.tier == joined[0].tier for pod in joined)
         )
-
-
-def _leaving_order(candidates: Sequence[WorkerPod], snapshot: Snapshot, observed: Observed) -> list[WorkerPod]:
-    def precedence(pod: WorkerPod) -> tuple[float, ...]:
-        if not pod.joined:
-            # Those that are least likely to join go first.
-            promise = bool(pod.objects), pod.arriving, pod.scheduled, pod.running
-            return pod.tier, 0, pod.unidentified, *promise, -pod.created
-        rank = max(snapshot.ranks.get(address, math.inf) for address in pod.addresses)
-        is_located = _is_located(pod, observed)
-        return pod.tier, 1, not pod.silent, not pod.outdated, is_located, rank, pod.busy, pod.held_bytes, -pod.created
-
-    return sorted(candidates, key=precedence)
 
 
 def _follow_delegation(calls: CallLog, active: Sequence[WorkerPod]) -> list[Step]:

@@ -163,6 +163,8 @@ class StateMachine:
 
     def next_step(self, pod: WorkerPod, drain: Drain) -> Step:
         phase, cause = self.phase_of(pod), drain.cause
+        if pod.is_lost and pod.joined:
+            return self._give_up_on_lost_node(pod, drain)
         if self.awaits_restart(cause):
             return Wait(pod, CLIENT_RESTART)
         if phase is not Phase.EMPTY and self.may_use_lifo(pod, cause) and not drain.called_off:
@@ -250,6 +252,11 @@ class StateMachine:
         if blocker := results_blocker(pod, self.headroom, self.fill_limit(pod, drain.cause, TOLERABLE)):
             return Wait(pod, blocker)
         return self._save_results(pod, drain)
+
+    def _give_up_on_lost_node(self, pod: WorkerPod, drain: Drain) -> Step:
+        """Whatever the drain's cause, waiting would save nothing."""
+        call = self.calls.progress_of(pod).call
+        return Wait(pod, SILENT) if call and call.action is Action.FORCE_RETIRE else self._time_out(pod, drain)
 
     def _fall_back_to_lifo(self, pod: WorkerPod, drain: Drain) -> Step:
         """Where any pod will do, the drain is cancelled so that the newest pod can be chosen in its place."""

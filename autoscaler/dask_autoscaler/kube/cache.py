@@ -189,7 +189,7 @@ class _Baseline(NamedTuple):
 class Cache(Generic[T]):
     """Reads cost no request. Writes go through the cache, so a lagging watch cannot make us act twice.
 
-    `under` finds objects by the UID of their controller, and by the value that `index` gives them.
+    `under` finds objects by the UID of their controller, and by the values that `index` and `other_index` give them.
 
     An object that has become unreadable does not look deleted: `get` returns its last readable version, with its
     current metadata. An object that was never readable is only in `unreadable`. Writing to either raises
@@ -205,10 +205,11 @@ class Cache(Generic[T]):
         labels: str = "",
         fields: str = "",
         index: Callable[[T], Hashable] = lambda _: None,
+        other_index: Callable[[T], Hashable] = lambda _: None,
     ) -> None:
         self.resource = resource
         self._api, self._labels = api, labels
-        self._store = Store(resource.kind, index)
+        self._store = Store(resource.kind, index, other_index)
         self._dirty: set[Key] = set()
         self._watches = {
             namespace: Watch(api, resource, namespace, labels, fields, self._store) for namespace in namespaces

@@ -13,6 +13,9 @@ Json = dict[str, Any]
 Quantities = dict[str, str | int | float]
 
 EPOCH = datetime.fromtimestamp(0, UTC)
+DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
+# The kubelet restarts a container at once if it has run for this long.
+_BACK_OFF_RESET = 600.0
 
 
 def instant(seconds: float) -> datetime:
@@ -207,6 +210,10 @@ class StateDetail(Model, frozen=True):
     started_at: datetime | None = None
     finished_at: datetime | None = None
 
+    @property
+    def seconds_run(self) -> float:
+        return (self.finished_at - self.started_at).total_seconds() if self.started_at and self.finished_at else 0
+
 
 class ContainerState(Model, frozen=True):
     waiting: StateDetail | None = None
@@ -219,6 +226,17 @@ class ContainerStatus(Model, frozen=True):
     restart_count: int = 0
     state: ContainerState = ContainerState()
     last_state: ContainerState = ContainerState()
+
+    @property
+    def last_end(self) -> StateDetail | None:
+        return self.state.terminated or self.last_state.terminated
+
+    @property
+    def is_backing_off(self) -> bool:
+        """The status goes on showing the container's end for the first seconds of a back-off."""
+        if ended := self.state.terminated:
+            return self.restart_count > 0 and ended.seconds_run < _BACK_OFF_RESET
+        return self.state.waiting is not None and self.state.waiting.reason == "CrashLoopBackOff"
 
 
 class PodIP(Model, frozen=True):

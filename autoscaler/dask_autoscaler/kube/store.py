@@ -37,13 +37,13 @@ class Store(Generic[T]):
     An object that has become unreadable keeps its last readable version, with its current metadata.
     """
 
-    def __init__(self, kind: str, index: Callable[[T], Hashable]) -> None:
+    def __init__(self, kind: str, *indexes: Callable[[T], Hashable]) -> None:
         self.objects: dict[Key, T] = {}
         self.unreadable: dict[Key, Unreadable] = {}
         # Each listener, and whether it is also called when only the status has changed.
         self.listeners: list[tuple[Callable[[T], None], bool]] = []
         self.unreadable_listeners: list[Callable[[Unreadable], None]] = []
-        self._kind, self._index_of = kind, index
+        self._kind, self._indexes = kind, indexes
         self._index: dict[Hashable, dict[Key, T]] = {}
         self._tombstones: dict[Key, _Tombstone] = {}  # until the watch shows the deletion
         self._written_during_list: dict[str, set[Key]] = {}  # by the namespace that is being listed
@@ -165,7 +165,7 @@ class Store(Generic[T]):
 
     def _index_values(self, found: T) -> set[Hashable]:
         controller = found.controller
-        return {controller and controller.uid, self._call(self._index_of, found)} - {None}
+        return {controller and controller.uid, *(self._call(index, found) for index in self._indexes)} - {None}
 
     def _notify(self, changed: T, only_status: bool = False) -> None:
         for listener, to_status in self.listeners:

@@ -6,11 +6,13 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from dask_autoscaler.drain.causes import eviction_of, recorded_drain
 from dask_autoscaler.kube.objects import Deployment, Key, Object, Pod, ReplicaSet, ResourceRequirements
 from dask_autoscaler.kube.pod_resources import memory_added
 from dask_autoscaler.kube.resources import T
+from dask_autoscaler.nodes import Node, NodeState
 from dask_autoscaler.pods import ORDINARY, WorkerPod
 from dask_autoscaler.problems import find_problem
 from dask_autoscaler.quota.costs import is_charged
@@ -33,7 +35,7 @@ class Index(Protocol[T_co]):
     def get(self, key: Key) -> T_co | None: ...
 
     def under(self, value: Hashable) -> Sequence[T_co]:
-        """Those whose controller has this UID. Pods are also listed under their cluster's key."""
+        """Those whose controller has this UID. Pods are also listed under their cluster's key, and their node's."""
 
 
 class Workloads(Protocol):
@@ -107,6 +109,32 @@ def read_pods(group: Object, cluster: Key, workloads: Workloads, spec_hash: str 
         elif _outlives_its_deployment(other, workloads):
             pods.append(_terminating(other, None))
     return GroupPods(pods, foreign, [pod for pod in of_cluster if pod.finished])
+
+
+def node_key(pod: Pod) -> Key | None:
+    return Key("", pod.spec.node_name) if pod.spec.node_name else None
+
+
+def node_state_of(pod: Pod, nodes: Index[Node]) -> NodeState:
+    node = nodes.get(key) if (key := node_key(pod)) else None
+    return node.state if node else NodeState()
+
+
+def with_nodes(
+    pods: Sequence[WorkerPod], nodes: Index[Node], all_pods: Index[Pod], preemptible: bool | None
+) -> list[WorkerPod]:
+    """Gives each pod its node's state. The group's `preemptible`, if that is set, overrides the nodes' labels."""
+
+    def state_for(pod: Pod) -> NodeState:
+        state, neighbours = node_state_of(pod, nodes), all_pods.under(node_key(pod))
+        return state._replace(
+            is_preemptible=state.is_preemptible if preemptible is None else preemptible,
+            dask_pods=sum(not (each.deleting or each.finished) for each in neighbours),
+        )
+
+    one_for_each_node = {pod.node: pod.objects[0] for pod in pods if pod.objects}
+    states = {node: state_for(pod) for node, pod in one_for_each_node.items()}
+    return [replace(pod, node_state=states[pod.node]) if pod.objects else pod for pod in pods]
 
 
 def _terminating(pod: Pod, deployment: Deployment | None) -> WorkerPod:

@@ -20,6 +20,8 @@ from dask_autoscaler.text import plain
 
 # How long a pod's status may take to show why its container or the pod itself has ended.
 STATUS_WAIT = 10.0
+# How long Kubernetes may take to call a silent node NotReady, from when Dask has dropped its workers.
+NODE_WAIT = 70.0
 # A container's end is stamped to the second, and by its node's clock.
 _STAMP_ERROR = 3.0
 _KILLED = 128 + 9
@@ -51,6 +53,17 @@ class Diagnosis(NamedTuple):
     def exceeded_limit(self) -> bool:
         return self.killer in (Killer.NANNY, Killer.KERNEL)
 
+    @property
+    def shut_down(self) -> bool:
+        """Whether the worker closed in good order, and the kubelet had not evicted its pod."""
+        return self.death.closed and not self.detail
+
+    @property
+    def may_be_its_node(self) -> bool:
+        """Nothing in the pod has said a word, as happens when its node fails."""
+        is_unexplained = self.killer is Killer.UNKNOWN and not (self.detail or self.death.closed)
+        return is_unexplained and self.pod.node_state.is_known
+
 
 class _ContainerEnd(NamedTuple):
     pod: Pod
@@ -69,6 +82,8 @@ class DeathTracker:
         self._pods: dict[str, WorkerPod] = {}
         # Deaths before the first snapshot may have been reported by an earlier process.
         self._since = math.inf
+        # Deaths that have their verdict, and are reported once it is known whether their node has failed.
+        self._awaiting_node: list[Diagnosis] = []
         # When a death that is still unexplained must be given its diagnosis.
         self.review_at = math.inf
 
@@ -93,7 +108,22 @@ class DeathTracker:
             else:
                 self.review_at = min(self.review_at, death.time + STATUS_WAIT)
         self._pods = pods
-        return [diagnosis for diagnosis in new if diagnosis.death.time >= self._since]
+        return self._ready_to_report([diagnosis for diagnosis in new if diagnosis.death.time >= self._since], observed)
+
+    def _ready_to_report(self, new: list[Diagnosis], observed: Observed) -> list[Diagnosis]:
+        undecided = [*self._awaiting_node, *(diagnosis for diagnosis in new if diagnosis.may_be_its_node)]
+        ready, self._awaiting_node = [diagnosis for diagnosis in new if not diagnosis.may_be_its_node], []
+        for diagnosis in undecided:
+            pod = next((pod for pod in observed.pods if pod.name == diagnosis.pod.name), None)
+            deadline = diagnosis.death.time + NODE_WAIT
+            if pod is None or pod.is_lost:
+                ready.append(_vanished(diagnosis.death, diagnosis.pod, pod))
+            elif pod.joined or observed.now >= deadline:
+                ready.append(diagnosis)
+            else:
+                self._awaiting_node.append(diagnosis)
+                self.review_at = min(self.review_at, deadline)
+        return ready
 
     def _pod_of(self, address: str, now_in: WorkerPod) -> WorkerPod:
         """Until a snapshot shows that it has died, the worker of a pod that vanished seems to be in its replacement."""
@@ -113,10 +143,13 @@ def diagnose(death: Death, pod: WorkerPod, fleet: FleetView, now: float) -> Diag
     """Returns None while it is too early to tell."""
     if death.killer in (Killer.NANNY, Killer.KERNEL):
         return Diagnosis(death, pod, death.killer)
+    latest = next((each for each in fleet.pods if each.name == pod.name), None)
+    if latest and latest.is_lost and not death.closed and death.killer is Killer.UNKNOWN:
+        return _vanished(death, pod, latest)
     uids = {pod_object.uid for pod_object in pod.objects}
     current = [pod_object for pod_object in (*fleet.finished, *fleet.objects) if pod_object.uid in uids]
     is_gone = _is_gone(current, death)
-    vanished = not death.closed and (is_gone or (fleet.preemptible and _was_killed(current)))
+    vanished = not death.closed and (is_gone or (pod.node_state.is_preemptible and _was_killed(current)))
     if evicted := next((pod_object.status for pod_object in current if pod_object.status.reason == "Evicted"), None):
         if "memory" in evicted.message:
             return Diagnosis(death, pod, Killer.KUBELET, evicted.message)
@@ -129,16 +162,23 @@ def diagnose(death: Death, pod: WorkerPod, fleet: FleetView, now: float) -> Diag
         if death.killer is not Killer.UNKNOWN:
             return Diagnosis(death, pod, death.killer)
         if is_gone and not death.closed:
-            return Diagnosis(death, pod, Killer.OTHER, vanished=True)
+            return _vanished(death, pod, None)
         return Diagnosis(death, pod, Killer.UNKNOWN) if is_overdue else None
     if end.state.reason == "OOMKilled":
         return Diagnosis(death, pod, Killer.KERNEL)
+    if end.state.exit_code == 0 and not vanished:  # a worker that exits quickly may not get to say that it is closing
+        return Diagnosis(replace(death, closed=True), pod, Killer.OTHER)
     detail = f"container {end.container} ended with exit code {end.state.exit_code}"
     if _looks_like_lack_of_memory(end, death) and not is_gone:
         # A preemption looks the same until the pod goes, so first see that the pod stays.
         return Diagnosis(death, pod, Killer.KERNEL, detail, presumed=True) if end.restarts or is_overdue else None
     is_unexplained = end.state.exit_code == _KILLED and not (vanished or end.pod.disrupted)
     return Diagnosis(death, pod, Killer.UNKNOWN if is_unexplained else Killer.OTHER, detail, vanished)
+
+
+def _vanished(death: Death, pod: WorkerPod, on_lost_node: WorkerPod | None) -> Diagnosis:
+    detail = f"its node {pod.node} is NotReady" if on_lost_node else ""
+    return Diagnosis(death, pod, Killer.OTHER, detail, vanished=True)
 
 
 def _is_gone(pods: Sequence[Pod], death: Death) -> bool:
@@ -148,7 +188,7 @@ def _is_gone(pods: Sequence[Pod], death: Death) -> bool:
 
 def _was_killed(pods: Sequence[Pod]) -> bool:
     statuses = (status for pod in pods for status in pod.status.container_statuses)
-    ends = (status.state.terminated or status.last_state.terminated for status in statuses)
+    ends = (status.last_end for status in statuses)
     return any(end and end.exit_code == _KILLED for end in ends)
 
 
@@ -185,7 +225,9 @@ def death_event(diagnosis: Diagnosis, remedy: str) -> Event:
     """`remedy` is for a worker that exceeded its limit."""
     death, pod, killer, detail, vanished, presumed = diagnosis
     if vanished:
-        return events.worker_vanished(death, pod)
+        return events.worker_vanished(death, pod, plain(detail, 200))
+    if diagnosis.shut_down:
+        return events.worker_shut_down(death, pod)
     cause = "it was killed, and probably ran out of memory" if presumed else _HOW[killer]
     how = f"{cause} ({plain(detail, 200)})" if detail else cause
     if killer is Killer.KUBELET:

@@ -97,7 +97,7 @@ class Recovery:
         news = [death_event(diagnosis, _remedy(observed, offer)) for diagnosis in deaths]
         self._shown = {pod: (until, problem) for pod, (until, problem) in self._shown.items() if observed.now < until}
         for diagnosis, event in zip(deaths, news, strict=True):
-            if not diagnosis.vanished:
+            if not (diagnosis.vanished or diagnosis.shut_down):
                 problem = Problem(event.reason, event.message, blocks_growth=False)
                 self._shown[diagnosis.pod.name] = observed.now + DEATH_SHOWN_FOR, problem
         return deaths, news
@@ -140,8 +140,10 @@ class Recovery:
 
 
 def _is_worth_reporting(diagnosis: Diagnosis) -> bool:
-    """A drain reports the end of its own pod. A worker that closed itself is news only if its pod was evicted."""
-    return diagnosis.pod.staying and (not diagnosis.death.closed or bool(diagnosis.detail))
+    """A drain reports the end of its own pod, and a plugin that fails is a problem of the pod."""
+    death = diagnosis.death
+    is_harmless = diagnosis.shut_down and not (death.running or death.lost_results)
+    return diagnosis.pod.staying and not (is_harmless or death.plugin_failure)
 
 
 def _remedy(observed: Observed, offer: SizesOnOffer) -> str:

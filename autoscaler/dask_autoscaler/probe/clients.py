@@ -1,4 +1,4 @@
-"""Tells clients what the autoscaler has to say, and notes when one of them shuts the scheduler down."""
+"""Tells clients what the autoscaler has to say, and notes when the scheduler is shut down on purpose."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ STATUS_KEY = "dask-autoscaler-status"
 # The kubelet copies this file into the status of a container that has ended.
 TERMINATION_LOG = "/dev/termination-log"
 SHUTDOWN_MESSAGE = "dask-autoscaler: a client shut the scheduler down"
+IDLE_TIMEOUT_MESSAGE = "dask-autoscaler: the scheduler's own idle timeout shut it down"
 # Messages outlast the lease, since they order nothing, and an idle scheduler then needs no call to keep them.
 MESSAGES_LAST = 300.0
 # A problem is over only once it has been absent for a while: a pod that crashes looks well between crashes, and an
@@ -111,6 +112,12 @@ class MessageRelay(Feature):
         self._print(line, clients)
         return bool(line)
 
+    def note_idle_timeout(self) -> None:
+        """Call when the scheduler begins to close."""
+        timeout, idle_since = self.scheduler.idle_timeout, self.scheduler.idle_since
+        if timeout and idle_since and time.time() > idle_since + timeout:
+            _write_termination_log(IDLE_TIMEOUT_MESSAGE)
+
     def restart(self, scheduler: Any) -> None:
         if groups := [each["status"] for each in self._by_group().values()]:
             scheduler.task_metadata[STATUS_KEY] = {"groups": groups}
@@ -130,7 +137,11 @@ class MessageRelay(Feature):
 
 
 async def _terminate(proceed: Callable[[], Awaitable[Any]], arguments: dict[str, Any]) -> Any:
+    _write_termination_log(SHUTDOWN_MESSAGE)
+    return await proceed()
+
+
+def _write_termination_log(message: str) -> None:
     """Dask exits with 0 after SIGTERM too, so only this message tells a shutdown from an eviction or a failed probe."""
     with contextlib.suppress(OSError), os.fdopen(os.open(TERMINATION_LOG, os.O_WRONLY), "w") as log:
-        log.write(SHUTDOWN_MESSAGE)
-    return await proceed()
+        log.write(message)

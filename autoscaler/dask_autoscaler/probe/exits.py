@@ -19,11 +19,16 @@ from distributed.core import rpc
 
 from .contract import LONGEST_NAME, MOST_DEATHS, MOST_EXITS
 from .feature import Feature
+from .starts import FAILED_START, start_error, user_plugins
 
 # The stimuli with which the scheduler removes a worker that nobody asked to leave.
 _UNASKED = ("handle-worker-cleanup", "nanny-close", "send-all-comm-fail", "worker-send-comm-fail")
-_MOST_FUNCTIONS = 20
+# Those with which a worker is retired at its own wish, as at the end of its `--lifetime`.
+_OWN_WISH = ("worker-close-gracefully", FAILED_START)
+_MOST_NAMES = 20
 _DEATH_KEPT_FOR = 60.0
+# Nothing else shows why the pod of such a worker has none, so this outlasts the pod.
+_PLUGIN_FAILURE_KEPT_FOR = 3600.0
 _NANNY_TIMEOUT = 5.0
 # A nanny usually answers within this time, so a reading waits that long for it.
 _NANNY_WAIT = 0.3
@@ -84,10 +89,17 @@ class WorkerExit:
     saved_results: int = 0
     # For one that left unasked: the fields of `scheduler.isolation.Death` that are not above.
     details: dict[str, Any] = field(default_factory=dict)
+    # For one that could not load the users' plugins: the class of the exception, and those plugins.
+    start_error: str = ""
+    plugins: dict[str, int] = field(default_factory=dict)
 
     @property
     def died(self) -> bool:
         return self.unasked and not self.closed
+
+    @property
+    def listed_until(self) -> float:
+        return float(self.details["time"]) + (_PLUGIN_FAILURE_KEPT_FOR if self.plugins else _DEATH_KEPT_FOR)
 
     def note_losses(self, event: Mapping[str, Any]) -> None:
         if "lost-scattered-tasks" in event:
@@ -134,9 +146,17 @@ class WorkerExits(Feature):
 
     def deaths(self) -> dict[str, Any]:
         """A `scheduler.isolation.Death` for each worker that has lately left unasked."""
-        now, shown = time.time(), ("address", "closed", "running", "functions", "lost_results", "saved_results")
-        recent = (each for each in self._deaths if now < each.details["time"] + _DEATH_KEPT_FOR)
-        return {"time": now, "deaths": [{key: vars(each)[key] for key in shown} | each.details for each in recent]}
+        now = time.time()
+        return {"time": now, "deaths": [self._describe(each) for each in self._deaths if now < each.listed_until]}
+
+    def _describe(self, record: WorkerExit) -> dict[str, Any]:
+        shown = "address", "closed", "running", "functions", "lost_results", "saved_results"
+        death = {key: vars(record)[key] for key in shown} | record.details
+        if record.plugins:
+            names = [name[:LONGEST_NAME] for name in record.plugins][:_MOST_NAMES]
+            is_withdrawn = not record.plugins.items() <= user_plugins(self.scheduler).items()
+            death["plugin_failure"] = names, record.start_error, is_withdrawn
+        return death
 
     def add_worker(self, scheduler: Any, worker: str) -> None:
         self._workers[worker] = scheduler.workers[worker]
@@ -147,12 +167,15 @@ class WorkerExits(Feature):
         elif topic == "all" and _is_exit(msg):
             self._note_leaving(self._workers[msg["worker"]], msg)
         elif isinstance(msg, dict) and msg.get("action") == "closing-worker" and topic in self.scheduler.workers:
-            self._pending_exit(topic).closed = True
+            record = self._pending_exit(topic)
+            record.closed, record.start_error = True, start_error(msg)
+            record.plugins = user_plugins(self.scheduler) if record.start_error else {}
 
     def note_removal(self, address: str, stimulus: str) -> None:
         """Nothing here can fail, so the other features hear of each exit even while this one has failed."""
         record = self._pending.pop(address, None) or WorkerExit(address)
-        record.unasked = stimulus.startswith(_UNASKED)
+        record.unasked = stimulus.startswith(_UNASKED + _OWN_WISH)
+        record.closed |= stimulus.startswith(_OWN_WISH)
         self.records.append(record)
         self._notify("worker_left", record)
 
@@ -184,7 +207,7 @@ class WorkerExits(Feature):
         record.note_losses(event)
         record.running = min(len(running), worker.nthreads + len(worker.long_running))
         record.suspects = {task.key for task in running}
-        record.functions = sorted({str(task.prefix.name)[:LONGEST_NAME] for task in running})[:_MOST_FUNCTIONS]
+        record.functions = sorted({str(task.prefix.name)[:LONGEST_NAME] for task in running})[:_MOST_NAMES]
         self._notify("worker_leaving", worker, running)
 
     def _note_kill_by_nanny(self, address: str, process_bytes: int) -> None:

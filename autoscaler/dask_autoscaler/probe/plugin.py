@@ -24,6 +24,7 @@ from .locations import Locations
 from .meter import Meter
 from .replicator import Replicator
 from .retirements import Retirements
+from .starts import Starts
 from .stealing import Stealing, may_need_stealing
 from .transfers import Transfers
 from .waits import WorkerWaits
@@ -80,7 +81,8 @@ class ProbePlugin(SchedulerPlugin):
         self.locations = Locations(self.clients, self.backups.rank_copy, self.counter.announce)
         self.drains = Drains(replicator, transfers, self.evacuations, self.backups, retirements, self.exits)
         self.isolation = Isolation(scheduler, self.counter.needs, self._clock)
-        counting = self.counter, self.exits, self.metering
+        self.starts = Starts(scheduler)
+        counting = self.counter, self.exits, self.starts, self.metering
         copying = transfers, WorkerRows(scheduler, replicator), self.evacuations, self.backups, retirements, self.drains
         self._features: list[Feature] = [*counting, self.stealing, *copying, self.isolation, self.clients]
         self._features += self.waits, self.locations
@@ -133,6 +135,7 @@ class ProbePlugin(SchedulerPlugin):
         if self._stopped:
             return reply
         add("deaths", self.exits, self.exits.deaths)
+        add("setting_up", self.starts, self.starts.setting_up)
         if sites is not None:
             add("holdings", self.backups, self.backups.back_up, sites)
         if draining is not None:
@@ -197,6 +200,9 @@ class ProbePlugin(SchedulerPlugin):
         """Earlier versions expect the workers that died among the meter's figures."""
         self.counter.catch_up()
         return self.counter.usage.hand_over() | {"died": [each.address for each in self.exits.records if each.died]}
+
+    async def before_close(self) -> None:
+        self.clients.attempt(self.clients.note_idle_timeout)
 
     async def close(self) -> None:
         self.stop("closed")

@@ -85,8 +85,8 @@ class ShuffleGate:
         cohort, worker = self._tally.cohort_of(key), self._scheduler.workers.get(address)
         if cohort:
             # The hold will count in the transfer's duration, so take its time before the hold as the estimate.
-            if cohort.seconds is None and worker:
-                cohort.seconds = worker.executing.get(self._scheduler.tasks[key], 0.0)
+            if cohort.timing.seconds is None and worker:
+                cohort.timing.seconds = worker.executing.get(self._scheduler.tasks[key], 0.0)
             cohort.held_until = math.inf
         if self._hold is None or self._hold.done():
             self._hold = asyncio.ensure_future(self._await_release())

@@ -1,7 +1,7 @@
 """Moves tasks that have not begun to free workers, where Dask's own balancing overlooks them.
 
 Dask steals only from a worker that has more tasks than threads, whatever resources they need and even if it is paused
-or cordoned. While any worker is saturated, it steals from no other.
+or cordoned. While any worker is saturated, it steals from no other. It takes the thread of a cancelled task for free.
 """
 
 from __future__ import annotations
@@ -24,6 +24,8 @@ _ASSIGNMENTS_SAMPLED = 1000
 # Dask's own figures, in seconds: the least that a move costs, and the duration of a task that has not been timed.
 _STEAL_LATENCY = 0.1
 _UNTIMED_DURATION = 0.5
+# A worker that has sent no heartbeat for this long would not answer a steal request either.
+_DEAF_AFTER = 10.0
 
 
 def work_stealing(scheduler: Any) -> Any:
@@ -39,10 +41,14 @@ def sample_assignments(scheduler: Any) -> Iterator[tuple[Any, bool]]:
     """Some assigned tasks that have not begun, each with whether it could be moved."""
     stealing = work_stealing(scheduler)
     busy = [worker for worker in scheduler.workers.values() if worker.processing]
+    # Dask slows its heartbeats by a second for each 200 workers.
+    heard_since = time.time() - _DEAF_AFTER - len(scheduler.workers) / 200
     for worker in busy[:_ASSIGNMENTS_SAMPLED]:
+        answers = worker.last_seen > heard_since
         for task in itertools.islice(worker.processing, min(max(_ASSIGNMENTS_SAMPLED // len(busy), 1), 20)):
             if not _has_begun(task):
-                yield task, stealing is not None and (task in stealing.in_flight or _is_movable(task, stealing))
+                is_moving = stealing is not None and task in stealing.in_flight
+                yield task, is_moving or (stealing is not None and answers and _is_movable(task, stealing))
 
 
 class Stealing(Feature):
@@ -67,7 +73,7 @@ class _Headroom:
     """The threads and resources of a worker that some tasks leave free."""
 
     def __init__(self, worker: Any, tasks: Iterable[Any] = ()) -> None:
-        self._threads, self._resources = worker.nthreads, dict(worker.resources or {})
+        self._threads, self._resources = _usable_threads(worker), dict(worker.resources or {})
         for task in tasks:
             self.take(task)
 
@@ -113,8 +119,10 @@ def _victims(scheduler: Any) -> Iterator[Any]:
     """The workers on which tasks may be waiting unseen by Dask's balancing."""
     for worker in scheduler.workers.values():
         tasks = len(worker.processing)
-        if worker.status != Status.running:
+        if not _starts_tasks(worker):
             is_overlooked = tasks > 0
+        elif (threads := _usable_threads(worker)) < worker.nthreads:
+            is_overlooked = tasks > threads
         elif worker.resources:
             is_overlooked = tasks > 1
         else:
@@ -133,7 +141,7 @@ def _moves_from(victim: Any, thieves: _Thieves, stealing: Any, deadline: float) 
         slots.pop(victim, None)
         # (seconds until the thief could start another task, a tie-breaker, the thief)
         starts = [(0.0, index, thief) for index, thief in enumerate(slots)]
-        own_slots = _Headroom(victim).slots_for(tasks[0]) if victim.status == Status.running else 0
+        own_slots = _Headroom(victim).slots_for(tasks[0]) if _starts_tasks(victim) else 0
         unseen = max(len(victim.processing) / _TASKS_CONSIDERED, 1)
         wait = unseen * sum(map(_duration_of, tasks)) / own_slots if own_slots else float("inf")
         for task in tasks if starts else ():
@@ -153,7 +161,7 @@ def _moves_from(victim: Any, thieves: _Thieves, stealing: Any, deadline: float) 
 def _waiting_on(victim: Any, stealing: Any) -> Iterable[list[Any]]:
     """The movable tasks that the worker has no slot for, by priority, in one list for each set of restrictions.
 
-    A running worker always keeps one task.
+    A worker that starts tasks always keeps one.
     """
     considered = {*itertools.islice(victim.processing, _TASKS_CONSIDERED), *victim.executing}
     staying = [task for task in considered if task.processing_on is victim and task not in stealing.in_flight]
@@ -161,7 +169,7 @@ def _waiting_on(victim: Any, stealing: Any) -> Iterable[list[Any]]:
     staying.sort(key=lambda task: (not _has_begun(task), task in stealing.key_stealable, task.priority))
     room, waiting = _Headroom(victim), dict[Any, list[Any]]()
     for task in staying:
-        if _has_begun(task) or (victim.status == Status.running and (task is staying[0] or room.slots_for(task))):
+        if _has_begun(task) or (_starts_tasks(victim) and (task is staying[0] or room.slots_for(task))):
             room.take(task)
         elif _is_movable(task, stealing):
             places = (frozenset(each or ()) for each in (task.worker_restrictions, task.host_restrictions))
@@ -174,7 +182,17 @@ def _is_movable(task: Any, stealing: Any) -> bool:
 
     A move would not update the scheduler's record of where an actor lives.
     """
-    return not task.actor and (task in stealing.key_stealable or task.processing_on.status != Status.running)
+    return not task.actor and (task in stealing.key_stealable or not _starts_tasks(task.processing_on))
+
+
+def _starts_tasks(worker: Any) -> bool:
+    return bool(worker.status == Status.running) and _usable_threads(worker) > 0
+
+
+def _usable_threads(worker: Any) -> int:
+    """Those that cancelled tasks do not keep. The count has cancelled transfers too, which take no thread."""
+    counts = worker.metrics.get("task_counts", {})
+    return int(max(worker.nthreads - counts.get("cancelled", 0), counts.get("executing", 0)))
 
 
 def _has_begun(task: Any) -> bool:

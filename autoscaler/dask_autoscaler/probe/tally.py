@@ -15,7 +15,7 @@ UNFINISHED = ("waiting", "queued", "no-worker", "processing")
 # Further task groups are counted together, so that a reading stays small and quick.
 MOST_COHORTS = 400
 MOST_DEPENDENCIES = 50
-_MOST_RUNNING = 2000
+_MOST_RUNNING = _MOST_FUNCTIONS = 2000
 _UNCOUNTED = None, ""
 # Resizing one dictionary of a million tasks would block the scheduler. So would a few large ones, which fill at
 # the same rate and so are resized together.
@@ -35,10 +35,23 @@ def short_hash(name: Any) -> int:
     return _HASHES[int.from_bytes(digest, "big") % len(_HASHES)]
 
 
+class Timing:
+    """The mean duration of the latest tasks, and how many have been timed in all."""
+
+    def __init__(self) -> None:
+        self.seconds: float | None = None
+        self.tasks = 0
+
+    def add(self, seconds: float) -> None:
+        self.tasks += 1
+        mean = self.seconds or 0
+        self.seconds = mean + (seconds - mean) / min(self.tasks, _DURATIONS_AVERAGED)
+
+
 class Cohort:
     """The unfinished tasks of one task group that have about the same restrictions, and the same depth in it."""
 
-    def __init__(self, key: tuple[Any, ...], task: Any) -> None:
+    def __init__(self, key: tuple[Any, ...], task: Any, function_timing: Timing) -> None:
         self.key, self.group, self.prefix = key, task.group, task.prefix
         # The name is None where many task groups are counted together.
         self.name, self.pinned, _, self.level, self.need = key
@@ -46,8 +59,7 @@ class Cohort:
         # Shared by all its tasks in a state, so that the tally allocates no tuple for each task.
         self.marks = {state: (self, state) for state in UNFINISHED}
         self.resources: dict[str, float] = {}
-        self.seconds: float | None = None
-        self.timed = 0
+        self.timing, self.function_timing = Timing(), function_timing
         # A task that began before this time waited in a held shuffle, so its duration is not used.
         self.held_until = -math.inf
 
@@ -59,11 +71,6 @@ class Cohort:
     @property
     def may_hold_a_chain(self) -> bool:
         return bool(self.level == _LAST_LEVEL)
-
-    def add_duration(self, seconds: float) -> None:
-        self.timed += self.timed < _DURATIONS_AVERAGED
-        mean = self.seconds or 0
-        self.seconds = mean + (seconds - mean) / self.timed
 
 
 class Tally:
@@ -79,6 +86,8 @@ class Tally:
         self._levels: dict[Any, int] = {}
         # For a group whose tasks depend on each other: how long those of its latest level have taken.
         self._chain_seconds: dict[Any, float | None] = {}
+        # By prefix, until the work runs out. Dask's own average is mostly the last task's, and one slow task erases it.
+        self._function_timings: dict[Any, Timing] = {}
         self._shards: list[dict[Any, tuple[Cohort, str]]] = [{} for _ in range(_SHARDS)]
 
     def note(
@@ -151,9 +160,10 @@ class Tally:
 
     def _note_exit(self, cohort: Cohort, seconds: float | None, now: float) -> None:
         if seconds is not None and now - seconds > cohort.held_until:
-            cohort.add_duration(seconds)
+            cohort.timing.add(seconds)
+            cohort.function_timing.add(seconds)
             if cohort.group in cohort.group.dependencies:
-                self._chain_seconds[cohort.name] = cohort.seconds
+                self._chain_seconds[cohort.name] = cohort.timing.seconds
         if any(cohort.counts.values()):
             return
         del self.cohorts[cohort.key]
@@ -161,10 +171,12 @@ class Tally:
             del self._chain_seconds[cohort.name]
         if not self.cohorts:
             self._levels.clear()
+            self._function_timings.clear()
 
     def _seconds_of(self, cohort: Cohort) -> float | None:
         """The most specific duration known. Dask's average comes last, because it includes earlier graphs."""
-        evidence = (cohort.seconds, self._chain_seconds.get(cohort.name), cohort.prefix.duration_average)
+        own, chain = cohort.timing.seconds, self._chain_seconds.get(cohort.name)
+        evidence = (own, chain, cohort.function_timing.seconds, cohort.prefix.duration_average)
         return next((float(each) for each in evidence if each is not None and each >= 0), None)
 
     def _level_of(self, task: Any) -> int:
@@ -189,6 +201,11 @@ class Tally:
         cohort = self.cohort_of(key)
         return cohort.level if cohort else self._levels.get(key)
 
+    def _timing_of(self, function: Any) -> Timing:
+        if len(self._function_timings) >= _MOST_FUNCTIONS:  # the work may never run out
+            self._function_timings.clear()
+        return self._function_timings.setdefault(function, Timing())
+
     def _cohort_for(self, task: Any, level: int) -> Cohort:
         is_restricted = task.resource_restrictions or task.worker_restrictions or task.host_restrictions
         is_plain = not (is_restricted or self.needs.of_task or self.needs.of_kind)
@@ -202,7 +219,7 @@ class Tally:
             key = (None, pinned, amounts, _LAST_LEVEL, need)
         cohort = self.cohorts.get(key)
         if cohort is None:
-            cohort = self.cohorts[key] = Cohort(key, task)
+            cohort = self.cohorts[key] = Cohort(key, task, self._timing_of(task.prefix.name if key[0] else None))
         for name, _ in amounts:
             cohort.resources[name] = max(cohort.resources.get(name, 0), min(float(needs[name]), 1e30))
         return cohort
@@ -243,5 +260,6 @@ def _describe(
         "pinned": pinned,
         "need": cohort.need,
         "function": cohort.function,
+        "timed": cohort.function_timing.tasks,
         "after": sorted(after)[-MOST_DEPENDENCIES:],
     }

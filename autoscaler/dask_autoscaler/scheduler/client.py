@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from typing import Annotated, TypeVar
 
 import anyio
@@ -32,6 +32,7 @@ from dask_autoscaler.scheduler.transport import (
     NotListening,
     Rpc,
     SchedulerError,
+    Slow,
     Unsupported,
     array_length,
     either_failed,
@@ -58,6 +59,8 @@ class SchedulerClient:
         self._http_port, self._http_prefix = endpoint.http_port, endpoint.http_prefix
         self._rpc, self._load_rpc = Rpc(endpoint, timeout), Rpc(endpoint, timeout)
         self._rpc_retry_at = 0.0
+        # The connections that have answered since they were last slow while HTTP was not.
+        self._working: set[Rpc] = set()
         self._probe_sync, self._load_probe = ProbeSync(Probe(self._rpc)), Probe(self._load_rpc)
         self._load_version: object = None
         self._has_backups = False
@@ -113,22 +116,34 @@ class SchedulerClient:
     async def make(self, call: Call) -> Reply:
         return await Retirement(call, self._endpoint, self._http, self._timeout, self._has_backups).run()
 
+    async def shut_down(self) -> None:
+        """The scheduler may close before it replies."""
+        async with aclosing(Rpc(self._endpoint, self._timeout)) as rpc:
+            with suppress(SchedulerError):
+                await rpc.call("terminate", msgspec.Raw)
+
     async def _read(self, rpc: Rpc, by_rpc: Callable[[], Awaitable[R]], by_http: Callable[[], Awaitable[R]]) -> R:
         """Reads prefer RPC, which is cheaper and tells more."""
         if anyio.current_time() < self._rpc_retry_at:
             with suppress(SchedulerError):
                 return await by_http()
         try:
-            return await by_rpc()
+            answer = await by_rpc()
         except SchedulerError as rpc_error:
             try:
                 answer = await by_http()
             except SchedulerError as http_error:
                 raise either_failed(rpc_error, http_error) from rpc_error
+            # A scheduler that was blocked, as by a large submit, may have woken between the two. RPC is not at fault.
+            if isinstance(rpc_error, Slow) and rpc in self._working:
+                self._working.remove(rpc)
+                return await self._read(rpc, by_rpc, by_http)
             # A closed port costs nothing to try again, and a starting scheduler opens it just after the HTTP one.
             if not rpc.connected and not isinstance(rpc_error, NotListening):
                 self._rpc_retry_at = anyio.current_time() + RPC_BACKOFF
-            return answer
+        else:
+            self._working.add(rpc)
+        return answer
 
     async def _snapshot_by_rpc(
         self, detailed: bool, config: ProbeConfig, message_sets: Sequence[MessageSet]

@@ -26,13 +26,22 @@ class Killer(StrEnum):
     UNKNOWN = "unknown"
 
 
+class PluginFailure(NamedTuple):
+    """Why a worker could not start. Dask does not say which plugin it was, so these are all that users registered."""
+
+    plugins: Annotated[tuple[_Name, ...], Meta(max_length=100)]
+    error: _Name
+    # One of them has been unregistered or replaced since.
+    is_withdrawn: bool
+
+
 class Death(Struct, frozen=True):
     """A worker that the scheduler had not asked to leave."""
 
     address: _Name
     name: _Name
     time: Annotated[float, Meta(ge=0, le=1e12)]
-    # It closed in good order, as it does on SIGTERM.
+    # It closed in good order, as it does on SIGTERM or at the end of its `--lifetime`.
     closed: bool = False
     # As far as the worker's nanny knows.
     killer: Killer = Killer.UNKNOWN
@@ -48,6 +57,7 @@ class Death(Struct, frozen=True):
     repeated: bool = False
     # Tells apart the deaths at one address, as with a fixed `--worker-port`.
     number: _Count = 0
+    plugin_failure: PluginFailure | None = None
 
 
 class Need(NamedTuple):

@@ -34,6 +34,8 @@ class Stage(Struct, frozen=True):
     unmovable: int = 0
     # A hash of the tasks' function, as in a `Batch`.
     function: int = -1
+    # How many tasks of this function have been timed in the present work. 0 if `seconds` is from before that.
+    timed: int = 0
     # Set if `seconds` is from an earlier run: how long the longest such task took then.
     longest_remembered: float | None = None
 

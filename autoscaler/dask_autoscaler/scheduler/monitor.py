@@ -60,7 +60,7 @@ class Monitor:
         self._metrics, self._clock, self._count_schedulers = metrics, clock, count_schedulers
         self._on_change, self._on_load = on_change, on_load
         self._session: tuple[SchedulerClient, TaskGroup] | None = None
-        self._config, self._counts_clients = ProbeConfig(), False
+        self._config, self._counting_clients_for = ProbeConfig(), set[Hashable]()
         self._message_sets: dict[Hashable, MessageSet] = {}
         # The callbacks that wait for the next snapshot, and whether any of them needs a detailed one.
         self._waiting: dict[Hashable, Callable[[], None]] = {}
@@ -79,9 +79,10 @@ class Monitor:
         if config.arrivals_until > max(before.arrivals_until, self._clock()):
             self._snapshot_alarm.ring_within(ARRIVAL_INTERVAL)
 
-    def count_clients(self, is_wanted: bool) -> None:
+    def count_clients(self, asker: Hashable, is_wanted: bool) -> None:
         """Only the load tells how many clients there are, so this follows it even where no group does."""
-        wanted_load, self._counts_clients = self._wants_load, is_wanted
+        wanted_load, askers = self._wants_load, self._counting_clients_for
+        self._counting_clients_for = askers | {asker} if is_wanted else askers - {asker}
         self._start_or_stop_load(wanted_load)
 
     def publish(self, publisher: Hashable, message_set: MessageSet | None) -> None:
@@ -112,6 +113,11 @@ class Monitor:
             tasks.start_soon(self._call, client, call, on_end)
         else:
             on_end(Reply(call))
+
+    async def shut_down(self) -> None:
+        """Asks the scheduler to close, if it answers."""
+        if self._session and self.view.snapshot:
+            await self._session[0].shut_down()
 
     def lose(self, cause: str, *, slow: bool = False, down: bool = False) -> None:
         """Records an outage, and wakes whoever waits for a snapshot."""
@@ -231,7 +237,7 @@ class Monitor:
 
     @property
     def _needs_load(self) -> bool:
-        return self._config.load or self._counts_clients
+        return self._config.load or bool(self._counting_clients_for)
 
     @property
     def _wants_load(self) -> bool:

@@ -21,6 +21,7 @@ from dask_autoscaler.scheduler.replies import (
     ProbedDeaths,
     ProbedHoldings,
     ProbedMeter,
+    ProbedSettingUp,
     ProbedWorkers,
     Skipped,
     SyncReply,
@@ -115,6 +116,7 @@ class ProbeSync:
         # Between two readings, snapshots carry the latest.
         self._meter: MeterReading | None = None
         self._deaths: tuple[Death, ...] = ()
+        self._setting_up: Mapping[str, float] = {}
         self._activity: object = None
         self._active_at = self._meter_read_at = 0.0
         self._message_sets_sent: Sequence[MessageSet] = ()
@@ -138,6 +140,10 @@ class ProbeSync:
         if deaths := _section(reply, "deaths", ProbedDeaths):
             self._deaths = deaths.as_deaths(self._deaths, now)
         snapshot = replace(snapshot, meter=self._meter, deaths=self._deaths)
+        if (setting_up := _section(reply, "setting_up", ProbedSettingUp)) is not None:
+            self._setting_up = setting_up
+        if self._setting_up:
+            snapshot = _with_setting_up(snapshot, self._setting_up)
         if wanted.orders:
             report = _section(reply, "isolation", IsolationReport)
             why_not = why_no_reply or plain(f"the probe failed: {reply.failures.get('isolation')}", 400)
@@ -199,6 +205,15 @@ def _section(reply: SyncReply, name: str, shape: Any) -> Any:
     except BadReply as error:
         reply.failures[name] = str(error)
         return None
+
+
+def _with_setting_up(snapshot: Snapshot, registered_at: Mapping[str, float]) -> Snapshot:
+    """A worker's first heartbeat ends that, however old the probe's reply is."""
+    workers = (
+        replace(each, is_setting_up=True) if registered_at.get(each.address) == each.last_heartbeat else each
+        for each in snapshot.workers
+    )
+    return replace(snapshot, workers=tuple(workers))
 
 
 def _with_details(snapshot: Snapshot, probed: ProbedWorkers) -> Snapshot:

@@ -35,6 +35,7 @@ class _TaskCounts(Struct):
     ready: Count = 0
     constrained: Count = 0
     executing: Count = 0
+    cancelled: Count = 0
     long_running: Count = field(default=0, name="long-running")
 
 
@@ -68,12 +69,15 @@ class SyncReply(Struct):
     failures: Annotated[dict[Text, str], Meta(max_length=20)]
     isolation: msgspec.Raw = msgspec.Raw()
     deaths: msgspec.Raw = msgspec.Raw()
+    setting_up: msgspec.Raw = msgspec.Raw()
     holdings: msgspec.Raw = msgspec.Raw()
     workers: msgspec.Raw = msgspec.Raw()
     meter: msgspec.Raw = msgspec.Raw()
     has_lines_pending: bool | None = None
 
 
+# By address: the `last_seen` of each worker that has sent no heartbeat yet.
+ProbedSettingUp = Annotated[dict[Text, Amount], PER_WORKER]
 ProbedHoldings = Annotated[dict[Text, Holdings], PER_WORKER]
 
 
@@ -118,6 +122,7 @@ class WorkerIdentity(Struct):
             running=counts.executing + counts.long_running,
             backlog=counts.ready + counts.constrained,
             last_heartbeat=self.last_seen,
+            cancelled=counts.cancelled,
         )
 
 
@@ -155,6 +160,7 @@ class _ProbedStage(Struct):
     need: Need | None = None
     unmovable: Count = 0
     function: Count = 0
+    timed: Count = 0
 
 
 class ProbedLoad(Struct):

@@ -23,6 +23,8 @@ SILENT_AFTER = 15.0
 _LONGEST_GAP = 5.0
 # Once a task has run for this long, node autoscalers are asked not to remove its node.
 LONG_TASK = 120.0
+# A cancelled task that has kept its thread for this long is not expected to end soon.
+_LINGERING_AFTER = 5.0
 
 
 class Batch(Struct, frozen=True, array_like=True):
@@ -141,6 +143,11 @@ class Worker(Struct, frozen=True):
     lacking_backup: int = 0
     # Known only once a copy has been tried. Detailed snapshots tell this, and those of a cluster that has backups.
     untransferable: Untransferable | None = None
+    # Tasks that were cancelled and have yet to end, and for how long it has had any. The scheduler has forgotten them.
+    cancelled: int = 0
+    cancelled_for: float = 0.0
+    # It has registered, and takes no task until it has set up the users' plugins. Only the probe tells this.
+    is_setting_up: bool = False
 
     @property
     def host(self) -> str:
@@ -148,7 +155,7 @@ class Worker(Struct, frozen=True):
 
     @property
     def accepting(self) -> bool:
-        return self.status == "running" and not self.silent
+        return self.status == "running" and not (self.silent or self.is_setting_up)
 
     @property
     def paused(self) -> bool:
@@ -162,8 +169,14 @@ class Worker(Struct, frozen=True):
 
     @property
     def stalled(self) -> bool:
-        """Whether it takes no task for now, unlike a worker that is only still registering."""
-        return self.status not in ("init", "running") or self.silent
+        """Whether it starts no task for now, unlike a worker that is only still starting."""
+        is_blocked = self.silent or self.cancelled_threads >= self.threads
+        return not self.is_setting_up and (self.status not in ("init", "running") or is_blocked)
+
+    @property
+    def cancelled_threads(self) -> int:
+        """The threads that cancelled tasks keep. Dask cannot stop a task that has begun."""
+        return max(min(self.cancelled, self.threads - self.running), 0) if self.cancelled_for >= _LINGERING_AFTER else 0
 
     @property
     def silent(self) -> bool:
@@ -283,7 +296,12 @@ class Snapshot(Struct, frozen=True, dict=True):
         meter = self.meter and (self.meter.runnable, self.meter.last_batch, self.meter.unmet, self.meter.last_transfer)
         has_backlog = any(each.backlog for each in self.workers)
         without_backup = [(w.untransferable, w.lacking_backup) for w in self.workers if w.needs_backup]
-        tasks = self.busy, self.idle_since, has_backlog, meter
+        held_up = [
+            (w.address, w.cancelled_threads, w.backlog > 0)
+            for w in self.workers
+            if w.is_setting_up or w.cancelled_threads
+        ]
+        tasks = self.busy, self.idle_since, has_backlog, meter, held_up
         return self.transport, workers, without_backup, tasks, self.deaths, self.isolation
 
     def following(self, before: "Snapshot | None") -> "Snapshot":
@@ -304,6 +322,7 @@ class Snapshot(Struct, frozen=True, dict=True):
                 age=last.age + gap if last else 0,
                 silent_for=max(silent_for, 0) if worker.described else 0,
                 busy_for=last.busy_for + gap if last and last.running and worker.running else 0,
+                cancelled_for=last.cancelled_for + gap if last and last.cancelled and worker.cancelled else 0,
                 cpu_seconds=last.cpu_seconds + worker.cpu * gap if last else 0,
                 peak_cpu=max(worker.cpu, last.peak_cpu if last else 0),
                 peak_bytes=max(worker.process_bytes, last.peak_bytes if last else 0),

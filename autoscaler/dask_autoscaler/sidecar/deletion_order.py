@@ -11,7 +11,6 @@ from dask_autoscaler.kube.objects import Deployment, Pod, ReplicaSet
 from dask_autoscaler.pods import WorkerPod
 from dask_autoscaler.problems import Problem
 
-DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
 LOWEST_COST = str(-(2**31) + 1)
 NO_POD_TIER = -1
 

@@ -7,7 +7,16 @@ from dask_autoscaler.dask_command import find_command
 from dask_autoscaler.drain.causes import DRAIN_ANNOTATION, Drain, eviction_of, recorded_drain
 from dask_autoscaler.kube.api import READ, Permission
 from dask_autoscaler.kube.cache import Cache
-from dask_autoscaler.kube.objects import Container, Deployment, DeploymentSpec, Json, Pod, PodSpec, PodTemplate
+from dask_autoscaler.kube.objects import (
+    DELETION_COST,
+    Container,
+    Deployment,
+    DeploymentSpec,
+    Json,
+    Pod,
+    PodSpec,
+    PodTemplate,
+)
 from dask_autoscaler.kube.resources import (
     DEPLOYMENTS,
     HPAS,
@@ -25,7 +34,6 @@ from dask_autoscaler.ports import DrainedFleet, Removal
 from dask_autoscaler.problems import find_problem
 from dask_autoscaler.runtime.queue import for_each
 from dask_autoscaler.sidecar.deletion_order import (
-    DELETION_COST,
     LOWEST_COST,
     NO_POD_TIER,
     certain_to_go,

@@ -99,11 +99,12 @@ class SimPod:
 class SimCache(Generic[T]):
     """The objects of one kind at one moment, indexed as the operator's caches index them."""
 
-    def __init__(self, objects: Iterable[T]) -> None:
+    def __init__(self, objects: Iterable[T], index: Callable[[T], Hashable] = lambda _: None) -> None:
         self._by_key = {found.key: found for found in objects}
         self._index: dict[Hashable, list[T]] = {_CLUSTER: list(self._by_key.values())}
         for found in self._by_key.values():
-            self._index.setdefault(found.metadata.owner_references[0].uid, []).append(found)
+            for value in (*(owner.uid for owner in found.metadata.owner_references), *filter(None, [index(found)])):
+                self._index.setdefault(value, []).append(found)
 
     def __iter__(self) -> Iterator[T]:
         return iter(self._by_key.values())

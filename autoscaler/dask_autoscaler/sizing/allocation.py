@@ -59,7 +59,7 @@ class Pool(Struct, frozen=True):
             self,
             addresses=frozenset(address for pod in observed.pods for address in pod.addresses),
             size=len(staying),
-            joined=sum(pod.joined for pod in staying),
+            joined=sum(pod.has_started for pod in staying),
             unusable=supply.substitutes + stalled,
             shortage=supply.shortage,
             obtainable=supply.obtainable - stalled,

@@ -1,6 +1,7 @@
 """How long one task of each stage will take, as a range, and how many pods that much work justifies."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from enum import Enum
 from typing import NamedTuple
@@ -15,6 +16,12 @@ _CHAIN_WAIT = 0.25
 _DASK_DEFAULT_SECONDS = 0.5
 # Without a target, an existing pod is worth keeping if its share of the work would last this long.
 _SECONDS_TO_KEEP = 1.0
+# Among many tasks, one's duration is taken to hold for only so many. It may be slow by chance, or as a first call.
+_MANY_TASKS, _SPEAKS_FOR = 500, 100
+# A graph with more waiting tasks than this consists mostly of slices and partial sums, which take about a millisecond.
+_LARGE_GRAPH, _BOOKKEEPING_SECONDS = 5000, 0.001
+# A running task's time comes by heartbeat, and goes on counting until the scheduler gets round to its end.
+_LATENESS = 1.0
 
 
 class EstimateSource(Enum):
@@ -54,29 +61,51 @@ _POSTPONED = Estimate.exactly(math.inf, EstimateSource.ASSUMED)
 
 def estimate_stages(stages: Sequence[Stage], assumed: Estimate, startup: float, has_workers: bool) -> list[Estimate]:
     """One estimate for each stage. `assumed` is the estimate for a task about which nothing is known."""
-    untimed = _like_neighbours(stages, assumed) if has_workers else assumed
+    if assumed.is_guess and sum(stage.waiting for stage in stages) > _LARGE_GRAPH:
+        untimed = assumed._replace(likely=_BOOKKEEPING_SECONDS)
+    else:
+        untimed = _like_neighbours(stages, assumed) if has_workers else assumed
+    similar_tasks: Counter[int] = Counter()
+    for stage in stages:
+        similar_tasks[stage.function] += stage.tasks
     # Dask's average for a function includes calls from earlier graphs, so a chain's own first call is worth a wait.
     awaiting_chain = all(stage.elapsed < _CHAIN_WAIT * startup for stage in stages)
-    return [_POSTPONED if stage.speculative and awaiting_chain else _estimate(stage, untimed) for stage in stages]
+    return [
+        _POSTPONED if stage.speculative and awaiting_chain else _estimate(stage, untimed, similar_tasks[stage.function])
+        for stage in stages
+    ]
 
 
-def _estimate(stage: Stage, untimed: Estimate) -> Estimate:
+def _estimate(stage: Stage, untimed: Estimate, similar_tasks: int) -> Estimate:
+    """`similar_tasks` is how many unfinished tasks call the stage's function."""
     overrun = _overrun(stage)
     if stage.seconds is not None and stage.longest_remembered is not None:
         likely = max(stage.seconds, stage.elapsed)
         return Estimate(likely, likely, max(likely, stage.longest_remembered), EstimateSource.REMEMBERED)
+    if stage.seconds is not None and overrun:
+        # Each quick task that has ended speaks against the slow ones that are running.
+        share = _share_spoken_for(stage.running / (1 + stage.timed / _SPEAKS_FOR), stage.tasks)
+        seconds = stage.seconds + (overrun - stage.seconds) * share
+        return Estimate.exactly(seconds, EstimateSource.RUNNING)
     if stage.seconds is not None:
-        source = EstimateSource.RUNNING if overrun else EstimateSource.MEASURED
-        return Estimate.exactly(overrun or stage.seconds, source)
+        share = _share_spoken_for(stage.timed, similar_tasks) if stage.timed else 1
+        seconds = stage.seconds * share + min(untimed.likely, stage.seconds) * (1 - share)
+        return Estimate.exactly(seconds, EstimateSource.MEASURED)
     if overrun:
-        source = EstimateSource.RUNNING if overrun > untimed.likely else untimed.source
-        return Estimate(max(untimed.low, overrun), max(untimed.likely, overrun), max(untimed.high, overrun), source)
+        seconds = overrun * _share_spoken_for(stage.running, stage.tasks)
+        source = EstimateSource.RUNNING if seconds > untimed.likely else untimed.source
+        return Estimate(max(untimed.low, seconds), max(untimed.likely, seconds), max(untimed.high, overrun), source)
     return untimed
+
+
+def _share_spoken_for(observed: float, tasks: int) -> float:
+    return min(observed * _SPEAKS_FOR / tasks, 1) if tasks > _MANY_TASKS else 1
 
 
 def _overrun(stage: Stage) -> float | None:
     """How long the running tasks have run, if that is over twice their measured duration, or there is none."""
-    return stage.elapsed if stage.running and stage.elapsed > 2 * (stage.seconds or 0) else None
+    expected = 0 if stage.seconds is None else max(2 * stage.seconds, _LATENESS)
+    return stage.elapsed if stage.running and stage.elapsed > expected else None
 
 
 def _like_neighbours(stages: Sequence[Stage], assumed: Estimate) -> Estimate:

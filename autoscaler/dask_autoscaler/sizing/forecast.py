@@ -40,7 +40,7 @@ class Forecast(Struct, frozen=True):
     # The groups that grow before this one for all of its tasks, and one that can take them all if this one cannot.
     ahead: Sequence[Pool]
     fallback: Pool | None
-    # Pods that can take no new work, because they are paused, unresponsive or full of pinned tasks.
+    # Pods that can take no new work, because they are paused, unresponsive, or full of pinned or cancelled tasks.
     occupied: int
     # Whether a thread will be free to time new tasks before a new pod could join.
     can_time_tasks: bool
@@ -64,6 +64,8 @@ class _Capacity(NamedTuple):
     occupied: int
     # The pods' worth of threads that the occupied ones lend to the tasks which they are already running.
     lent: float
+    # The pods' worth of threads that cancelled tasks keep in the available ones.
+    withheld: float
 
 
 def make_forecast(pod_set: PodSet) -> Forecast:
@@ -90,7 +92,7 @@ def make_forecast(pod_set: PodSet) -> Forecast:
 
     # How long their tasks take.
     joined_elsewhere = in_own_pods(lambda share: share.joined_slots)
-    has_workers = bool(joined_elsewhere) or any(pod.joined and pod.staying for pod in pod_set.pods)
+    has_workers = bool(joined_elsewhere) or any(pod.has_started and pod.staying for pod in pod_set.pods)
     estimates = estimate_stages(stages, objective.assumed, startup, has_workers)
     durations = [estimate.at(pod_set.policy.profile.guess) for estimate in estimates]
     high_durations = [estimate.at(Guess.HIGH) for estimate in estimates]
@@ -100,8 +102,9 @@ def make_forecast(pod_set: PodSet) -> Forecast:
 
     # What there is to run them on.
     running_width = sum(stages[index].running * weight for index, weight in weights.items())
-    available, occupied, lent = _capacity(pod_set, durations, running_width)
+    available, occupied, lent, withheld = _capacity(pod_set, durations, running_width)
     outside, joined_outside = in_own_pods(lambda share: share.expected_slots) + lent, joined_elsewhere + lent
+    outside -= withheld if tasks else 0
     arriving = _arrival_times(pod_set)
 
     # When they would run, and how many at once.
@@ -145,8 +148,8 @@ def make_forecast(pod_set: PodSet) -> Forecast:
 
 
 def _capacity(pod_set: PodSet, durations: Sequence[float], running_width: float) -> _Capacity:
-    """A pod is occupied if it is paused, unresponsive or full of pinned tasks."""
-    joined, slots = [pod for pod in pod_set.pods if pod.joined and pod.staying], pod_set.pool.shape.slots({})
+    """A pod is occupied if it is paused, unresponsive, or full of pinned or cancelled tasks."""
+    joined, slots = [pod for pod in pod_set.pods if pod.has_started and pod.staying], pod_set.pool.shape.slots({})
     full_workers = _full_of_pinned_tasks(pod_set, durations)
     full = [pod for pod in joined if not full_workers.isdisjoint(pod.addresses)]
     stalled = [
@@ -159,7 +162,10 @@ def _capacity(pod_set: PodSet, durations: Sequence[float], running_width: float)
     lent_by_full = min(running_width, max(len(full) - running_pinned, 0))
     lent_by_stalled = sum(pod.running_tasks / slots for pod in stalled)
     occupied = len(full) + len(stalled)
-    return _Capacity(len(joined) - occupied, occupied, lent_by_stalled + lent_by_full)
+    hampered = (pod for pod in joined if any(worker.cancelled_threads for worker in pod.workers))
+    available = (pod for pod in hampered if pod not in stalled and pod not in full)
+    withheld = sum(worker.cancelled_threads for pod in available for worker in pod.workers) / slots
+    return _Capacity(len(joined) - occupied, occupied, lent_by_stalled + lent_by_full, withheld)
 
 
 def _neighbours(shares: Sequence[Share]) -> tuple[list[Pool], list[Pool]]:
@@ -201,7 +207,7 @@ def _slots_elsewhere(pod_set: PodSet, stage: Stage, share: Share) -> int:
 
 def _arrival_times(pod_set: PodSet) -> tuple[float, ...]:
     """A pod that is N seconds late is expected in N more, and is not counted once a new pod would be quicker."""
-    starting = (pod for pod in pod_set.pods if pod.staying and not pod.joined and not pod.problem)
+    starting = (pod for pod in pod_set.pods if pod.staying and not pod.has_started and not pod.problem)
     waits = (abs(pod.created + pod_set.startup - pod_set.now) for pod in starting)
     return tuple(sorted(seconds for seconds in waits if seconds <= pod_set.startup + 1))
 

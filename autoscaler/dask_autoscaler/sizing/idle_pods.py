@@ -16,6 +16,8 @@ from dask_autoscaler.text import count, some_of
 
 STEALING_OFF = Problem("WorkStealingOff", "work stealing is off (distributed.scheduler.work-stealing)")
 NOT_WORTH_MOVING = Problem("NotWorthMoving", "Dask does not move tasks that are so short for the size of their inputs")
+NO_ANSWER = Problem("TasksNotMoved", "their worker sends no heartbeats, and so cannot give them up")
+_LATE_HEARTBEAT = 5.0
 # Dask queues a wide stage, for any worker to take, if it depends on fewer tasks than this.
 _FEW_DEPENDENCIES = 5
 # Long enough for a move, which may wait 4 s for the next load, and for the heartbeat and the snapshot that show it.
@@ -27,8 +29,12 @@ def count_unmovable(stages: Sequence[Stage]) -> int:
     return sum(stage.unmovable for stage in stages if not stage.pinned)
 
 
-def why_unmovable(load: Load) -> Problem:
-    return NOT_WORTH_MOVING if load.work_stealing else STEALING_OFF
+def why_unmovable(pod_set: PodSet) -> Problem:
+    load = pod_set.load
+    if not load.work_stealing:
+        return STEALING_OFF
+    holders = (worker for worker in pod_set.workers if worker.address in load.unmovable_workers)
+    return NO_ANSWER if any(worker.silent_for >= _LATE_HEARTBEAT for worker in holders) else NOT_WORTH_MOVING
 
 
 def with_unmovable_pinned(load: Load) -> Load:
@@ -121,7 +127,7 @@ def _find_cause(pod_set: PodSet, idle: Sequence[Worker]) -> Problem | None:
     if not has_backlog:
         return None
     if count_unmovable(stages):
-        return why_unmovable(load)
+        return why_unmovable(pod_set)
     if any(stage.pinned for stage in stages):
         return Problem("TasksPinned", "the tasks are restricted to other workers, by workers= or by a running shuffle")
     working = [worker for worker in pod_set.workers if worker.accepting and _is_busy(worker, pod_set)]

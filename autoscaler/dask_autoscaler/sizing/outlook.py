@@ -25,7 +25,7 @@ def assess_outlook(observed: Observed, decision: Decision | None) -> Outlook:
     failing = sum(bool(pod.start and pod.start.failure) for pod in pods)
     being_released = sum(pod.keeps_its_place and not pod.staying for pod in observed.replica_pods)
     expected = min(replicas - failing - being_released, supply.obtainable)
-    is_starting = expected > sum(pod.joined for pod in pods)
+    is_starting = expected > sum(pod.has_started for pod in pods)
 
     obstacle = "" if is_starting else _find_obstacle(supply, decision, replicas)
     return Outlook(

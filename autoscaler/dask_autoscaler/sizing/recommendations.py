@@ -21,6 +21,8 @@ _EARLY_SECONDS = 1.0
 _EARLY_FRACTION = 0.1
 # Tasks may be quicker than in an earlier run, so a pod must pay even if they take only this share of the time.
 _REMEMBERED_SHARE = 0.75
+# What each task takes of the scheduler's one thread, and of its worker's besides the task itself, on quick machines.
+_SCHEDULER_SECONDS, _WORKER_SECONDS = 0.0005, 0.001
 
 
 class Streak(Struct, frozen=True):
@@ -116,6 +118,7 @@ def recommend(pod_set: PodSet, forecast: Forecast, rounds: Rounds) -> Recommenda
         ),
         Recommendation(policy.minimum, "Minimum", f"the minimum is {policy.minimum}"),
     )
+    for_tasks = _within_scheduler_rate(for_tasks, forecast)
     for_tasks = _with_substitutes(_one_first_if_threads_unknown(for_tasks, pod_set, forecast), pod_set)
     # A rollout's surge pod is among those that could be kept, but is no replica: recommending it would add one more.
     return Recommendations(for_tasks, replace(to_keep, pods=min(to_keep.pods, pod_set.replicas)), other)
@@ -159,7 +162,8 @@ def _for_work_on_arrival(pod_set: PodSet, forecast: Forecast) -> Recommendation:
         return _NONE
     why = f"{_describe_work(pod_set, forecast)}, which calls for {count(pods, 'pod')} {objective.description}"
     if forecast.occupied:
-        why += f"; {count(forecast.occupied, 'other pod')} cannot help (paused, unresponsive or full of pinned tasks)"
+        causes = "paused, unresponsive, or full of pinned or cancelled tasks"
+        why += f"; {count(forecast.occupied, 'other pod')} cannot help ({causes})"
     paused = any(worker.status == "paused" for pod in pod_set.pods for worker in pod.workers)
     return Recommendation(pods + forecast.occupied, "MemoryPressure" if paused else "Load", why)
 
@@ -198,6 +202,16 @@ def _to_take_over(forecast: Forecast, rounds: Rounds) -> Recommendation:
         return _NONE
     why = f"new tasks keep arriving, and {count(math.ceil(width), 'pod')} would take them over from a lower priority"
     return Recommendation(math.ceil(width), "Preferred", why)
+
+
+def _within_scheduler_rate(recommendation: Recommendation, forecast: Forecast) -> Recommendation:
+    """No number of pods finishes the tasks sooner than the scheduler can hand them out."""
+    work = forecast.high_demand.work + forecast.tasks * _WORKER_SECONDS
+    fed = work / (forecast.tasks * _SCHEDULER_SECONDS) if forecast.tasks else math.inf
+    if recommendation.pods <= (most := max(fed - forecast.outside, 0) + forecast.occupied + 1):
+        return recommendation
+    why = f"{recommendation.why}; the scheduler cannot hand out such short tasks to more than {count(int(most), 'pod')}"
+    return replace(recommendation, pods=int(most), why=why)
 
 
 def _with_substitutes(recommendation: Recommendation, pod_set: PodSet) -> Recommendation:

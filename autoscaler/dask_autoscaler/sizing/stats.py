@@ -161,7 +161,7 @@ def learn_of_starts(
 
 
 def arrivals_expected_until(pods: Sequence[WorkerPod]) -> float:
-    expected = (pod for pod in pods if pod.running and not pod.joined and not pod.problem)
+    expected = (pod for pod in pods if pod.running and not pod.has_started and not pod.problem)
     return max(((started_at(pod.object) or pod.created) + EXPECTED_WITHIN for pod in expected), default=0)
 
 

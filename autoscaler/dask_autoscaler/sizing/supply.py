@@ -53,7 +53,7 @@ def assess_supply(
     deadlines = [(pod, _deadline(pod, start, timeout, is_backing_off)) for pod, start in starting if not start.failure]
     overdue = [pod for pod, deadline in deadlines if now >= deadline]
     failures = [start.failure for _, start in starting if start.failure]
-    healthy = sum(pod.joined and pod.staying and not pod.outdated for pod in pods)
+    healthy = sum(pod.has_started and pod.staying and not pod.outdated for pod in pods)
 
     nodeless = [pod for pod in overdue if not (pod.scheduled or pod.phase.is_held)]
     # A quota may leave the group no waiting pod at all, which is no sign that nodes are back.

@@ -4644,8 +4644,8 @@ spec:
                       message: 'write a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
                   backups: {type: boolean, description: 'Keep a second copy of each result that cannot be computed again,
                       if another worker has room. Default: `true`.'}
-                  preemptible: {type: boolean, description: 'The pods may vanish, as on spot nodes. Their costly results get
-                      a second copy, and they are never pinned.'}
+                  preemptible: {type: boolean, description: 'Whether the pods may vanish, as on spot nodes. If so, their costly
+                      results get a second copy, and they are never pinned. Unset, each pod goes by its node''s labels.'}
                   useHistory: {type: boolean, description: 'Begin with what similar groups in this namespace have learnt,
                       and pass on what this one learns. Default: `true`.'}
                   handOverOnEviction: {type: boolean, description: 'Add a preStop hook and a grace period, so that an evicted
@@ -4681,7 +4681,8 @@ spec:
                   message: 'write a duration like 90, 90s, 5m or 1h30m', optionalOldSelf: true}
               onShutdown:
                 type: string
-                description: 'What `client.shutdown()` does to the cluster. A DaskJob''s cluster ignores this. Default: `Restart`.'
+                description: 'What follows `client.shutdown()`, or the scheduler''s own `--idle-timeout`. A job''s cluster
+                  ignores it. Default: `Restart`.'
                 enum: [Restart, Suspend, Delete]
               clientMessages:
                 type: string

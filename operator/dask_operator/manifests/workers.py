@@ -36,6 +36,7 @@ from dask_operator.manifests.pods import (
 )
 from dask_operator.manifests.prestop import LONG_GRACE, add_hand_over
 from dask_operator.manifests.scheduler import SchedulerAddress
+from dask_operator.manifests.spilling import limit_spilling, spill_volume_annotations
 from dask_operator.resources.cluster import CLUSTERS, Cluster
 from dask_operator.resources.common import ChildMetadata, as_json, read_pod_spec
 from dask_operator.resources.workergroup import WORKER_GROUPS, WorkerGroup, WorkerSpec, default_group_name
@@ -119,7 +120,7 @@ class WorkerTemplate:
     @cached_property
     def metadata(self) -> ChildMetadata:
         sources = (NO_ISTIO, self.cluster.metadata, self.group.metadata, self.group.spec.worker.metadata)
-        return inherit(*sources, own=self._identity)
+        return inherit(self._spill_volumes, *sources, own=self._identity)
 
     def deployment(self, worker_id: str, memory: int = 0, defaults: ResourceRequirements = NO_DEFAULTS) -> Json:
         """With `memory`, the pod is a larger one. `defaults` are the memory that a LimitRange gives an ordinary one."""
@@ -130,8 +131,10 @@ class WorkerTemplate:
             raise_memory(pod, memory, defaults)
             deployment_stamps |= larger_pod_stamps(memory, defaults)
             pod_stamps[RAISED_MEMORY] = str(memory)  # an evicted pod outlives its Deployment
+        spec = read_pod_spec("spec.worker.spec", pod)
+        limit_spilling(pod, spec)
         if worker.hand_over_on_eviction:
-            command = find_command(read_pod_spec("spec.worker.spec", pod), "worker")
+            command = find_command(spec, "worker")
             if add_hand_over(pod, command, (self.address.port, self.address.pod_port), self.drain_timeout):
                 pod_stamps[LONG_GRACE] = str(pod["terminationGracePeriodSeconds"])
         own = {WORKER_LABEL: worker_id}
@@ -144,6 +147,15 @@ class WorkerTemplate:
             self._identity | own,
             {"metadata": pod_metadata, "spec": pod},
         )
+
+    @property
+    def _spill_volumes(self) -> ChildMetadata:
+        """Without the preStop hook, an eviction would lose what has been spilled."""
+        worker = self.group.spec.worker
+        if not (worker.hand_over_on_eviction and worker.spec.get("volumes")):
+            return ChildMetadata()
+        spec = read_pod_spec("spec.worker.spec", worker.spec)
+        return ChildMetadata(annotations=spill_volume_annotations(worker.spec, spec))
 
     @property
     def _identity(self) -> dict[str, str]:

@@ -83,7 +83,10 @@ class ClusterSpec(CrdModel, frozen=True, kw_only=True):
     ] = 0
     on_shutdown: Annotated[
         str,
-        doc("What `client.shutdown()` does to the cluster. A DaskJob's cluster ignores this.", enum=SHUTDOWN_ACTIONS),
+        doc(
+            "What follows `client.shutdown()`, or the scheduler's own `--idle-timeout`. A job's cluster ignores it.",
+            enum=SHUTDOWN_ACTIONS,
+        ),
     ] = "Restart"
     client_messages: Annotated[
         str, doc("What Dask clients are told on their standard error. `All` adds each resize.", enum=CLIENT_MESSAGES)

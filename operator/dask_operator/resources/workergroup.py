@@ -111,11 +111,12 @@ class WorkerSpec(DrainSettings, frozen=True, kw_only=True, omit_defaults=True):
         bool, doc("Keep a second copy of each result that cannot be computed again, if another worker has room.")
     ] = True
     preemptible: Annotated[
-        bool,
+        bool | None,
         doc(
-            "The pods may vanish, as on spot nodes. Their costly results get a second copy, and they are never pinned."
+            "Whether the pods may vanish, as on spot nodes. If so, their costly results get a second copy, and they "
+            "are never pinned. Unset, each pod goes by its node's labels."
         ),
-    ] = False
+    ] = None
     use_history: Annotated[
         bool, doc("Begin with what similar groups in this namespace have learnt, and pass on what this one learns.")
     ] = True

@@ -16,6 +16,7 @@ from distributed import Worker, get_worker
 from distributed.core import Status
 
 from dask_autoscaler.drain.causes import Drain
+from dask_autoscaler.nodes import NodeState
 from dask_autoscaler.observed import Autoscaling, FleetView, GroupConfig
 from dask_autoscaler.planner import Planner
 from dask_autoscaler.pods import WorkerPod
@@ -130,10 +131,14 @@ class Group(DrainedFleet):
             node.start_pod(self, ORDINARY)
 
     def observe(self, now):
+        node_state = NodeState(is_preemptible=self._preemptible)
+
         def observed(pod):
             larger = pod.memory if pod.memory > ORDINARY else 0
             objects = (values.pod(pod.name, pod.ip),)
-            return WorkerPod(pod.name, pod.name, pod.created, objects, drain=pod.drain, size=larger)
+            return WorkerPod(
+                pod.name, pod.name, pod.created, objects, drain=pod.drain, size=larger, node_state=node_state
+            )
 
         others = (pod for group in self._node.groups if group is not self for pod in group.pods)
         return FleetView(
@@ -142,7 +147,6 @@ class Group(DrainedFleet):
             self._spec,
             [observed(pod) for pod in self.pods],
             foreign={pod.ip: values.pod(pod.name, pod.ip) for pod in others},
-            preemptible=self._preemptible,
             max_memory=self._max_memory,
         )
 

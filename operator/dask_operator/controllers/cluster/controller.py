@@ -5,6 +5,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from dask_autoscaler.events import node_lost
 from dask_autoscaler.kube.objects import Condition, Key, Pod, find_condition
 from dask_autoscaler.kube.workloads import SPEC_HASH
 from dask_autoscaler.problems import find_problem
@@ -39,7 +40,7 @@ from dask_operator.manifests.guards import BUSY_SCHEDULER, POLICIES
 from dask_operator.manifests.job import runner_key
 from dask_operator.manifests.metadata import DO_NOT_DISRUPT, with_do_not_disrupt
 from dask_operator.manifests.scheduler import scheduler_metadata
-from dask_operator.resources.cluster import Cluster
+from dask_operator.resources.cluster import CLUSTERS, Cluster, SchedulerInstance
 from dask_operator.resources.job import JOBS
 
 RECHECK_INTERVAL = 2.0
@@ -67,16 +68,19 @@ class ClusterController(Controller[Cluster]):
 
     async def reconcile(self, cluster: Cluster) -> Result:
         children, now = ClusterChildren(self.context, cluster), self.context.clock()
+        await self._stop_evicted_scheduler(cluster)
         monitor = self._monitors.connect(cluster, children.pod)
         if (state := self._states.get(cluster.key)) is None:
             port = self.open_port(cluster.key, monitor)
             state = self._states[cluster.key] = ClusterState(port, cluster.status.scheduler)
             state.isolation = find_condition(cluster.status.conditions, ISOLATED)
-        if lifecycle.was_shut_down(state.process, children.pod) and not cluster.deleting:
-            await self._obey_shutdown(cluster)
+        if (who := lifecycle.who_shut_down(state.process, children.pod)) and not cluster.deleting:
+            await self._obey_shutdown(cluster, who)
         self._detect_loss(cluster, state, now)
+        node_due = await self._leave_lost_node(cluster, children.pod, state, now)
         # This comes before the spec is checked, since an invalid edit must neither end the protection nor prolong it.
         is_protected, protection_due = await self._protect_scheduler(cluster, children, state, now)
+        pod_due = min(protection_due, node_due)
         up_to_date, idle_deadline = None, None
         try:
             with checking_spec():
@@ -93,7 +97,7 @@ class ClusterController(Controller[Cluster]):
                 up_to_date = pending_update or children.ignored_edits()
                 idle_deadline = lifecycle.idle_deadline(cluster, monitor.view.snapshot)
             result = min(
-                protection_due,
+                pod_due,
                 policies_due,
                 await self._sync_scheduler_pod(cluster, is_protected, now),
                 await self._apply_idle_timeout(cluster, state, idle_deadline, now),
@@ -109,16 +113,16 @@ class ClusterController(Controller[Cluster]):
                 state.isolation, policies_due = await children.sync_policy_selectors(state.isolation)
             await self._report(cluster, state, refusal, up_to_date, idle_deadline)
             refusal.raise_if_retryable()
-            return min(protection_due, policies_due)
+            return min(pod_due, policies_due)
         await self._report(cluster, state, None, up_to_date, idle_deadline)
         return result
 
-    async def _obey_shutdown(self, cluster: Cluster) -> None:
+    async def _obey_shutdown(self, cluster: Cluster, who: str) -> None:
         """Applies `onShutdown`. A job's cluster always restarts, because the job would only create it again."""
         of_job = cluster.controller is not None and cluster.controller.kind == JOBS.kind
         action = "Restart" if of_job else cluster.spec.on_shutdown
         await self._end(cluster, action)
-        self.notify(cluster, events.shut_down(action))
+        self.notify(cluster, events.shut_down(who, action))
 
     async def _end(self, cluster: Cluster, action: str) -> None:
         if action == "Suspend":
@@ -129,13 +133,35 @@ class ClusterController(Controller[Cluster]):
     def _detect_loss(self, cluster: Cluster, state: ClusterState, now: float) -> None:
         deployment, pod = self._workloads.scheduler_deployment(cluster), self._workloads.scheduler_pod(cluster)
         spec_hash = deployment.metadata.annotations.get(SPEC_HASH, "") if deployment else ""
-        before, snapshot = state.process, state.scheduler.view.snapshot
+        answers = bool(state.scheduler.view.snapshot and spec_hash)
         if cluster.deleting or cluster.spec.suspend:
-            state.process = replace(before, instance="", spec_hash="")
+            process = replace(state.process, instance="", spec_hash="")
         else:
-            state.process = lifecycle.next_process(
-                before, pod, spec_hash, bool(snapshot and spec_hash), state.last_snapshot, now
-            )
+            process = lifecycle.next_process(state.process, pod, spec_hash, answers, state.last_snapshot, now)
+        self._follow_process(cluster, state, process)
+
+    async def _leave_lost_node(self, cluster: Cluster, pod: Pod | None, state: ClusterState, now: float) -> Result:
+        """Kubernetes would wait for five minutes. A scheduler that has never answered us may yet be working."""
+        if pod is None or not self.context.is_node_down(pod) or (pod.running and not state.process.instance):
+            return DONE
+        if now < (silent_at := self._monitors.silent_at(cluster.key)):
+            return Result(silent_at)
+        await self._workloads.pods.delete(pod)
+        self.notify(cluster, node_lost(pod.spec.node_name, f"the scheduler's pod {pod.name}"))
+        lost = lifecycle.lost_with_node(state.process, pod.spec.node_name, state.last_snapshot, now)
+        self._follow_process(cluster, state, lost)
+        return DONE
+
+    async def _stop_evicted_scheduler(self, cluster: Cluster) -> None:
+        """On a node that is down no kubelet stops a deleted pod, and its scheduler would serve beside the next."""
+        key, state = self._monitors.followed_pod(cluster.key), self._states.get(cluster.key)
+        pod = self._workloads.pods.get(key) if key else None
+        if state and pod and pod.deleting and self.context.is_node_down(pod):
+            with self.queue.slot_released():
+                await state.scheduler.monitor.shut_down()
+
+    def _follow_process(self, cluster: Cluster, state: ClusterState, process: SchedulerInstance) -> None:
+        before, state.process, snapshot = state.process, process, state.scheduler.view.snapshot
         state.last_snapshot = (snapshot or state.last_snapshot) if state.process.instance else None
         losses = self._monitors.metrics_of(cluster.key).of(SCHEDULERS_LOST)  # exports the counter even while it is 0
         if state.process.lost_time not in (None, before.lost_time):
@@ -163,7 +189,7 @@ class ClusterController(Controller[Cluster]):
         """Replace the scheduler if its spec has changed. Returns `UpToDate=False` if that has to wait."""
         deployment, policy = children.deployment, cluster.spec.scheduler.update_policy
         outdated = deployment is not None and is_outdated(cluster, deployment)
-        state.scheduler.monitor.count_clients(outdated and policy == "WhenDisconnected")
+        state.scheduler.monitor.count_clients(CLUSTERS.kind, outdated and policy == "WhenDisconnected")
         await self._trials.end(cluster, unless_current=outdated)
         if deployment is None or not outdated:
             state.replaceable_since = None
@@ -215,6 +241,9 @@ class ClusterController(Controller[Cluster]):
         """Update the pod's metadata, keep node autoscalers away while it has work, and replace it if it is stuck."""
         deployment, pod = self._workloads.scheduler_deployment(cluster), self._workloads.scheduler_pod(cluster)
         if deployment is None or pod is None:
+            return DONE
+        if lifecycle.backs_off_after_shutdown(pod):
+            await self._workloads.pods.delete(pod, if_unchanged=True)
             return DONE
         wanted = scheduler_metadata(cluster)
         if is_protected and self.context.options.pin_pods:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from dask_autoscaler.dask_command import find_command
 from dask_autoscaler.kube.objects import Condition, ContainerStatus, Pod, StateDetail, instant
-from dask_autoscaler.probe.clients import SHUTDOWN_MESSAGE
+from dask_autoscaler.probe.clients import IDLE_TIMEOUT_MESSAGE, SHUTDOWN_MESSAGE
 from dask_autoscaler.scheduler.calls import ClientMessage, MessageLevel, MessageSet
 from dask_autoscaler.scheduler.monitor import SchedulerPort
 from dask_autoscaler.scheduler.snapshot import Snapshot
@@ -24,6 +24,8 @@ from dask_operator.resources.cluster import Cluster, SchedulerInstance
 LONGEST_IDLE_NOTICE = 60.0
 # Workers report tasks and results by heartbeat, so a scheduler must look idle for this long before we believe it.
 HEARTBEAT_DELAY = 1.5
+# By the message that the probe leaves in the container's status.
+_SHUTDOWNS = {SHUTDOWN_MESSAGE: "A client", IDLE_TIMEOUT_MESSAGE: "The scheduler's own --idle-timeout"}
 
 
 @dataclass
@@ -119,15 +121,34 @@ def next_process(
         return replace(process, instance=instance, spec_hash=spec_hash) if answers and instance else process
     if process.instance == instance:
         return process
-    if spec_hash not in (process.spec_hash, "") or was_shut_down(process, pod):  # it was ended on purpose
+    if spec_hash not in (process.spec_hash, "") or who_shut_down(process, pod):  # it was ended on purpose
         return replace(process, instance="", spec_hash="")
-    return SchedulerInstance(lost_time=instant(now), loss=_describe_loss(process, pod, last, now))
+    ended = _end_of(process, pod)
+    how = f"stopped ({ended.reason}, exit code {ended.exit_code})" if ended else "was deleted or evicted"
+    return SchedulerInstance(lost_time=instant(now), loss=_describe_loss(process, how, last, now))
 
 
-def was_shut_down(process: SchedulerInstance, pod: Pod | None) -> bool:
-    """Whether the scheduler that `process` describes has ended, and at a client's request."""
-    ended = _end_of(process, pod) if process.instance != _instance_of(pod) else None
-    return ended is not None and SHUTDOWN_MESSAGE in ended.message
+def lost_with_node(process: SchedulerInstance, node: str, last: Snapshot | None, now: float) -> SchedulerInstance:
+    """For a scheduler whose pod is given up, because its node is down."""
+    if not process.instance:
+        return process
+    how = f"was lost with its node {node}, which is NotReady"
+    return SchedulerInstance(lost_time=instant(now), loss=_describe_loss(process, how, last, now))
+
+
+def who_shut_down(process: SchedulerInstance, pod: Pod | None) -> str:
+    """Empty unless the scheduler that `process` describes has ended, and on purpose."""
+    return _ended_by(_end_of(process, pod)) if process.instance != _instance_of(pod) else ""
+
+
+def backs_off_after_shutdown(pod: Pod) -> bool:
+    """The kubelet takes repeated shutdowns for crashes, and waits for up to five minutes before it restarts."""
+    status = _container_status(pod)
+    return status is not None and status.is_backing_off and bool(_ended_by(status.last_end))
+
+
+def _ended_by(ended: StateDetail | None) -> str:
+    return next((who for mark, who in _SHUTDOWNS.items() if ended and mark in ended.message), "")
 
 
 def reported_until(process: SchedulerInstance) -> float:
@@ -155,14 +176,11 @@ def _end_of(process: SchedulerInstance, pod: Pod | None) -> StateDetail | None:
     """How the process ended, if its pod is still there to say."""
     pod_name = process.instance.partition("/")[0]
     status = _container_status(pod) if pod and pod.name == pod_name else None
-    if status is None:
-        return None
-    return status.state.terminated or status.last_state.terminated
+    return status.last_end if status else None
 
 
-def _describe_loss(process: SchedulerInstance, pod: Pod | None, last: Snapshot | None, now: float) -> str:
-    name, ended = process.instance.partition("/")[0], _end_of(process, pod)
-    how = f"stopped ({ended.reason}, exit code {ended.exit_code})" if ended else "was deleted or evicted"
+def _describe_loss(process: SchedulerInstance, how: str, last: Snapshot | None, now: float) -> str:
+    name = process.instance.partition("/")[0]
     return (
         f"The scheduler in pod {name} {how}, seen at {instant(now)}; {_what_was_lost(last)}. Clients must connect again"
     )

@@ -9,7 +9,7 @@ from dask_autoscaler.problems import Problem, find_problem
 from dask_autoscaler.scheduler.snapshot import SchedulerView
 from dask_autoscaler.text import plain
 from dask_operator.controllers.cluster.children import ClusterChildren
-from dask_operator.controllers.cluster.lifecycle import shutdown_deadline
+from dask_operator.controllers.cluster.lifecycle import backs_off_after_shutdown, shutdown_deadline
 from dask_operator.controllers.shared.conditions import (
     NotAccepted,
     accepted,
@@ -38,7 +38,10 @@ def cluster_status(
     idle_deadline: float | None,
     now: float,
 ) -> ClusterStatus:
-    problem = find_problem(children.deployment, children.pod, now) if children.deployment else None
+    is_restarting = children.pod is not None and backs_off_after_shutdown(children.pod)
+    problem = (
+        find_problem(children.deployment, children.pod, now) if children.deployment and not is_restarting else None
+    )
     default_name = default_group_name(cluster.name)
     default = groups.get(default_name)
     suspended = cluster.spec.suspend and not (children.deployment and children.deployment.spec.replicas)

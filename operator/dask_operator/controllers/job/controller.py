@@ -6,7 +6,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from dask_autoscaler.events import Event
+from dask_autoscaler.events import Event, node_lost
 from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.objects import Condition, Json, Key, Object, Pod
 from dask_autoscaler.kube.resources import T
@@ -31,26 +31,29 @@ from dask_operator.controllers.shared.conditions import (
     refused,
     writing_child,
 )
+from dask_operator.controllers.shared.monitors import SchedulerMonitors
 from dask_operator.controllers.shared.usage_records import UsageRecords
 from dask_operator.manifests import job as manifests
 from dask_operator.manifests.guards import BUSY_RUNNER
 from dask_operator.manifests.metadata import annotations_with
 from dask_operator.resources.cluster import Cluster
-from dask_operator.resources.job import Job, JobStatus, JobUsage
+from dask_operator.resources.job import JOBS, Job, JobStatus, JobUsage
 
 # How long an injected proxy gets to exit by itself after the job has ended.
 PROXY_GRACE = 10.0
 # A refused job is retried at a fixed interval, because a backoff could overshoot its active deadline.
 REFUSAL_RETRY = 2.0
+# How often to look for signs of life from a runner whose node is down.
+NODE_RECHECK = 2.0
 
 
 class JobController(Controller[Job]):
     """Creates a job's runner, cluster and autoscaler, and removes the cluster once the result is stored."""
 
-    def __init__(self, context: Context, records: UsageRecords) -> None:
+    def __init__(self, context: Context, monitors: SchedulerMonitors, records: UsageRecords) -> None:
         super().__init__(context, context.jobs)
         self._clusters, self._pods = context.clusters, context.workloads.pods
-        self._records, self._admission = records, Admission(context)
+        self._monitors, self._records, self._admission = monitors, records, Admission(context)
         self._budgets = DisruptionBudgets(context, BUSY_RUNNER)
         self._refusals: dict[Key, NotAccepted] = {}
         self._failure_metrics: dict[Key, Series] = {}
@@ -105,7 +108,9 @@ class JobController(Controller[Job]):
             self._refusals[job.key] = refusal
         job = await self._update_status(job, now)
         retry_at = now + REFUSAL_RETRY if job.key in self._refusals else _next_runner_due(job)
-        return min(Result(active_deadline(job, job.status)), requeue_if_future(retry_at, now))
+        is_in_doubt = (runner := self._runner(job)) is not None and self.context.is_node_down(runner)
+        node_due = Result(now + NODE_RECHECK) if is_in_doubt else DONE
+        return min(Result(active_deadline(job, job.status)), requeue_if_future(retry_at, now), node_due)
 
     def _runner(self, job: Job) -> Pod | None:
         return owned_child(self._pods, manifests.runner_key(job.key), job)
@@ -113,11 +118,24 @@ class JobController(Controller[Job]):
     def _cluster(self, job: Job) -> Cluster | None:
         return owned_child(self._clusters, job.key, job)
 
+    def _is_lost(self, job: Job, runner: Pod | None, now: float) -> bool:
+        """A runner on a node that is down shows that it is alive only by its connection to the job's scheduler."""
+        is_down = runner is not None and not has_ended(job, runner) and self.context.is_node_down(runner)
+        if monitor := self._monitors.get(job.key):
+            monitor.count_clients(JOBS.kind, is_down)
+        if runner is None or not is_down:
+            return False
+        has_no_client = monitor is not None and monitor.view.load is not None and monitor.view.load.clients == 0
+        return not runner.running or has_no_client or now >= self._monitors.silent_at(job.key)
+
     async def _update_status(self, job: Job, now: float) -> Job:
         runner, cluster = self._runner(job), self._cluster(job)
         if runner and runner.uid == job.status.dismissed_runner_uid:
             runner = None
-        status = advance(job, runner, cluster is not None, now)
+        is_lost = self._is_lost(job, runner, now)
+        status = advance(job, runner, cluster is not None, now, is_lost=is_lost)
+        if runner and is_lost and status.job_status != "Failed":  # a job's failure is an Event in itself
+            self.notify(job, node_lost(runner.spec.node_name, f"the runner pod {runner.name}"))
         if not status.finished:
             refusal = self._refusals.get(job.key)
             suspended = condition("Suspended", job.spec.suspend, "Suspended" if job.spec.suspend else "Active")
@@ -221,7 +239,8 @@ class JobController(Controller[Job]):
         Flyte reads that phase as the job's result, so the pod of a successful Flyte job is deleted instead.
         """
         for_flyte = manifests.main_containers(job) == [manifests.FLYTE_CONTAINER]
-        if runner.running and not (for_flyte and job.status.job_status == "Successful"):
+        has_kubelet = runner.running and not self.context.is_node_down(runner)
+        if has_kubelet and not (for_flyte and job.status.job_status == "Successful"):
             await self._pods.patch(runner, {"spec": {"activeDeadlineSeconds": 1}})
         else:
             await self._pods.delete(runner)

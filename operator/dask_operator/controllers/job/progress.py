@@ -21,8 +21,11 @@ class _RunnerFailure:
     final: bool = True
 
 
-def advance(job: Job, runner: Pod | None, has_cluster: bool, now: float) -> JobStatus:
-    """The job's next status. `runner` is None if there is no runner pod, or only a dismissed one."""
+def advance(job: Job, runner: Pod | None, has_cluster: bool, now: float, *, is_lost: bool = False) -> JobStatus:
+    """The job's next status. `runner` is None if there is no runner pod, or only a dismissed one.
+
+    `is_lost` says that the runner has gone down with its node, which its status cannot show.
+    """
     status = job.status
     if status.finished:
         return status
@@ -35,7 +38,7 @@ def advance(job: Job, runner: Pod | None, has_cluster: bool, now: float) -> JobS
     status = replace(status, active_since=status.active_since or instant(now))
     if runner:
         status = _with_runner(job, status, runner, main, has_cluster)
-    if failure := _find_failure(job, runner, main):
+    if failure := _lost_with_node(runner) if runner and is_lost else _find_failure(job, runner, main):
         status = _count_failure(job, status, runner, main, failure, now)
     if not status.finished and now >= active_deadline(job, status):
         message = f"the job was active for more than {job.spec.active_deadline_seconds}s"
@@ -95,6 +98,10 @@ def _succeeded(runner: Pod, main: ContainerStatus) -> bool:
         return True
     # A program may exit 0 on SIGTERM without having done its work, so it must have ended before the deletion began.
     return ended.finished_at.timestamp() < deleted.timestamp() - runner.metadata.deletion_grace_period_seconds
+
+
+def _lost_with_node(runner: Pod) -> _RunnerFailure:
+    return _RunnerFailure("NodeLost", f"the runner was lost with its node {runner.spec.node_name}, which is NotReady")
 
 
 def _find_failure(job: Job, runner: Pod | None, main: ContainerStatus | None) -> _RunnerFailure | None:

@@ -12,8 +12,10 @@ from dask_autoscaler.events import Event
 from dask_autoscaler.kube.api import Api
 from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.events import Recorder
-from dask_autoscaler.kube.objects import Key, Service
-from dask_autoscaler.kube.resources import HPAS, SERVICES, TAINTED_NODES, T
+from dask_autoscaler.kube.objects import Key, Pod, Service
+from dask_autoscaler.kube.resources import HPAS, SERVICES, T
+from dask_autoscaler.kube.workloads import node_state_of
+from dask_autoscaler.nodes import WATCHED_NODES
 from dask_autoscaler.quota.costs import QUOTAS
 from dask_autoscaler.runtime.queue import DONE, Result, WorkQueue
 from dask_autoscaler.scheduler.monitor import Monitor, SchedulerPort
@@ -72,19 +74,15 @@ class Context:
         # Anyone's Service can expose a scheduler, so this has them all.
         self.all_services = Cache(api, SERVICES.read_as(Service), policies_in, index=_exposed_cluster)
         # These three are only read. The first stays empty if the operator has no permission to watch nodes.
-        self.nodes = Cache(api, TAINTED_NODES, index=lambda node: node.is_going)
+        self.nodes = Cache(api, WATCHED_NODES)
         self.hpas = Cache(api, HPAS, namespaces, index=lambda hpa: hpa.namespace)
         self.quotas = Cache(api, QUOTAS, namespaces, index=lambda quota: quota.namespace)
         # By worker group. Only the worker-group controller writes to this.
         self.summaries: dict[Key, GroupSummary] = {}
 
-    @property
-    def going_nodes(self) -> frozenset[str]:
-        return frozenset(node.name for node in self.nodes.under(True))
-
-    @property
-    def interrupted_nodes(self) -> frozenset[str]:
-        return frozenset(node.name for node in self.nodes.under(True) if node.is_interrupted)
+    def is_node_down(self, pod: Pod) -> bool:
+        """Whether the pod's node has turned NotReady under it. The pod itself may be working all the same."""
+        return node_state_of(pod, self.nodes).went_down_under(pod)
 
     @property
     def required_caches(self) -> tuple[Cache[Any], ...]:

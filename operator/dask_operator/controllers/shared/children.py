@@ -7,7 +7,7 @@ from dask_autoscaler.kube.api import Api, ApiError
 from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.objects import Deployment, Json, Key, Object, Pod, Untyped
 from dask_autoscaler.kube.resources import DEPLOYMENTS, PODS, REPLICA_SETS, T
-from dask_autoscaler.kube.workloads import SPEC_HASH, pods_of
+from dask_autoscaler.kube.workloads import SPEC_HASH, node_key, pods_of
 from dask_operator.controllers.shared.conditions import NotAccepted
 from dask_operator.manifests.metadata import CLUSTER_LABEL, COMPONENT_LABEL, adoption_stamp, cluster_of, metadata_change
 from dask_operator.manifests.scheduler import scheduler_key
@@ -21,13 +21,13 @@ _KOPF_FINALIZER = "kopf.zalando.org/KopfFinalizerMarker"
 class WorkloadCaches:
     """The caches of Dask clusters' Deployments, ReplicaSets and pods.
 
-    Pods are indexed by cluster, and so are Deployments that have no controller.
+    Pods are indexed by cluster and by node, and Deployments that have no controller by cluster.
     """
 
     def __init__(self, api: Api, namespaces: Sequence[str]) -> None:
         self.deployments = Cache(api, DEPLOYMENTS, namespaces, labels=CLUSTER_LABEL, index=_cluster_if_orphaned)
         self.replica_sets = Cache(api, REPLICA_SETS, namespaces, labels=CLUSTER_LABEL)
-        self.pods = Cache(api, PODS, namespaces, labels=CLUSTER_LABEL, index=cluster_of)
+        self.pods = Cache(api, PODS, namespaces, labels=CLUSTER_LABEL, index=cluster_of, other_index=node_key)
 
     @property
     def caches(self) -> tuple[Cache[Any], ...]:

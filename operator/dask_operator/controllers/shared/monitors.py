@@ -1,6 +1,7 @@
 """Keeps a monitor for each cluster, which connects only to the scheduler pod that the cluster owns."""
 
 import logging
+import math
 import ssl
 from collections.abc import Callable
 from contextlib import AsyncExitStack
@@ -17,7 +18,7 @@ from dask_autoscaler.kube.resources import SECRETS
 from dask_autoscaler.runtime.metrics import Series
 from dask_autoscaler.runtime.tls import client_context
 from dask_autoscaler.scheduler.monitor import Monitor
-from dask_autoscaler.scheduler.snapshot import Transport
+from dask_autoscaler.scheduler.snapshot import SILENT_AFTER, Transport
 from dask_autoscaler.scheduler.transport import Endpoint
 from dask_operator.controllers.shared.base import Context
 from dask_operator.manifests.scheduler import SchedulerPorts, scheduler_ports, trial_key
@@ -69,6 +70,21 @@ class SchedulerMonitors:
     def metrics_of(self, cluster: Key) -> Series:
         """Only valid after `connect`."""
         return self._links[cluster].metrics
+
+    def followed_pod(self, cluster: Key) -> Key | None:
+        link = self._links.get(cluster)
+        return link.route.pod if link and link.route else None
+
+    def silent_at(self, cluster: Key) -> float:
+        """When the scheduler will have been out of reach for long enough to count as silent, if it is out of reach.
+
+        A slow scheduler is there. And a port-forward needs the kubelet, so its failure says nothing of the scheduler.
+        """
+        link = self._links.get(cluster)
+        outage = link.monitor.view.outage if link else None
+        if link is None or outage is None or outage.slow or (link.route and self._must_forward(link.route)):
+            return math.inf
+        return outage.since + SILENT_AFTER
 
     def connect(self, cluster: Cluster, pod: Pod | None, *, trial: bool = False) -> Monitor:
         """Reconnects only if the route to `pod` has changed. A trial pod gets a monitor and metrics of its own."""

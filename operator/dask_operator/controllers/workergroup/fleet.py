@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from dask_autoscaler.drain.causes import DRAIN_ANNOTATION, Drain
 from dask_autoscaler.drain.selection import most_per_reconcile
-from dask_autoscaler.kube.objects import Deployment, Key
+from dask_autoscaler.kube.objects import DELETION_COST, Deployment, Key
 from dask_autoscaler.kube.resources import SIZING_MANAGER
-from dask_autoscaler.kube.workloads import NO_DEFAULTS
+from dask_autoscaler.kube.workloads import NO_DEFAULTS, with_nodes
 from dask_autoscaler.observed import FleetView
 from dask_autoscaler.pod_tracker import DELETIONS_PER_SNAPSHOT
 from dask_autoscaler.pods import ORDINARY, WorkerPod
@@ -25,6 +25,7 @@ from dask_operator.controllers.workergroup.observe import observe_group
 from dask_operator.manifests.metadata import with_do_not_disrupt
 from dask_operator.manifests.workers import WorkerTemplate
 from dask_operator.resources.autoscaler import AUTOSCALERS, Autoscaler
+from dask_operator.resources.common import ChildMetadata
 from dask_operator.resources.workergroup import WorkerGroup, WorkerPolicy
 
 
@@ -53,16 +54,14 @@ class GroupWorkers:
     async def sync(self, template: WorkerTemplate, pods: Sequence[tuple[Deployment, WorkerPod]]) -> Result:
         """Call at the end of each reconcile. Returns when the next batch of workers is due, if more are wanted."""
         workloads, wanted, spec = self._context.workloads, template.metadata, template.group.spec.worker.spec
-        # Karpenter does not evict a pinned pod even when its node is being taken, so the worker would get no notice.
-        may_pin = self._context.options.pin_pods and not template.group.spec.worker.preemptible
-        interrupted = self._context.interrupted_nodes
 
         async def sync_one(entry: tuple[Deployment, WorkerPod]) -> None:
             deployment, pod = entry
             await sync_deployment(self._context.api, workloads.deployments, deployment, template.spec_hash, spec)
             await sync_metadata(workloads.deployments, deployment, wanted)
-            is_pinned = may_pin and pod.node not in interrupted and any(worker.runs_long_task for worker in pod.workers)
-            of_pod = with_do_not_disrupt(wanted) if is_pinned else wanted
+            of_pod = with_do_not_disrupt(wanted) if self._is_pinned(pod) else wanted
+            if pod.deletion_cost:
+                of_pod = ChildMetadata(of_pod.labels, {DELETION_COST: str(pod.deletion_cost)} | of_pod.annotations)
             for pod_object in pod.objects:
                 await sync_metadata(workloads.pods, pod_object, of_pod, deployment.spec.selector.match_labels)
 
@@ -71,6 +70,13 @@ class GroupWorkers:
         self.refusal, self._new_refusal = self._new_refusal, None
         wants_more, self._wants_more = self._wants_more, False
         return Result(self._next_batch_at) if wants_more else DONE
+
+    def _is_pinned(self, pod: WorkerPod) -> bool:
+        """Karpenter does not evict a pinned pod even when its node is being taken, so it would get no notice."""
+        may_pin = self._context.options.pin_pods and not (
+            pod.node_state.is_preemptible or pod.node_state.is_interrupted
+        )
+        return may_pin and any(worker.runs_long_task for worker in pod.workers)
 
     @contextmanager
     def _noting_refusal(self, field: str) -> Iterator[None]:
@@ -100,7 +106,10 @@ class GroupFleet(DrainedFleet):
         known_defaults = self.workers.default_memory
         view = observe_group(self.group, self.policy, self.spec_hash, self.context.workloads, now, known_defaults)
         self.workers.default_memory = view.default_memory
-        view = replace(view, going_nodes=self.context.going_nodes, rollout_is_held=self.spec_hash is None)
+        pods = with_nodes(
+            view.pods, self.context.nodes, self.context.workloads.pods, self.group.spec.worker.preemptible
+        )
+        view = replace(view, pods=pods, rollout_is_held=self.spec_hash is None)
         view = replace(view, pending_timeout=self.policy.pending_timeout, join_timeout=self.policy.join_timeout)
         if self.group.deleting:
             return replace(view, replicas=0, count_is_ours=False, max_surge=0)

@@ -1,9 +1,15 @@
-"""Shortens the long grace period of a terminating pod once it has no worker left to drain."""
+"""Shortens the grace period of a terminating pod that has no worker left to drain.
+
+That is the long one which we set for a drain, or all of it on a node that is down. No kubelet would ever finish the
+deletion there, and the pod would keep its name and its quota, and hold up its Deployment's next rollout.
+"""
 
 from typing import NoReturn
 
 from dask_autoscaler.kube.objects import Key, Pod
 from dask_autoscaler.kube.resources import PODS
+from dask_autoscaler.kube.workloads import GROUP_LABEL, node_state_of
+from dask_autoscaler.nodes import Node
 from dask_autoscaler.placement import place_workers
 from dask_autoscaler.runtime.queue import DONE, Result, WorkQueue
 from dask_autoscaler.sizing.stats import started_at
@@ -27,31 +33,45 @@ class GracePeriods:
         self._empty_since: dict[Key, float] = {}
         self._had_workers: set[Key] = set()
         self._pods.listen(self._on_pod)
+        context.nodes.listen(self._on_node)
 
     async def run(self) -> NoReturn:
         await self._queue.run(self._reconcile)
 
     def _on_pod(self, pod: Pod) -> None:
-        if _has_long_grace(pod):
+        if _has_long_grace(pod) or self._is_stranded(pod):
             self._queue.add(pod.key, 1)
+
+    def _on_node(self, node: Node) -> None:
+        for pod in self._pods.under(node.key):
+            self._on_pod(pod)
+
+    def _is_stranded(self, pod: Pod) -> bool:
+        is_down = node_state_of(pod, self._context.nodes).is_not_ready
+        return is_down and pod.metadata.deletion_grace_period_seconds > 0
 
     async def _reconcile(self, key: Key) -> Result:
         pod, now = self._pods.get(key), self._context.clock()
         since = self._empty_since.pop(key, now)
-        if pod is None or not _has_long_grace(pod):
+        if pod is None or not (_has_long_grace(pod) or self._is_stranded(pod)):
             self._had_workers.discard(key)
             return DONE
-        if self._may_have_a_worker(pod):
+        if GROUP_LABEL in pod.metadata.labels and self._may_have_a_worker(pod):
             self._had_workers.add(key)
             return Result(now + 1)
+        if self._is_stranded(pod):
+            return await self._shorten(pod, 0)
         is_new = key not in self._had_workers and now < (started_at(pod) or pod.created) + _MAY_YET_JOIN
         if is_new and self._has_a_scheduler(pod):
             return Result(now + 1)
         if now < since + USUAL_EXIT:
             self._empty_since[key] = since
             return Result(since + USUAL_EXIT)
-        body = {"preconditions": {"uid": pod.uid}, "gracePeriodSeconds": USUAL_GRACE_PERIOD - USUAL_EXIT}
-        await self._context.api.request("DELETE", PODS.path(*key), body)
+        return await self._shorten(pod, USUAL_GRACE_PERIOD - USUAL_EXIT)
+
+    async def _shorten(self, pod: Pod, seconds: int) -> Result:
+        body = {"preconditions": {"uid": pod.uid}, "gracePeriodSeconds": seconds}
+        await self._context.api.request("DELETE", PODS.path(*pod.key), body)
         return DONE
 
     def _may_have_a_worker(self, pod: Pod) -> bool:

@@ -118,7 +118,6 @@ def observe_group(
         max_surge=policy.max_surge,
         max_unavailable=policy.max_unavailable,
         max_unavailable_is_set=group.spec.worker.max_unavailable is not None,
-        preemptible=group.spec.worker.preemptible,
         paused_timeout=policy.paused_timeout,
         stored_startup=group.status.startup_seconds,
         stored_shape=_stored_shape(group),

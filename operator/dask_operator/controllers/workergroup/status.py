@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from dask_autoscaler.drain.causes import ROLLOUT, SCALE_DOWN, Replica, Request
 from dask_autoscaler.kube.objects import Condition, Deployment, find_condition, instant
 from dask_autoscaler.plan import Report
-from dask_autoscaler.pods import WorkerPod
+from dask_autoscaler.pods import PodPhase, WorkerPod
 from dask_autoscaler.problems import GATED, QUOTA_EXCEEDED
 from dask_autoscaler.settings import DrainPolicy
 from dask_autoscaler.sizing.stats import GroupStats
@@ -149,7 +149,7 @@ def _rolling_out(report: Report, policy: DrainPolicy, refusal: NotAccepted | Non
     waits = sorted(
         (wait for wait in report.waits if wait.pod.outdated), key=lambda wait: (wait.pod.staying, wait.pod.name)
     )
-    new = [pod for pod in report.pods if pod.staying and not (pod.outdated or pod.joined)]
+    new = [pod for pod in report.pods if pod.staying and not (pod.outdated or pod.has_started)]
     # A quota is no obstacle while an old pod is making room, or a new one is starting in that room.
     is_making_room = bool(waits) or any(pod.drain or (pod.object and pod in new) for pod in report.pods)
     passing = (GATED, QUOTA_EXCEEDED) if is_making_room else (GATED,)
@@ -203,6 +203,10 @@ def _pod_reports(report: Report) -> list[PodReport]:
             return PodReport(pod.name, "Draining", f"{why or 'retiring'} ({pod.drain.cause})")
         if why and pod.running:
             return PodReport(pod.name, "Held", why)
+        if pod.phase is PodPhase.SETTING_UP:
+            return PodReport(pod.name, "Starting", "its worker is setting up plugins")
+        if pod.phase is PodPhase.BACKING_OFF:
+            return PodReport(pod.name, "Restarting", "its worker has ended, and the kubelet has yet to start another")
         if pod.silent:
             return PodReport(pod.name, "Silent", "its worker has stopped sending heartbeats")
         if pod.name in report.deaths and not pod.joined:
