@@ -288,7 +288,8 @@ def test_it_warns_once_of_a_missing_hook_and_with_the_documented_one_a_deleted_p
 @pytest.mark.parametrize("seed", [0, *map(in_soak, range(1, 6))])
 def test_churn_loses_nothing(space, adapt, tmp_path, seed):
     chance = Random(seed)
-    churn = Churn(start_dask(space, 2, lifecycle=example_worker()["lifecycle"]), tmp_path)
+    # The example's hook cannot save a worker that connects between its one look and SIGTERM, as docs/sidecar.md says.
+    churn = Churn(start_dask(space, 2, lifecycle=example_worker()["lifecycle"]), tmp_path, warm_up=1.5)
     service = adapt("--minimum=1", "--maximum=2", *QUICK)
     service.wait_until_ready()
 

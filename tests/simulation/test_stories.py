@@ -72,6 +72,25 @@ def test_a_scale_down_that_is_called_off_has_no_deadline_and_the_next_has_its_ow
     assert len(group.fleet.deployments) == 1
 
 
+def test_the_last_chance_to_move_results_is_not_cut_short_because_most_of_them_have_gone(monkeypatch):
+    world, group = start(2, timeout=5)
+    large = [world.dask.scatter(worker, int(0.6 * worker.memory)) for worker in world.dask.workers.values()]
+    for worker in world.dask.workers.values():
+        world.dask.scatter(worker, 100)
+    copy_results = world.dask.copy_results
+
+    async def copy_slowly(*arguments):
+        await sleep(25)
+        await copy_results(*arguments)
+
+    monkeypatch.setattr(world.dask, "copy_results", copy_slowly)
+    group.fleet.set_replicas(1)
+    world.timeline.run(25)
+    world.dask.release(large)
+    world.timeline.run(60)
+    assert (world.dask.losses, len(world.dask.workers)) == ([], 1)
+
+
 @pytest.mark.parametrize("queue_delay", [0, 5])
 def test_drains_and_their_deadlines_go_on_however_late_the_reconciles_run(queue_delay):
     world, group = start(3, queue_delay=queue_delay)

@@ -125,15 +125,22 @@ def wait_for_polls(client, count):
 class Churn:
     """Scattered results, and a round of short tasks during each change that is made to the cluster."""
 
-    def __init__(self, client, directory):
-        self._client, self._gate = client, Gate(directory)
+    def __init__(self, client, directory, warm_up=0):
+        """A worker's first task waits for `warm_up` seconds, and is not counted if the worker has stopped by then."""
+        self._client, self._gate, self._warm_up = client, Gate(directory), warm_up
         self._results, self._tasks = make_results(client), []
         self._gate.open()
 
     def play(self, steps):
-        start = self._gate.task()
+        start, warm_up = self._gate.task(), self._warm_up
 
         def work(value):
+            from distributed import get_worker
+
+            worker = get_worker()
+            time.sleep(max(0, vars(worker).setdefault("warm_at", time.time() + warm_up) - time.time()))
+            if warm_up and worker.status.name in ("closing", "closed"):
+                return
             start(value)
             time.sleep(0.4)
 

@@ -38,6 +38,7 @@ class Progress(Struct, frozen=True):
     call: Call | None = None
     last_action: Action | None = None
     called_at: float = -math.inf
+    held_bytes_at_call: int = 0
     force_retired: bool = False
     # Whether any of the pod's workers was force-retired, in this run of its container or an earlier one.
     timed_out: bool = False
@@ -79,7 +80,8 @@ class Progress(Struct, frozen=True):
         return now < self.refused_at + (1 if urgent else min(5 * 2 ** min(self.refusals, 6), 300))
 
     def after_calling(self, pod: WorkerPod, call: Call, now: float, delegated: Cause | None) -> "Progress":
-        called = replace(self, call=call, last_action=call.action, called_at=now, last_seen=pod, delegated=delegated)
+        called = replace(self, call=call, last_action=call.action, called_at=now, delegated=delegated)
+        called = replace(called, last_seen=pod, held_bytes_at_call=pod.held_bytes)
         return replace(called, force_retired=True, timed_out=True) if call.action is Action.FORCE_RETIRE else called
 
     def after_reply(self, pod: WorkerPod, reply: Reply, now: float) -> "Progress":

@@ -285,8 +285,11 @@ class StateMachine:
         return Cordon(pod) if copies_first else Retire(pod, abandons=True)
 
     def _await_last_reply(self, pod: WorkerPod, drain: Drain) -> Step:
-        began = max(drain.deadline(pod, self.policy), self.calls.progress_of(pod).called_at)
-        last_chance_ends = began + LAST_CHANCE + (0 if pod.silent else seconds_to_move(pod.held_bytes))
+        progress = self.calls.progress_of(pod)
+        began = max(drain.deadline(pod, self.policy), progress.called_at)
+        # The call may have spent its time on results that have been released since.
+        to_move = max(pod.held_bytes, progress.held_bytes_at_call)
+        last_chance_ends = began + LAST_CHANCE + (0 if pod.silent else seconds_to_move(to_move))
         gives_up = not drain.cause.terminating and self.now >= last_chance_ends
         return self._time_out(pod, drain) if gives_up else self._await_reply(pod, drain)
 
