@@ -270,7 +270,8 @@ def _untransferable_results(report: Report) -> Iterator[tuple[Problem, _Wording]
 def _problems_of_sizing(report: Report, decision: Decision) -> Iterator[tuple[Problem, _Wording]]:
     if decision.limit and decision.limit.reason == QUOTA_EXCEEDED:
         yield decision.limit, _QUOTA
-    if decision.limit and decision.limit.reason == TOO_MANY_REPLICAS and (decision.load or 0) > 2 * report.replicas:
+    is_held_up = (decision.load or 0) > 2 * report.replicas and not decision.has_one_size
+    if decision.limit and decision.limit.reason == TOO_MANY_REPLICAS and is_held_up:
         yield decision.limit, _AT_MAXIMUM
     if decision.unservable:
         yield decision.unservable, _UNRUNNABLE

@@ -184,7 +184,8 @@ class Observed(Struct, frozen=True, dict=True):
     @property
     def max_memory(self) -> int:
         """0 where no pod may be given more memory."""
-        return 0 if self._is_scaled_to_zero else self.fleet.max_memory or 0
+        in_all = self.config.autoscaling.policy.cluster_memory if self.config.autoscaling else math.inf
+        return 0 if self._is_scaled_to_zero else int(min(self.fleet.max_memory or 0, in_all))
 
     @property
     def may_have_pods(self) -> bool:

@@ -88,6 +88,9 @@ class SizingPolicy(Struct, frozen=True):
     shape: ShapeOverride = ShapeOverride()
     recommends_only: bool = False
     priority: int = 0
+    # Bounds on the pods and the bytes of this group, together with the cluster's groups of equal or higher priority.
+    cluster_maximum: float = math.inf
+    cluster_memory: float = math.inf
     # 0 is never.
     provision_timeout: float = 180.0
 

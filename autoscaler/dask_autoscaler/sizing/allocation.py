@@ -49,6 +49,8 @@ class Pool(Struct, frozen=True):
     # The bytes that the workers' container of an ordinary pod may use, and the larger sizes on offer, smallest first.
     pod_memory: int = 0
     larger_sizes: Sequence[int] = ()
+    # The size of each larger pod that it has.
+    larger_pods: Sequence[int] = ()
 
     def with_pods(self, observed: Observed, supply: Supply) -> "Pool":
         staying = [pod for pod in observed.replica_pods if pod.staying]
@@ -59,6 +61,7 @@ class Pool(Struct, frozen=True):
             self,
             addresses=frozenset(address for pod in observed.pods for address in pod.addresses),
             size=len(staying),
+            larger_pods=tuple(pod.size for pod in observed.larger_pods if not pod.terminating),
             joined=sum(pod.has_started for pod in staying),
             unusable=supply.substitutes + stalled,
             shortage=supply.shortage,
@@ -75,6 +78,11 @@ class Pool(Struct, frozen=True):
     def capacity(self) -> int:
         """The most usable pods that it can have."""
         return int(max(min(self.maximum - self.unusable, self.obtainable), 0))
+
+    @property
+    def pod_sizes(self) -> list[int]:
+        """The memory of each pod that it has, or is likely to get."""
+        return [*[self.pod_memory] * int(max(min(self.size, self.obtainable + self.unusable), 0)), *self.larger_pods]
 
     @property
     def can_start_a_pod_now(self) -> bool:

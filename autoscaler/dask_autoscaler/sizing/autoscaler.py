@@ -106,6 +106,7 @@ class GroupAutoscaler:
             without_probe=pod_set.load.without_probe,
             load=max(forecast.ready_width - forecast.outside, 0),
             wanted=wanted,
+            has_one_size=0 < pod_set.policy.minimum == pod_set.policy.maximum,
             quota_limit=min(quota_limits, key=lambda limit: limit.pods, default=None),
         )
 

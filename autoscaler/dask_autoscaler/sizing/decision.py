@@ -91,6 +91,8 @@ class Decision(Struct, frozen=True):
     # How many pods the group would ask for if there were no quotas, and the tightest limit that those set.
     wanted: int = 0
     quota_limit: Limit | None = None
+    # The minimum is the maximum, as after Dask Gateway's `cluster.scale`, so the user expects no growth.
+    has_one_size: bool = False
 
     @property
     def desired(self) -> int:

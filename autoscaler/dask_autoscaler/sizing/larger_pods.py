@@ -7,6 +7,7 @@ The sizes on offer are the spec's own, and each time twice that, up to `maxMemor
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -24,7 +25,7 @@ from dask_autoscaler.settings import SizingPolicy
 from dask_autoscaler.sizing.allocation import Pool
 from dask_autoscaler.sizing.decision import Peaks
 from dask_autoscaler.sizing.forecast import make_forecast
-from dask_autoscaler.sizing.pod_set import PodSet
+from dask_autoscaler.sizing.pod_set import PodSet, Room
 from dask_autoscaler.sizing.recommendations import Rounds, pods_to_keep, recommend
 from dask_autoscaler.sizing.shape import worker_memory
 from dask_autoscaler.sizing.stats import LONGEST_STARTUP
@@ -59,6 +60,7 @@ class LargerPodsPlan(Struct, frozen=True):
     to_add: Sequence[int] = ()
     spare: Sequence[WorkerPod] = ()
     places_taken: int = 0
+    memory_taken: float = 0
     # How many pods of the minimum give way to a larger pod that a quota refuses.
     minimum_waived: int = 0
     # The bytes of results in each larger pod that should leave, and has any.
@@ -69,10 +71,15 @@ class LargerPodsPlan(Struct, frozen=True):
         """The ordinary set, with what is left of the group's bounds."""
         policy, pool = ordinary.policy, ordinary.pool
         taken, waived = (0, 0) if policy.recommends_only else (self.places_taken, self.minimum_waived)
-        minimum = max(min(policy.minimum - waived, policy.maximum - taken), 0)
+        room = ordinary.room
+        in_cluster = room.pods - taken
+        if room.memory < math.inf and pool.pod_memory:
+            in_cluster = min(in_cluster, (room.memory - self.memory_taken) // pool.pod_memory)
+        minimum = int(max(min(policy.minimum - waived, policy.maximum - taken, in_cluster), 0))
         can_relieve = any(nbytes <= pool.shape.memory_for_results for nbytes in self.results_to_take)
         pool = replace(pool, needs_recipient=pool.needs_recipient or can_relieve)
-        return replace(ordinary, policy=replace(policy, minimum=minimum), pool=pool, places_taken=taken)
+        policy = replace(policy, minimum=minimum)
+        return replace(ordinary, policy=policy, pool=pool, places_taken=taken, places_in_cluster=max(in_cluster, 0))
 
 
 class _Wait(NamedTuple):
@@ -120,9 +127,10 @@ class LargerPods:
         """`ordinary` is None unless this process sizes the group. `ordinary_load` is the pods that its tasks fill."""
         # An evicted pod's replacement need not wait for it to go.
         present, now = [pod for pod in observed.larger_pods if not pod.terminating], observed.now
+        present_memory = sum(pod.size for pod in present)
         if pool.larger_sizes and observed.scheduler.load is None:
             self._waits = {}
-            return LargerPodsPlan(places_taken=len(present))
+            return LargerPodsPlan(places_taken=len(present), memory_taken=present_memory)
         if not (pool.larger_sizes or present):
             self._recently_needed, self._waits, self._blocked_since = {}, {}, math.inf
             return LargerPodsPlan(review_at=self._shortage.until if self._shortage else math.inf)
@@ -134,8 +142,9 @@ class LargerPods:
         kept = self._pods_to_keep(needed, staying, delay, now)
 
         # 2. Share out the maximum, of which ordinary tasks keep up to half, and then ask for quota.
-        places = policy.maximum - min(math.ceil(ordinary_load), policy.maximum // 2)
-        wanted = _within_places(needed, kept, places)
+        room = ordinary.room if ordinary else Room()
+        maximum = int(min(policy.maximum, room.pods))
+        wanted = _within_room(needed, kept, maximum - min(math.ceil(ordinary_load), maximum // 2), room.memory)
         shares = self._quota_shares(ordinary, needed, wanted) if ordinary else {}
         for size, share in shares.items():
             # The first pod is requested in any case. If it is refused to the end, that is the cause to tell the user.
@@ -145,9 +154,9 @@ class LargerPods:
         spare = _spare_pods(staying, wanted)
         usable = [pod for pod in staying if pod not in spare]
         missing = wanted - Counter(pod.size for pod in usable)
-        to_add = self._pods_to_add(
-            observed, pool, missing, policy.maximum - len(present), shares_maximum=bool(ordinary)
-        )
+        ordinary_pods = _places_of_ordinary_pods(observed) if ordinary else 0
+        free_memory = room.memory - present_memory - ordinary_pods * pool.pod_memory
+        to_add = self._pods_to_add(observed, pool, missing, Room(maximum - len(present) - ordinary_pods, free_memory))
 
         refused = [pod for pod in usable if _is_refused_by_quota(pod) and _is_first(pod.size, usable, needed)]
         # A pod for which another is making way is on its way, however long the other's tasks take.
@@ -155,13 +164,17 @@ class LargerPods:
         self._follow_waits([pod for pod in usable if pod not in on_their_way], observed)
 
         places_taken = max(wanted.total(), len(present) + len(to_add), _taken_until_drained(observed, policy.maximum))
-        if not wanted and policy.maximum == 1 and any(pod.holds_results for pod in present):
+        memory_taken: float = max(sum(wanted.elements()), present_memory + sum(to_add))
+        if not wanted and maximum == 1 and any(pod.holds_results for pod in present):
             places_taken = len(present) - 1  # the only pod can hand its results only to a second one
+        if not wanted:  # nor can one that takes all the memory go before another has come
+            memory_taken = min(memory_taken, room.memory - pool.pod_memory)
         return LargerPodsPlan(
             wanted=wanted,
             to_add=to_add,
             spare=spare,
             places_taken=places_taken,
+            memory_taken=memory_taken,
             minimum_waived=max((math.ceil(pod.size / pool.pod_memory) for pod in refused), default=0),
             results_to_take=[pod.held_bytes for pod in present if pod.holds_results and pod not in usable],
             review_at=self._next_timer(delay, now),
@@ -190,20 +203,16 @@ class LargerPods:
                 shares[size] = share
         return shares
 
-    def _pods_to_add(
-        self, observed: Observed, pool: Pool, missing: Counter[int], places: int, shares_maximum: bool
-    ) -> list[int]:
+    def _pods_to_add(self, observed: Observed, pool: Pool, missing: Counter[int], free: Room) -> list[int]:
         """Sizes that have no pod come first, from the largest down."""
         existing = {pod.size for pod in observed.larger_pods if pod.staying}
-        if shares_maximum:
-            places -= _places_of_ordinary_pods(observed)
+        sizes = sorted(missing.elements(), key=lambda size: (size in existing, -size))
+        fitting = sum(pods <= free.pods and memory <= free.memory for pods, memory in enumerate(accumulate(sizes), 1))
         # The drain was blocked at the last reconcile, and the worker that could not go may have died since.
         none_can_go = pool.drain_is_blocked and any(pod.holds_results or pod.busy for pod in observed.pods)
-        is_deadlocked = places == 0 and none_can_go and not existing >= missing.keys()
+        is_deadlocked = not fitting and min(free) >= 0 and none_can_go and not existing >= missing.keys()
         self._blocked_since = min(self._blocked_since, observed.now) if is_deadlocked else math.inf
-        if observed.now >= self._blocked_since + _DEADLOCK_AFTER:
-            places += 1
-        return sorted(missing.elements(), key=lambda size: (size in existing, -size))[: max(places, 0)]
+        return sizes[: 1 if observed.now >= self._blocked_since + _DEADLOCK_AFTER else fitting]
 
     def _follow_waits(self, requested: Sequence[WorkerPod], observed: Observed) -> None:
         """A pod that waits for admission keeps its place in the queue, and one with a node gets the time to start."""
@@ -256,12 +265,13 @@ def _pods_needed(observed: Observed, pool: Pool, ordinary: PodSet | None, size: 
     return max(to_add, min(to_keep, len(pod_set.pods)), can_begin)
 
 
-def _within_places(needed: Mapping[int, int], kept: Mapping[int, int], places: int) -> Counter[int]:
+def _within_room(needed: Mapping[int, int], kept: Mapping[int, int], places: int, memory: float) -> Counter[int]:
     """One pod of each needed size comes first, from the largest down. Then the rest, and then those that are kept."""
     wanted: Counter[int] = Counter()
     for pods_by_size in ({size: min(pods, 1) for size, pods in needed.items()}, needed, kept):
         for size in sorted(pods_by_size, reverse=True):
-            wanted[size] += max(min(pods_by_size[size] - wanted[size], places - wanted.total()), 0)
+            fitting = min(places - wanted.total(), (memory - sum(wanted.elements())) / size if size else math.inf)
+            wanted[size] += int(max(min(pods_by_size[size] - wanted[size], fitting), 0))
     return +wanted
 
 

@@ -1,4 +1,4 @@
-"""What holds a group below its recommendation: a lack of capacity, a quota, or a group of higher priority."""
+"""What holds a group below its recommendation: a lack of capacity, a quota, or the other pods of its cluster."""
 
 import math
 from collections.abc import Iterator
@@ -41,6 +41,7 @@ def find_limits(
     limits = [
         *_for_shortage(pod_set, forecast),
         *_for_larger_pods(pod_set),
+        *_for_cluster(pod_set, forecast),
         *_for_preferred_groups(pod_set, forecast, recommendations),
     ]
     wanted = int(
@@ -68,6 +69,20 @@ def _for_larger_pods(pod_set: PodSet) -> Iterator[Limit]:
         maximum = pod_set.policy.maximum
         why = Problem("TooManyReplicas", f"the maximum is {maximum}, which includes {count(taken, 'larger pod')}")
         yield Limit(max(maximum - taken, 0), why, drains_after=0)
+
+
+def _for_cluster(pod_set: PodSet, forecast: Forecast) -> Iterator[Limit]:
+    def limit_of(places: float, drains_after: float) -> Limit:
+        why = f"clusterMaximum or clusterMemory leaves room for {count(int(places), 'pod')} beside the cluster's others"
+        return Limit(int(places), Problem("TooManyReplicas", why), drains_after=drains_after)
+
+    places, own_places = pod_set.places_in_cluster, pod_set.policy.maximum - pod_set.places_taken
+    if places < own_places:
+        yield limit_of(places, _SETTLING_SECONDS)
+    # This group only grows for work that fills the groups ahead of it, which may not have asked for their pods yet.
+    coming = sum(max(pool.capacity - pool.size, 0) for pool in forecast.ahead)
+    if coming and (left := max(places - coming, len(pod_set.pods))) < own_places:
+        yield limit_of(left, math.inf)
 
 
 def _for_quota_refusals(pod_set: PodSet) -> Iterator[Limit]:

@@ -1,6 +1,8 @@
 """A group has one set of pods for each size. Every set is sized by the same forecast, under the same quotas."""
 
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -14,6 +16,13 @@ from dask_autoscaler.scheduler.snapshot import Worker
 from dask_autoscaler.settings import SizingPolicy
 from dask_autoscaler.sizing.allocation import Allocation, Pool, Resources, Share
 from dask_autoscaler.sizing.supply import Supply
+
+
+class Room(NamedTuple):
+    """What `clusterMaximum` and `clusterMemory` leave to a group."""
+
+    pods: float = math.inf
+    memory: float = math.inf
 
 
 class PodSet(Struct, frozen=True):
@@ -36,6 +45,8 @@ class PodSet(Struct, frozen=True):
     supply: Supply
     # How much of the group's maximum its larger sets take.
     places_taken: int = 0
+    # How many of these pods fit in the group's `room`, beside its larger sets.
+    places_in_cluster: float = math.inf
 
     @property
     def now(self) -> float:
@@ -50,6 +61,15 @@ class PodSet(Struct, frozen=True):
     def siblings(self) -> list[Pool]:
         """The cluster's other autoscaled groups."""
         return [pool for pool in self.allocation.pools if pool.name != self.pool.name]
+
+    @property
+    def room(self) -> Room:
+        """Groups of lower priority are not counted, since it is they that make way."""
+        room = Room(self.policy.cluster_maximum, self.policy.cluster_memory)
+        if room == Room():
+            return room
+        taken = [size for pool in self.siblings if pool.priority >= self.pool.priority for size in pool.pod_sizes]
+        return Room(max(room.pods - len(taken), 0), max(room.memory - sum(taken), 0))
 
     @property
     def created(self) -> int:

@@ -155,6 +155,17 @@ spec:
                   unset.}
               priority: {type: integer, description: 'Of the groups that suit a task equally, the one with the highest priority
                   grows first. 0 if unset.'}
+              clusterMaximum: {type: integer, description: 'The most pods of this group and the autoscaled groups of equal
+                  or higher priority, together.', minimum: 0, maximum: 10000}
+              clusterMemory:
+                x-kubernetes-int-or-string: true
+                description: The most memory that the workers in those pods may have in all, larger pods included.
+                minimum: 0
+                maxLength: 100
+                x-kubernetes-validations:
+                - {rule: 'type(self) == int || (oldSelf.hasValue() && oldSelf.value() == self) || (self.matches(r''^((?i:\s*([0-9]*\.?[0-9]+(?:e\+?[0-9]{1,2})?)
+                    *([kmgtp]i?|)b?\s*))$'') && !self.matches(r''^(0*\.0*[1-9][0-9]* *[bB]?)$''))', message: write a size
+                    like 4GB or 4Gi, optionalOldSelf: true}
             required: [cluster]
             x-kubernetes-validations:
             - {rule: '!has(self.minimum) || !has(self.maximum) || self.minimum <= self.maximum', message: minimum must not

@@ -1,12 +1,13 @@
 """DaskAutoscaler: sizes one worker group to its load."""
 
+import math
 from typing import Annotated
 
 import msgspec
 
 from dask_autoscaler.kube.objects import Json, Key, Object
 from dask_autoscaler.kube.resources import CountedMetadata, Resource
-from dask_autoscaler.settings import AutoscalerSettings, SizingPolicy, doc
+from dask_autoscaler.settings import COUNT, MEMORY, AutoscalerSettings, SizingPolicy, doc, read_bytes, read_count
 from dask_operator.resources.common import API_VERSION, OBJECT_NAME, Status
 from dask_operator.resources.workergroup import default_group_name
 
@@ -21,9 +22,23 @@ class AutoscalerSpec(AutoscalerSettings, frozen=True, kw_only=True):
     priority: Annotated[
         int, doc("Of the groups that suit a task equally, the one with the highest priority grows first. 0 if unset.")
     ] = 0
+    cluster_maximum: Annotated[
+        int | None,
+        doc("The most pods of this group and the autoscaled groups of equal or higher priority, together.", **COUNT),
+    ] = None
+    cluster_memory: Annotated[
+        int | str | None,
+        doc("The most memory that the workers in those pods may have in all, larger pods included.", **MEMORY),
+    ] = None
 
     def sizing_policy(self) -> SizingPolicy:
-        return msgspec.structs.replace(super().sizing_policy(), priority=self.priority)
+        pods, memory = self.cluster_maximum, read_bytes("clusterMemory", self.cluster_memory)
+        return msgspec.structs.replace(
+            super().sizing_policy(),
+            priority=self.priority,
+            cluster_maximum=math.inf if pods is None else read_count("clusterMaximum", pods),
+            cluster_memory=memory or math.inf,
+        )
 
     @property
     def settings(self) -> Json:
