@@ -35,6 +35,7 @@ generate: $(VENV)/has-dev
 
 ready-to-test: $(VENV)/has-dev $(OTHERS)
 	$(BIN)/python -m dask_sandbox.binaries
+	$(BIN)/python -m dask_sandbox.binaries traefik=3.7
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON")'

@@ -15,13 +15,13 @@ from benchmarks.nodes import watched_nodes
 from benchmarks.overhead import overhead
 from benchmarks.probe import probe_cost
 from benchmarks.schedulers import live_schedulers
-from benchmarks.stage import OURS, THEIRS, Figures, Stage, open_stage
+from benchmarks.stage import GATEWAY, OURS, THEIRS, THROUGH_GATEWAY, Figures, Stage, open_stage
 from benchmarks.traces import print_traces
 from benchmarks.tuning import simulation_speed, tuning
 
 
-def compare(benchmark: Callable[[Stage], Figures]) -> dict[str, Figures]:
-    return {operator: _measure(benchmark, operator) for operator in (THEIRS, OURS)}
+def compare(benchmark: Callable[[Stage], Figures], *others: str) -> dict[str, Figures]:
+    return {operator: _measure(benchmark, operator) for operator in (THEIRS, *others, OURS)}
 
 
 def grow(benchmark: Callable[..., Figures], *sizes: int) -> dict[str, Figures]:
@@ -41,7 +41,7 @@ BENCHMARKS: dict[str, Callable[[], dict[str, Figures]]] = {
     "elastic": partial(compare, comparisons.elastic),
     "many": partial(compare, comparisons.many),
     "quiet": partial(compare, comparisons.quiet),
-    **{name: partial(compare, workload) for name, workload in workloads.WORKLOADS.items()},
+    **{name: partial(compare, workload, GATEWAY, THROUGH_GATEWAY) for name, workload in workloads.WORKLOADS.items()},
     "cold_speed": partial(alone, workloads.cold_speed),
     "gpu": partial(compare, hardship.gpu),
     "crowded": partial(compare, hardship.crowded),

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -11,17 +11,26 @@ import psutil
 from dask_sandbox.processes import running
 from harness import incumbent
 from harness.audit import audit_log, open_audited_sandbox
+from harness.gateway import WORKERS
 from harness.space import Space
 from harness.waiting import until
 
 Figures = dict[str, float]
 OURS, THEIRS = "dask-autoscaler", "dask-kubernetes"
+GATEWAY, THROUGH_GATEWAY = "Dask Gateway", "dask-autoscaler through Gateway"
 
 
 @dataclass(frozen=True)
 class Stage:
     space: Space
     operator: psutil.Process
+    contender: str = OURS
+
+    def workers(self) -> Sized:
+        """Those that are paid for. Gateway's own backend makes bare pods, and leaves them when they have ended."""
+        if self.contender != GATEWAY:
+            return self.space.deployments()
+        return [pod for pod in self.space.list("pods", WORKERS) if pod["status"]["phase"] in ("Pending", "Running")]
 
 
 @contextmanager
@@ -33,11 +42,11 @@ def open_stage(operator: str = OURS) -> Iterator[Stage]:
         token = space.kubectl("create", "token", "measured", "--duration=2h").strip()
         kubeconfig = sandbox.write_kubeconfig(sandbox.directory / "measured.kubeconfig", token)
         ours = [sys.executable, "-m", "dask_operator", "operator", "--listen=127.0.0.1:0"]
-        command, env = (ours, {}) if operator == OURS else (incumbent.COMMAND, incumbent.environment(space))
+        command, env = (incumbent.COMMAND, incumbent.environment(space)) if operator == THEIRS else (ours, {})
         log = sandbox.directory / "operator.log"
         with running(command, log, env | {"KUBECONFIG": str(kubeconfig)}) as process:
             until("the operator", lambda: "watching" in log.read_text() or "authentication has" in log.read_text())
-            yield Stage(space, psutil.Process(process.pid))
+            yield Stage(space, psutil.Process(process.pid), operator)
 
 
 class Meter:

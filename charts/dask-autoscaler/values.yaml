@@ -16,6 +16,7 @@ rbac:
   aggregate: true  # When cluster-wide, add the Dask resources to the view, edit and admin roles.
   readNodes: true  # When cluster-wide, read nodes, to notice those that are spot, about to go or lost.
   tlsSecretNames: []  # The Secrets that clusters may name in spec.scheduler.tls. ["*"] allows all.
+  tlsSecretNamespaces: []  # Namespaces in which clusters may name any Secret, as those of Dask Gateway do.
 
 serviceAccount:
   create: true  # Create the operator's service account.

@@ -42,7 +42,7 @@ class LocalContainer:
         self._termination_log = self._log.with_suffix(".termination")
         self._env = pod.env | {"SANDBOX_TERMINATION_LOG": str(self._termination_log)}
         for variable in spec.get("env", ()):
-            self._env[variable["name"]] = self._expand(variable.get("value", ""))
+            self._env[variable["name"]] = self._value_of(variable)
         self._process: Process | None = None
         self._stopping = False
 
@@ -160,6 +160,17 @@ class LocalContainer:
     def _set_status(self, **fields: object) -> None:
         self.status = self.status | fields
         self._pod.on_status_change()
+
+    def _value_of(self, variable: Json) -> str:
+        """Nothing can be mounted here, so a path into a Secret's volume becomes that of the kubelet's copy."""
+        if variable.get("valueFrom", {}).get("fieldRef", {}).get("fieldPath") == "metadata.name":
+            return self._pod.directory.name
+        value = self._expand(variable.get("value", ""))
+        for mount in self._spec.get("volumeMounts", ()):
+            copy = self._pod.directory / "volumes" / mount["name"]
+            if copy.is_dir() and Path(value).is_relative_to(mount["mountPath"]):
+                return str(copy / Path(value).relative_to(mount["mountPath"]))
+        return value
 
     def _expand(self, text: str) -> str:
         """Replace each `$(NAME)` with that environment variable, as Kubernetes does."""

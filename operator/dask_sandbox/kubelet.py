@@ -5,6 +5,7 @@ it, up to its `allocatable.pods`. While its condition `Ready` is not True it rep
 pods run on.
 """
 
+import base64
 import itertools
 import json
 import logging
@@ -23,7 +24,7 @@ from dask_autoscaler.kube.api import Api
 from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.kubeconfig import Source
 from dask_autoscaler.kube.objects import Json, Key, Untyped, instant
-from dask_autoscaler.kube.resources import NODES, PODS, SERVICES
+from dask_autoscaler.kube.resources import NODES, PODS, SECRETS, SERVICES
 from dask_autoscaler.runtime.queue import DONE, Result, WorkQueue
 from dask_sandbox.container import LocalContainer, PodContext
 from dask_sandbox.network import pod_address, pod_environment, publish_service
@@ -189,16 +190,28 @@ class Kubelet:
 
     async def _start(self, pod: Untyped) -> _RunningPod:
         sandbox, ip = self._kubeconfig.parent, next(self._ips)
+        secrets = {
+            each["name"]: each["secret"]["secretName"] for each in pod.spec.get("volumes", ()) if "secret" in each
+        }
         directory = sandbox / "pods" / pod.namespace / pod.name
         directory.mkdir(parents=True, exist_ok=True)
         env = pod_environment(sandbox, ip, pod.namespace) | {"HOME": str(directory), "TMPDIR": str(directory)}
         if pod.spec.get("serviceAccountName", "default") != "default":
             env["KUBECONFIG"] = str(await self._write_credentials(pod, directory / "kubeconfig"))
+        for volume, secret in secrets.items():
+            await self._write_secret(Key(pod.namespace, secret), directory / "volumes" / volume)
         on_change, has_kubelet = partial(self._queue.add, pod.key), partial(self._has_kubelet, pod)
         context = PodContext(pod.spec, ip, env, directory, self._spawn, on_change, has_kubelet)
         running = _RunningPod(pod.uid, context, [LocalContainer(each, context) for each in pod.spec["containers"]])
         self._tasks.start_soon(running.run)
         return running
+
+    async def _write_secret(self, key: Key, directory: Path) -> None:
+        """If the Secret does not exist yet, this fails and the pod is tried again."""
+        secret = json.loads(await self._api.request("GET", SECRETS.path(*key)))
+        await anyio.Path(directory).mkdir(parents=True, exist_ok=True)
+        for name, encoded in secret.get("data", {}).items():
+            await anyio.Path(directory, name).write_bytes(base64.b64decode(encoded))
 
     async def _write_credentials(self, pod: Untyped, path: Path) -> Path:
         account = f"/api/v1/namespaces/{pod.namespace}/serviceaccounts/{pod.spec['serviceAccountName']}"

@@ -80,6 +80,18 @@ rules:
   {{- end }}
 {{- include "dask-autoscaler.binding" $role }}
 {{- end }}
+{{- range .Values.rbac.tlsSecretNamespaces | default list | uniq }}
+{{- $role := dict "root" $ "namespace" . "suffix" "-tls" "kind" "Role" }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+{{ include "dask-autoscaler.metadata" $role }}
+rules:
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [get]
+{{- include "dask-autoscaler.binding" $role }}
+{{- end }}
 {{- $leader := dict "root" . "suffix" "-leader" "kind" "Role" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -168,7 +168,8 @@ async def read_client_certificate(api: Api, key: Key) -> ssl.SSLContext:
     try:
         secret = await api.get(SECRETS, key)
     except ApiError as error:
-        detail = "add it to the chart's rbac.tlsSecretNames" if error.status == 403 else str(error)
+        fix = "add it to the chart's rbac.tlsSecretNames, or its namespace to rbac.tlsSecretNamespaces"
+        detail = fix if error.status == 403 else str(error)
         raise NoCertificate(f"the operator cannot read Secret {key.name}: {detail}") from error
     if secret is None or not secret.data.keys() >= set(_KEYS):
         raise NoCertificate(f"Secret {key.name} must exist and have the keys {', '.join(_KEYS)}")
