@@ -144,6 +144,9 @@ def test_limits_hold_across_a_users_clusters_which_no_other_key_opens(space, sit
     with pytest.raises(GatewayClusterError, match="already stopped"):
         ada.connect(first)
 
+    forgotten = ada.submit(config={"idle_timeout": 0.5, "user_max_cores": None})
+    until("the idle cluster to stop", lambda: ada.get_cluster(forgotten).status.name == "STOPPED")
+
     bo = site.user("bo")
     with ThreadPoolExecutor(5) as threads:
         attempts = [threads.submit(bo.submit, config=NO_NODE | {"user_max_clusters": 2}) for _ in range(5)]
@@ -178,7 +181,7 @@ def test_a_cluster_that_cannot_start_says_why_and_one_that_waits_for_a_node_wait
 
 
 def test_with_no_operator_or_bad_settings_the_user_is_told_and_a_restart_completes_a_cluster(space, site):
-    site.serve()
+    site.serve("c.KubeBackend.common_labels = {'site': 'hub'}\nc.KubeBackend.label_selector = 'site=hub'")
     ada = site.user("ada")
     bad_fields = {
         "unknown field `worker`": {"worker": {}},
@@ -192,6 +195,7 @@ def test_with_no_operator_or_bad_settings_the_user_is_told_and_a_restart_complet
     assert (ada.list_clusters(), space.list("daskclusters")) == ([], [])
 
     name = ada.submit(config={"dask_autoscaler": {"groups": {"on-demand": {"worker": {"preemptible": False}}}}})
+    assert space.names("daskclusters", "site=hub") == {short(name)}
     fallback = space.get("daskautoscalers", f"{short(name)}-on-demand")["spec"]
     assert (
         fallback["priority"],

@@ -21,7 +21,7 @@ from aiohttp.typedefs import Handler
 from dask_gateway_server import models
 from dask_gateway_server.backends.base import PublicException
 from dask_gateway_server.backends.kubernetes import KubeBackend, KubeClusterConfig
-from dask_gateway_server.backends.kubernetes.utils import Informer, parse_k8s_timestamp
+from dask_gateway_server.backends.kubernetes.utils import Informer, merge_json_objects, parse_k8s_timestamp
 from dask_gateway_server.models import ClusterStatus
 from dask_gateway_server.utils import Flag, timestamp
 from dask_gateway_server.workqueue import WorkQueue
@@ -110,6 +110,8 @@ class Backend(KubeBackend):
         with _telling_the_user():
             record = manifests.new_record(user.name, options, cluster_config)
             cluster = self._manifests.cluster(record, cluster_config, self.proxy_peers)
+            common = {"labels": self.common_labels, "annotations": self.common_annotations}
+            cluster = merge_json_objects(cluster, {"metadata": common})
             async with self._user_locks[user.name]:
                 limits.admit(record.allowance, [each.reserved for each in (await self._records(user.name)).values()])
                 cluster = await self._create(cluster_config.namespace, cluster)

@@ -90,7 +90,7 @@ def grant(allowance: Allowance, wanted: int, others: Sequence[Amount]) -> Grant:
 
 def _user_limits(allowance: Allowance, others: Sequence[Amount]) -> Iterator[_UserLimit]:
     resources = (
-        ("millicores", allowance.user_millicores, lambda millicores: f"{millicores / 1000:g} cores"),
+        ("millicores", allowance.user_millicores, _format_cores),
         ("memory", allowance.user_memory, format_bytes),
     )
     for name, limit, written in resources:
@@ -102,3 +102,7 @@ def _user_limits(allowance: Allowance, others: Sequence[Amount]) -> Iterator[_Us
                 f"a scheduler takes {written(scheduler)}, and each worker {written(worker)}"
             )
             yield _UserLimit(limit - elsewhere - scheduler, worker, figures)
+
+
+def _format_cores(millicores: float) -> str:
+    return "1 core" if millicores == 1000 else f"{millicores / 1000:g} cores"
