@@ -21,8 +21,18 @@ def test_the_command_prints_the_charts_crds():
     assert printed == {each["metadata"]["name"]: each for each in committed}
 
 
-def test_every_link_between_documents_leads_somewhere():
-    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
-    links = [page.parent / link for page in pages for link in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())]
-    assert links
-    assert [link for link in links if not link.exists()] == []
+def anchors_of(page):
+    """As GitHub makes them from headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    return {re.sub(r"[^-\w ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_between_documents_leads_to_a_file_and_to_its_heading():
+    links = [
+        (page.parent / file if file else page, anchor)
+        for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"))
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
+    ]
+    assert any(anchor for _, anchor in links)
+    assert [file for file, _ in links if not file.exists()] == []
+    assert [f"{file.name}#{anchor}" for file, anchor in links if anchor and anchor not in anchors_of(file)] == []
