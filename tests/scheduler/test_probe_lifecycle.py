@@ -356,6 +356,7 @@ BROKEN_SECTIONS = {
     "meter": ("meter", "Meter.read"),
     "deaths": ("exits", "WorkerExits.deaths"),
     "has_lines_pending": ("clients", "MessageRelay.tell"),
+    "setting_up": ("starts", "Starts.setting_up"),
 }
 
 

@@ -42,10 +42,11 @@ class Timing:
         self.seconds: float | None = None
         self.tasks = 0
 
-    def add(self, seconds: float) -> None:
+    def add(self, seconds: float, unfinished: int) -> None:
+        """The more tasks are left, the more are averaged, or one slow task would be multiplied by thousands."""
         self.tasks += 1
         mean = self.seconds or 0
-        self.seconds = mean + (seconds - mean) / min(self.tasks, _DURATIONS_AVERAGED)
+        self.seconds = mean + (seconds - mean) / min(self.tasks, max(_DURATIONS_AVERAGED, unfinished / _DURATIONS_AVERAGED))
 
 
 class Cohort:
@@ -159,12 +160,13 @@ class Tally:
         ]
 
     def _note_exit(self, cohort: Cohort, seconds: float | None, now: float) -> None:
+        unfinished = sum(cohort.counts.values())
         if seconds is not None and now - seconds > cohort.held_until:
-            cohort.timing.add(seconds)
-            cohort.function_timing.add(seconds)
+            cohort.timing.add(seconds, unfinished)
+            cohort.function_timing.add(seconds, unfinished)
             if cohort.group in cohort.group.dependencies:
                 self._chain_seconds[cohort.name] = cohort.timing.seconds
-        if any(cohort.counts.values()):
+        if unfinished:
             return
         del self.cohorts[cohort.key]
         if cohort.name in self._chain_seconds and all(each.name != cohort.name for each in self.cohorts.values()):

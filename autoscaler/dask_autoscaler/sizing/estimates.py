@@ -18,6 +18,8 @@ _DASK_DEFAULT_SECONDS = 0.5
 _SECONDS_TO_KEEP = 1.0
 # Among many tasks, one's duration is taken to hold for only so many. It may be slow by chance, or as a first call.
 _MANY_TASKS, _SPEAKS_FOR = 500, 100
+# However many quick tasks have ended, a slow one keeps this much of its say: the rest may all be slow.
+_LEAST_WEIGHT = 0.2
 # A graph with more waiting tasks than this consists mostly of slices and partial sums, which take about a millisecond.
 _LARGE_GRAPH, _BOOKKEEPING_SECONDS = 5000, 0.001
 # A running task's time comes by heartbeat, and goes on counting until the scheduler gets round to its end.
@@ -79,27 +81,28 @@ def estimate_stages(stages: Sequence[Stage], assumed: Estimate, startup: float, 
 def _estimate(stage: Stage, untimed: Estimate, similar_tasks: int) -> Estimate:
     """`similar_tasks` is how many unfinished tasks call the stage's function."""
     overrun = _overrun(stage)
+
+    def share_spoken_for(observed: float, tasks: int) -> float:
+        return min(observed * _SPEAKS_FOR / max(tasks, 1), 1) if similar_tasks + stage.timed > _MANY_TASKS else 1
+
     if stage.seconds is not None and stage.longest_remembered is not None:
         likely = max(stage.seconds, stage.elapsed)
         return Estimate(likely, likely, max(likely, stage.longest_remembered), EstimateSource.REMEMBERED)
     if stage.seconds is not None and overrun:
         # Each quick task that has ended speaks against the slow ones that are running.
-        share = _share_spoken_for(stage.running / (1 + stage.timed / _SPEAKS_FOR), stage.tasks)
+        weight = max(1 / (1 + stage.timed / _SPEAKS_FOR), _LEAST_WEIGHT)
+        share = share_spoken_for(stage.running * weight, stage.tasks)
         seconds = stage.seconds + (overrun - stage.seconds) * share
         return Estimate.exactly(seconds, EstimateSource.RUNNING)
     if stage.seconds is not None:
-        share = _share_spoken_for(stage.timed, similar_tasks) if stage.timed else 1
+        share = share_spoken_for(stage.timed, similar_tasks) if stage.timed else 1
         seconds = stage.seconds * share + min(untimed.likely, stage.seconds) * (1 - share)
         return Estimate.exactly(seconds, EstimateSource.MEASURED)
     if overrun:
-        seconds = overrun * _share_spoken_for(stage.running, stage.tasks)
+        seconds = overrun * share_spoken_for(stage.running, stage.tasks)
         source = EstimateSource.RUNNING if seconds > untimed.likely else untimed.source
         return Estimate(max(untimed.low, seconds), max(untimed.likely, seconds), max(untimed.high, overrun), source)
     return untimed
-
-
-def _share_spoken_for(observed: float, tasks: int) -> float:
-    return min(observed * _SPEAKS_FOR / tasks, 1) if tasks > _MANY_TASKS else 1
 
 
 def _overrun(stage: Stage) -> float | None:
