@@ -28,6 +28,8 @@ class Stage:
 
     def workers(self) -> Sized:
         """Those that are paid for. Gateway's own backend makes bare pods, and leaves them when they have ended."""
+        if self.contender == THROUGH_GATEWAY:
+            return self.space.names("deployments", WORKERS)
         if self.contender != GATEWAY:
             return self.space.deployments()
         return [pod for pod in self.space.list("pods", WORKERS) if pod["status"]["phase"] in ("Pending", "Running")]
