@@ -46,7 +46,9 @@ class Timing:
         """The more tasks are left, the more are averaged, or one slow task would be multiplied by thousands."""
         self.tasks += 1
         mean = self.seconds or 0
-        self.seconds = mean + (seconds - mean) / min(self.tasks, max(_DURATIONS_AVERAGED, unfinished / _DURATIONS_AVERAGED))
+        self.seconds = mean + (seconds - mean) / min(
+            self.tasks, max(_DURATIONS_AVERAGED, unfinished / _DURATIONS_AVERAGED)
+        )
 
 
 class Cohort:
