@@ -71,6 +71,7 @@ def test_takeover_restarts_nothing_and_can_be_undone(tmp_path):
             assert "is outdated" in complaint(*start, "--listen=127.0.0.1:0")
             sandbox.kubectl("apply", "--server-side", "--force-conflicts", "-f", "-", stdin=run("crds").stdout)
             sandbox.kubectl("apply", "-f", "-", stdin=json.dumps(GATEWAY_CRD))
+            sandbox.wait_for_crds()
             with Service(tmp_path / "operator.log", *start):
                 space.wait_for("daskclusters", "c", "WorkersReady", True)
                 space.wait_for("daskclusters", "c", "UpToDate", False, "IgnoredEdits")
