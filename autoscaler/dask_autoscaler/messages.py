@@ -13,7 +13,8 @@ from dask_autoscaler.plan import Report
 from dask_autoscaler.probe.contract import JOBLIB_THREADS, Advice
 from dask_autoscaler.problems import GATED, PLUGIN_FAILED, QUOTA_EXCEEDED, UNSCHEDULABLE, Problem
 from dask_autoscaler.scheduler.calls import ClientMessage, MessageLevel, MessageSet
-from dask_autoscaler.sizing.decision import TOO_MANY_REPLICAS, Decision
+from dask_autoscaler.sizing.decision import Decision
+from dask_autoscaler.sizing.limits import TOO_MANY_REPLICAS
 from dask_autoscaler.text import count, format_duration, plain, some_of
 
 # News is repeated for this long, so that a poll is sure to carry it. Similar news within that time is not told again.

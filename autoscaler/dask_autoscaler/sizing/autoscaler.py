@@ -41,10 +41,10 @@ from dask_autoscaler.events import Event
 from dask_autoscaler.problems import QUOTA_EXCEEDED, Problem
 from dask_autoscaler.quota.division import QuotaDemand, QuotaDivision
 from dask_autoscaler.scheduler.load import ShuffleVerdict
-from dask_autoscaler.sizing.decision import TOO_MANY_REPLICAS, Decision, SizeHistory, decide
+from dask_autoscaler.sizing.decision import Decision, SizeHistory, decide
 from dask_autoscaler.sizing.forecast import Forecast, make_forecast
 from dask_autoscaler.sizing.idle_pods import IdlePods, count_unmovable, why_unmovable
-from dask_autoscaler.sizing.limits import CAPACITY_UNAVAILABLE, Limit, find_limits
+from dask_autoscaler.sizing.limits import CAPACITY_UNAVAILABLE, TOO_MANY_REPLICAS, Limit, find_limits
 from dask_autoscaler.sizing.pod_set import PodSet
 from dask_autoscaler.sizing.recommendations import Recommendation, Rounds, next_review, recommend
 from dask_autoscaler.text import count, some_of

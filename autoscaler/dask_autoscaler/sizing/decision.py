@@ -10,13 +10,12 @@ from dask_autoscaler.drain.causes import ScaleDownTarget
 from dask_autoscaler.events import Resize
 from dask_autoscaler.problems import Problem
 from dask_autoscaler.settings import LONGEST_AUTO_DELAY, MOST_REPLICAS, SizingPolicy
-from dask_autoscaler.sizing.limits import Limit
+from dask_autoscaler.sizing.limits import TOO_MANY_REPLICAS, Limit
 from dask_autoscaler.sizing.recommendations import Recommendation
 from dask_autoscaler.text import count, format_duration
 
 # `maxStepUp` and `maxStepDown` limit the change within this time.
 STEP_SECONDS = 5.0
-TOO_MANY_REPLICAS = "TooManyReplicas"
 
 
 class Peaks(Struct, frozen=True):

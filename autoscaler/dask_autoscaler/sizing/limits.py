@@ -14,6 +14,7 @@ from dask_autoscaler.sizing.recommendations import Recommendations, pods_to_keep
 from dask_autoscaler.text import count, some_of
 
 CAPACITY_UNAVAILABLE = "CapacityUnavailable"
+TOO_MANY_REPLICAS = "TooManyReplicas"
 # How many pods a group goes on asking for beyond those that it can get. They keep a node autoscaler trying, and show
 # when pods can be had again.
 SPARE_REQUESTS = 2
@@ -67,14 +68,14 @@ def _for_shortage(pod_set: PodSet, forecast: Forecast) -> Iterator[Limit]:
 def _for_larger_pods(pod_set: PodSet) -> Iterator[Limit]:
     if taken := pod_set.places_taken:
         maximum = pod_set.policy.maximum
-        why = Problem("TooManyReplicas", f"the maximum is {maximum}, which includes {count(taken, 'larger pod')}")
+        why = Problem(TOO_MANY_REPLICAS, f"the maximum is {maximum}, which includes {count(taken, 'larger pod')}")
         yield Limit(max(maximum - taken, 0), why, drains_after=0)
 
 
 def _for_cluster(pod_set: PodSet, forecast: Forecast) -> Iterator[Limit]:
     def limit_of(places: float, drains_after: float) -> Limit:
         why = f"clusterMaximum or clusterMemory leaves room for {count(int(places), 'pod')} beside the cluster's others"
-        return Limit(int(places), Problem("TooManyReplicas", why), drains_after=drains_after)
+        return Limit(int(places), Problem(TOO_MANY_REPLICAS, why), drains_after=drains_after)
 
     places, own_places = pod_set.places_in_cluster, pod_set.policy.maximum - pod_set.places_taken
     if places < own_places:

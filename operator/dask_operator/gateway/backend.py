@@ -206,10 +206,16 @@ class Backend(KubeBackend):
         return plain(delay.cause) if now >= since + patience else ""
 
     async def _complete(self, model: models.Cluster, cluster: Json) -> None:
-        """Creates what the cluster owns. The Secret comes last, so that it shows all the rest to be there."""
-        if model.tls_cert:
-            return
-        namespace, name = model.name.split(".")
+        """Creates what the cluster owns, and gives the model its credentials."""
+        async with self._user_locks[model.username]:  # the request and the watch both come here for a new cluster
+            if not model.tls_cert:
+                data = await self._ensure_children(cluster)
+                model.tls_cert, model.tls_key = b64decode(data["dask.crt"]), b64decode(data["dask.pem"])
+                model.token = b64decode(data["api-token"]).decode()
+
+    async def _ensure_children(self, cluster: Json) -> dict[str, str]:
+        """Returns the Secret's data. The Secret is created last, so that it shows all the rest to be there."""
+        namespace, name = cluster["metadata"]["namespace"], cluster["metadata"]["name"]
         secret_name, secret = self._manifests.make_secret_name(name), None
         with _unless_status(404):
             secret = await self.core_client.read_namespaced_secret(secret_name, namespace)
@@ -219,8 +225,7 @@ class Backend(KubeBackend):
                 with _unless_status(409):
                     await self._create(namespace, manifests.owned_by(cluster, child))
             secret = await self.core_client.read_namespaced_secret(secret_name, namespace)
-        model.tls_cert, model.tls_key = b64decode(secret.data["dask.crt"]), b64decode(secret.data["dask.pem"])
-        model.token = b64decode(secret.data["api-token"]).decode()
+        return dict(secret.data)
 
     def _model_of(self, name: str, cluster: Json) -> models.Cluster:
         if name not in self.clusters:
