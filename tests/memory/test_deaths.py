@@ -4,13 +4,13 @@ import pytest
 from msgspec.structs import replace
 
 from dask_autoscaler.kube.objects import instant
-from dask_autoscaler.memory.deaths import STATUS_WAIT, death_event, diagnose
+from dask_autoscaler.memory.deaths import STATUS_WAIT, DeathTracker, death_event, diagnose
 from dask_autoscaler.nodes import NodeState
 from dask_autoscaler.observed import FleetView, GroupConfig, Observed
 from dask_autoscaler.planner import Planner
 from dask_autoscaler.pods import WorkerPod
 from dask_autoscaler.scheduler.isolation import Death, Hold, IsolationReport, Killer, Verdict
-from dask_autoscaler.scheduler.snapshot import SchedulerView, Snapshot
+from dask_autoscaler.scheduler.snapshot import SchedulerView, Snapshot, Worker
 from dask_autoscaler.settings import DrainPolicy
 from tests.support.values import GB, NOW, pod, pod_spec, reconcile
 
@@ -115,3 +115,22 @@ def test_each_death_at_one_address_has_its_own_diagnosis():
 def test_a_worker_with_no_limit_of_its_own_is_said_to_have_had_its_containers():
     diagnosis = diagnosed(replace(DEATH, memory_limit=0), fleet_with(ended("OOMKilled")))
     assert "a limit of 1.0 GB" in death_event(diagnosis, "").message
+
+
+def test_a_worker_whose_pod_vanished_before_the_scheduler_missed_it_is_not_put_down_to_the_replacement():
+    def fleet_of(*objects):
+        return FleetView(1, False, SPEC, [WorkerPod("a", "a", 0, objects)])
+
+    alive = Snapshot(NOW, (Worker(DEATH.address, "a"),))
+    names_itself = pod_spec("dask", "worker", "--name", "a")
+    replacement = pod("new", "", names_itself, metadata={"creationTimestamp": instant(NOW)})
+    steps = [
+        (fleet_of(pod("old", "10.0.0.1", names_itself)), alive),
+        (fleet_of(), alive),
+        (fleet_of(replacement), Snapshot(NOW, (), deaths=(DEATH,))),
+    ]
+    tracker = DeathTracker()
+    found = [
+        each for fleet, seen in steps for each in tracker.follow(Observed.of(NOW, GROUP, fleet, SchedulerView(seen)))
+    ]
+    assert [(diagnosis.pod.name, diagnosis.vanished) for diagnosis in found] == [("old", True)]

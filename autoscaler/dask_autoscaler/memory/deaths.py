@@ -93,7 +93,10 @@ class DeathTracker:
         if (snapshot := observed.snapshot) is None:
             return []
         self._since = min(self._since, snapshot.taken_at)
-        pods = {address: self._pod_of(address, pod) for pod in observed.pods for address in pod.addresses}
+        # A pod can vanish before the scheduler misses its worker, which is then in no pod of this reconcile.
+        connected = {worker.address for worker in snapshot.workers}
+        pods = {address: pod for address, pod in self._pods.items() if address in connected}
+        pods |= {address: self._pod_of(address, pod) for pod in observed.pods for address in pod.addresses}
         before, self.diagnoses, new = self.diagnoses, {}, []
         # With a fixed port, one worker after another has the same address. Only the latest death there counts.
         for address, death in {death.address: death for death in snapshot.deaths}.items():
