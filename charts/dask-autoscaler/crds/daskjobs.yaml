@@ -18,7 +18,7 @@ spec:
     storage: true
     additionalPrinterColumns:
     - {name: Status, type: string, jsonPath: .status.jobStatus}
-    - {name: Number Of Workers, type: integer, jsonPath: .spec.cluster.spec.worker.replicas}
+    - {name: Number Of Workers, type: integer, jsonPath: .status.workers}
     - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
     - {name: Reason, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].reason'}
     subresources:
@@ -6903,8 +6903,8 @@ spec:
                           backups: {type: boolean, description: 'Keep a second copy of each result that cannot be computed
                               again, if another worker has room. Default: `true`.'}
                           preemptible: {type: boolean, description: 'Whether the pods may vanish, as on spot nodes. If so,
-                              their costly results get a second copy, and they are never pinned. Unset, each pod goes by its
-                              node''s labels.'}
+                              their costly results get a second copy, and they are not protected from node autoscalers. Unset,
+                              each pod goes by its node''s labels.'}
                           useHistory: {type: boolean, description: 'Begin with what similar groups in this namespace have
                               learnt, and pass on what this one learns. Default: `true`.'}
                           handOverOnEviction: {type: boolean, description: 'Add a preStop hook and a grace period, so that
@@ -7182,6 +7182,7 @@ spec:
                   or `Failed`.'}
               clusterName: {type: string, maxLength: 32768, description: The job's DaskCluster.}
               jobRunnerPodName: {type: string, maxLength: 32768, description: The runner pod.}
+              workers: {type: integer, description: 'The number of pods, in all groups, whose workers have joined.'}
               startTime: {type: string, format: date-time, description: When the runner first started.}
               endTime: {type: string, format: date-time, description: When the job ended.}
               activeSince: {type: string, format: date-time, description: When the job was last started or resumed.}

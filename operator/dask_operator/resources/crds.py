@@ -154,7 +154,7 @@ DEFINITIONS = (
         "A runner pod, with a Dask cluster that is deleted when the runner ends.",
         (
             _column("Status", "string", ".status.jobStatus"),
-            _column("Number Of Workers", "integer", ".spec.cluster.spec.worker.replicas"),
+            _column("Number Of Workers", "integer", ".status.workers"),
             _AGE,
             _condition_column("Reason", "Ready", "reason"),
         ),

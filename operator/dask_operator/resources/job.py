@@ -85,6 +85,7 @@ class JobStatus(Status, frozen=True, kw_only=True):
     ] = None
     cluster_name: Annotated[str | None, doc("The job's DaskCluster.")] = None
     job_runner_pod_name: Annotated[str | None, doc("The runner pod.")] = None
+    workers: Annotated[int | None, doc("The number of pods, in all groups, whose workers have joined.")] = None
     start_time: Annotated[datetime | None, doc("When the runner first started.")] = None
     end_time: Annotated[datetime | None, doc("When the job ended.")] = None
     active_since: Annotated[datetime | None, doc("When the job was last started or resumed.")] = None

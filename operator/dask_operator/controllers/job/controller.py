@@ -136,6 +136,8 @@ class JobController(Controller[Job]):
         status = advance(job, runner, cluster is not None, now, is_lost=is_lost)
         if runner and is_lost and status.job_status != "Failed":  # a job's failure is an Event in itself
             self.notify(job, node_lost(runner.spec.node_name, f"the runner pod {runner.name}"))
+        joined = cluster.status.joined_replicas if cluster and not cluster.deleting and not status.finished else 0
+        status = replace(status, workers=joined or 0)
         if not status.finished:
             refusal = self._refusals.get(job.key)
             suspended = condition("Suspended", job.spec.suspend, "Suspended" if job.spec.suspend else "Active")
