@@ -4,7 +4,7 @@
 """
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -15,13 +15,14 @@ from benchmarks.nodes import watched_nodes
 from benchmarks.overhead import overhead
 from benchmarks.probe import probe_cost
 from benchmarks.schedulers import live_schedulers
-from benchmarks.stage import GATEWAY, OURS, THEIRS, THROUGH_GATEWAY, Figures, Stage, open_stage
+from benchmarks.stage import AT_MAXIMUM, GATEWAY, OURS, THEIRS, THROUGH_GATEWAY, Figures, Stage, open_stage
 from benchmarks.traces import print_traces
 from benchmarks.tuning import simulation_speed, tuning
 
 
-def compare(benchmark: Callable[[Stage], Figures], *others: str) -> dict[str, Figures]:
-    return {operator: _measure(benchmark, operator) for operator in (THEIRS, *others, OURS)}
+def compare(benchmark: Callable[[Stage], Figures], others: Sequence[str] = (THEIRS,)) -> dict[str, Figures]:
+    """The ratios in the table are to the first of `others`."""
+    return {operator: _measure(benchmark, operator) for operator in (*others, OURS)}
 
 
 def grow(benchmark: Callable[..., Figures], *sizes: int) -> dict[str, Figures]:
@@ -41,7 +42,8 @@ BENCHMARKS: dict[str, Callable[[], dict[str, Figures]]] = {
     "elastic": partial(compare, comparisons.elastic),
     "many": partial(compare, comparisons.many),
     "quiet": partial(compare, comparisons.quiet),
-    **{name: partial(compare, workload, GATEWAY, THROUGH_GATEWAY) for name, workload in workloads.WORKLOADS.items()},
+    **{name: partial(compare, each, (AT_MAXIMUM, THEIRS, GATEWAY)) for name, each in workloads.WORKLOADS.items()},
+    "through_gateway": partial(compare, workloads.stages, (THROUGH_GATEWAY,)),
     "cold_speed": partial(alone, workloads.cold_speed),
     "gpu": partial(compare, hardship.gpu),
     "crowded": partial(compare, hardship.crowded),

@@ -17,6 +17,8 @@ from harness.waiting import until
 
 Figures = dict[str, float]
 OURS, THEIRS = "dask-autoscaler", "dask-kubernetes"
+# Our operator, told to start all the pods at the first submit and to keep them. No autoscaler can be quicker.
+AT_MAXIMUM = "the maximum from the start"
 GATEWAY, THROUGH_GATEWAY = "Dask Gateway", "dask-autoscaler through Gateway"
 
 

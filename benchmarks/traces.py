@@ -4,9 +4,14 @@ Each file is a JSON list of tasks. A task is `[kind, seconds, parents]`, whose p
 """
 
 import json
+import math
 import statistics
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
+from graphlib import TopologicalSorter
+from heapq import heappop, heappush
+from itertools import accumulate, pairwise
 from pathlib import Path
 from random import Random
 from typing import Annotated, NamedTuple
@@ -30,17 +35,20 @@ Trace = list[tuple[str, Annotated[float, msgspec.Meta(ge=0)], list[Annotated[int
 
 
 class Score(NamedTuple):
-    """The time over that of the maximum from the first submit, and the pod time over the work."""
+    """The time over that of the maximum from the first submit, and the pod time over that of perfect foresight."""
 
     time: float
     cost: float
+    # The pod time of perfect foresight, over the work.
+    foresight: float
 
 
 def print_traces(directory: Path) -> None:
     scores: dict[str, list[Score]] = {"first": [], "second": []}
     if not (paths := sorted(directory.glob("*.json"))):
         sys.exit(f"{directory} has no .json file")
-    print("| workflow | first: time | cost | second: time | cost |\n| --- | --- | --- | --- | --- |")
+    print("| workflow | first: time | cost | foresight | second: time | cost | foresight |")
+    print("| --- " * 7 + "|")
     for path in paths:
         trace, chance = _read(path), Random(path.name)
         varied = [(kind, each * chance.uniform(1 - VARIATION, 1 + VARIATION), needs) for kind, each, needs in trace]
@@ -72,7 +80,45 @@ def _score(trace: Trace, workload_profile: WorkloadProfile) -> Score:
 
     workload = Workload(PODS, POLICY, graph, workload_profile=workload_profile)
     bill, quickest = play(workload), play(workload, at_maximum=True)
-    return Score(bill.seconds / quickest.seconds, bill.pod_seconds * PODS.threads / bill.task_seconds)
+    least = _pod_seconds_with_foresight(trace)
+    return Score(bill.seconds / quickest.seconds, bill.pod_seconds / least, least * PODS.threads / bill.task_seconds)
+
+
+def _pod_seconds_with_foresight(trace: Trace) -> float:
+    """Each pod arrives just as it is needed, and stays through a lull only if starting again would take longer.
+
+    Running tasks are taken to be packed onto the fewest pods, at no cost.
+    """
+    changes = Counter[float]()
+    for began, ended in _first_come_first_served(trace, POLICY.maximum * PODS.threads):
+        changes[began] += 1
+        changes[ended] -= 1
+    moments = sorted(changes)
+    running = accumulate(changes[moment] for moment in moments)
+    paid, needed_until = 0.0, [-math.inf] * POLICY.maximum
+    for (since, until), tasks in zip(pairwise(moments), running, strict=False):
+        for pod in range(math.ceil(tasks / PODS.threads)):
+            paid += min(since - needed_until[pod], PODS.startup) + until - since
+            needed_until[pod] = until
+    return paid
+
+
+def _first_come_first_served(trace: Trace, threads: int) -> Iterator[tuple[float, float]]:
+    """When each task begins and ends, if the threads are all there from the start."""
+    graph = TopologicalSorter(dict.fromkeys(range(len(trace)), ()))
+    for task, (_, _, parents) in enumerate(trace):
+        graph.add(task, *parents)
+    graph.prepare()
+    now, queue, running = 0.0, deque[int](), list[tuple[float, int]]()
+    while graph.is_active():
+        queue += graph.get_ready()
+        if queue and len(running) < threads:
+            task = queue.popleft()
+            heappush(running, (now + trace[task][1], task))
+            yield now, now + trace[task][1]
+        else:
+            now, task = heappop(running)
+            graph.done(task)
 
 
 def _profile_after(trace: Trace) -> WorkloadProfile:
@@ -85,6 +131,7 @@ def _profile_after(trace: Trace) -> WorkloadProfile:
 
 
 def _summary(scores: list[Score]) -> dict[str, float]:
-    times, costs = zip(*scores, strict=True)
-    figures = {"time": statistics.geometric_mean(times), "worst": max(times), "cost": statistics.geometric_mean(costs)}
+    figures: dict[str, float] = {}
+    for name, values in zip(Score._fields, zip(*scores, strict=True), strict=True):
+        figures |= {name: statistics.geometric_mean(values), f"worst {name}": max(values)}
     return {name: round(figure, 3) for name, figure in figures.items()}

@@ -16,7 +16,7 @@ import psutil
 from dask.delayed import delayed
 from distributed import Client
 
-from benchmarks.stage import GATEWAY, OURS, THROUGH_GATEWAY, Figures, Stage
+from benchmarks.stage import AT_MAXIMUM, GATEWAY, OURS, THROUGH_GATEWAY, Figures, Stage
 from benchmarks.work import naps, wait_for_all
 from dask_autoscaler.usage.accountant import ACCOUNTING_INTERVAL
 from harness import incumbent
@@ -27,7 +27,7 @@ from harness.space import Space
 from harness.specs import scheduler, workers
 from harness.waiting import until
 
-STARTUP = 20
+STARTUP, MAXIMUM = 20, 6
 # What Dask itself takes of that, in the sandbox.
 _DASKS_START = 2
 _SLOW_START = ["sh", "-c", f'sleep {STARTUP - _DASKS_START}; exec "$@"', "sh"]
@@ -51,7 +51,7 @@ def _dask_cluster(space: Space, settings: dict[str, Any]) -> tuple[Client, Calla
     container["args"] = [*_SLOW_START, *container["args"]]
     space.cluster(worker, scheduler(service=incumbent.service("c")))
     client = space.connect(0)
-    space.autoscale(1, 6, **settings)
+    space.autoscale(1, MAXIMUM, **settings)
     return client, lambda minimum: space.patch("daskautoscalers", "c", {"spec": {"minimum": minimum}})
 
 
@@ -62,17 +62,19 @@ def _gateway_cluster(stage: Stage) -> tuple[Client, Callable[[int], object]]:
     config = "".join(f"c.KubeClusterConfig.{role}_cmd = {command!r}\n" for role, command in commands.items())
     site.serve(config, OWN_BACKEND if stage.contender == GATEWAY else OUR_BACKEND)
     cluster = stage.space.enter_context(site.user("ada").new_cluster(shutdown_on_close=False))
-    cluster.adapt(1, 6)
-    return cluster.get_client(set_as_default=False), partial(cluster.adapt, maximum=6)
+    cluster.adapt(1, MAXIMUM)
+    return cluster.get_client(set_as_default=False), partial(cluster.adapt, maximum=MAXIMUM)
 
 
 def _billed(stage: Stage, minimum: int, work: Callable[[], object]) -> Figures:
     """`work` returns what the user goes on holding."""
     with PodBill(stage.space, minimum, stage.workers) as bill:
         began = time.monotonic()
+        if stage.contender == AT_MAXIMUM:
+            stage.space.patch("daskautoscalers", "c", {"spec": {"minimum": MAXIMUM}})
         held = work()
         ended = time.monotonic()
-        floor = max(minimum, bool(held))
+        floor = MAXIMUM if stage.contender == AT_MAXIMUM else max(minimum, bool(held))
         until("the end", lambda: len(stage.workers()) <= floor or time.monotonic() > ended + _LONGEST_TAIL, 200, 0.25)
     return {"seconds": ended - began, "pod seconds": bill.worker_seconds}
 
