@@ -1,5 +1,7 @@
 """Every Kubernetes Event about a worker group, each with one constructor. docs/troubleshooting.md lists the reasons."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from dask_autoscaler.drain.progress import REFUSED, Departure, Outcome
@@ -27,8 +29,8 @@ class Event(Struct, frozen=True):
     about_sizing: bool = False
     # It tells of work that was lost or failed, or of what was done about that, so the scheduler's clients get it too.
     tells_clients: bool = False
-    # The usage records count it as a fallback to other pods.
-    is_fallback: bool = False
+    # The kind of incident that the usage records count it as, if any.
+    incident: Literal["", "fallbacks", "memory_failures"] = ""
 
 
 def warning_of(problem: Problem) -> Event:
@@ -62,12 +64,12 @@ def recommendation(replicas: int, desired: int, why: str) -> Event:
 
 
 def resized_by_someone_else(replicas: int) -> Event:
-    message = f"Someone else set the count to {replicas}; autoscaling continues from that size"
+    message = f"Someone else set replicas to {replicas}; autoscaling continues from that size"
     return Event("ResizedByOrder", message, about_sizing=True)
 
 
 def default_maximum(maximum: int) -> Event:
-    return Event("DefaultMaximum", f"No maximum was given, so it is {maximum}", about_sizing=True)
+    return Event("DefaultMaximum", f"No maximum is set, so the group may grow to {maximum} pods", about_sizing=True)
 
 
 def scaling_limited(limit: Problem) -> Event:
@@ -75,7 +77,7 @@ def scaling_limited(limit: Problem) -> Event:
 
 
 def capacity_unavailable(limit: Problem) -> Event:
-    return Event("CapacityUnavailable", limit.message, warning=True, about_sizing=True, is_fallback=True)
+    return Event("CapacityUnavailable", limit.message, warning=True, about_sizing=True, incident="fallbacks")
 
 
 def pods_idle(problem: Problem) -> Event:
@@ -100,7 +102,7 @@ def worker_died(death: Death, pod: WorkerPod, how: str, limit: int, remedy: str)
     running = f"{count(death.running, 'task')} of {some_of(death.functions)}" if death.running else "no task"
     facts = f"It had {had}, was last seen using {format_bytes(death.process_bytes)}, and was running {running}"
     lost = f". It had the only copy of {count(death.lost_results, 'result')}" if death.lost_results else ""
-    message = f"worker {death.address} in pod {pod.name} died: {how}. {facts}{lost}. {remedy}"
+    message = f"Worker {death.address} in pod {pod.name} died: {how}. {facts}{lost}. {remedy}"
     return Event(
         "WorkerDied", message, warning=True, series=" ".join((death.killer, *death.functions)), tells_clients=True
     )
@@ -171,11 +173,11 @@ def pinned_task_out_of_memory(task: str, size: int) -> Event:
 
 
 def _memory_exhausted(message: str) -> Event:
-    return Event("MemoryExhausted", message, warning=True, tells_clients=True)
+    return Event("MemoryExhausted", message, warning=True, tells_clients=True, incident="memory_failures")
 
 
 def _ran_out_alone(task: str, size: int) -> str:
-    return f"Task {plain(task, 200)} ran out of memory alone in {format_memory(size)}"
+    return f"Task {plain(task, 200)} ran out of memory although it had a worker of {format_memory(size)} to itself"
 
 
 # Drains
@@ -227,7 +229,7 @@ def cordon_failed(reply: Reply) -> Event:
 
 
 def no_memory_limit() -> Event:
-    why = "The worker pods have no memory limit, so there is no telling whether moved results will fit"
+    why = "The worker pods have no memory limit, so a drain cannot check that the results which it moves will fit"
     return Event("NoMemoryLimit", f"{why}: set resources.limits.memory or --memory-limit", warning=True)
 
 
@@ -237,7 +239,9 @@ def wrong_pod_removed(survivors: list[str]) -> Event:
 
 
 def no_pre_stop_hook(container: str) -> Event:
-    risk = "so a rollout, `kubectl scale` or an eviction stops its worker undrained, and loses its tasks and results"
+    risk = (
+        "so a rollout, `kubectl scale` or an eviction stops its worker without a drain, and loses its tasks and results"
+    )
     fix = "add the hook and the grace period of examples/sidecar.yaml"
     return Event(
         "NoPreStopHook", f"Container {container} has no preStop hook, {risk}: {fix}", warning=True, series="hook"

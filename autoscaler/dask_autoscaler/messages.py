@@ -96,7 +96,7 @@ _CANCELLED = _Wording(
     "cancelled",
     0,
     "tasks wait behind cancelled ones in {group}",
-    "Dask cannot stop a task that has begun, but client.restart_workers with that address does",
+    "Dask cannot stop a task that has begun, but client.restart_workers with that address ends it",
     "no task of {group} waits behind a cancelled one any more",
 )
 _SILENT = _Wording(
@@ -104,7 +104,7 @@ _SILENT = _Wording(
     120,
     "a worker of {group} does not answer",
     "If it is hung, Dask drops it after worker-ttl, and runs its tasks again",
-    "no worker of {group} is silent any more",
+    "all the workers of {group} answer again",
 )
 _AT_MAXIMUM = _Wording(
     "maximum",
@@ -119,14 +119,14 @@ _KEPT_BY_RESULT = _Wording(
     0,
     "a pod of {group} should go, but one of its results cannot move",
     "Release that future when you are done with it",
-    "no result that cannot move keeps a pod of {group} any more",
+    "the result that could not move no longer keeps a pod of {group}",
 )
 _NO_BACKUP = _Wording(
     "no-backup",
     5,
-    "a result on a pod of {group} can have no backup",
+    "a result on a pod of {group} cannot be backed up",
     "It is lost if that pod goes",
-    "no result of {group} that cannot be copied is waiting for a backup any more",
+    "the results of {group} that could not be copied no longer need a backup",
 )
 # These two concern the whole cluster, so several groups that notice them make one line.
 _UNRUNNABLE = _Wording(
@@ -134,7 +134,7 @@ _UNRUNNABLE = _Wording(
     15,
     "some tasks cannot run",
     "Cancel them, and submit them with other resources= or workers=, or with allow_other_workers=True",
-    "no task is waiting for a worker that is not there any more",
+    "every task has a worker that can run it now",
 )
 _NO_WORKERS = _Wording(
     "", 15, "tasks cannot run", "Scale the cluster up, or give it an autoscaler", "tasks can run now"
@@ -142,9 +142,9 @@ _NO_WORKERS = _Wording(
 _HELD_SHUFFLE = _Wording(
     "shuffle",
     10,
-    "a shuffle is held for {group}",
+    "a shuffle is waiting for the new pods of {group}",
     "To start shuffles at once, set the autoscaler's shuffleWait to 0",
-    "the shuffle is no longer held",
+    "the shuffle is no longer waiting",
 )
 _BY_REASON = {
     UNSCHEDULABLE: _NO_NODE,
@@ -280,7 +280,7 @@ def _problems_of_sizing(report: Report, decision: Decision) -> Iterator[tuple[Pr
         yield decision.idle_pods, _IDLE_PODS
     if report.holds_shuffle:
         yield (
-            Problem("ShuffleHeld", "it would use only the workers that are there, and more are starting"),
+            Problem("ShuffleHeld", "it can use only the workers that have joined when it begins"),
             _HELD_SHUFFLE,
         )
 

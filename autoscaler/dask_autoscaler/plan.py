@@ -106,6 +106,8 @@ class Report(Struct, frozen=True):
     news: News = msgspec.field(default_factory=News)
     # The latest death of a worker in each pod, by the pod's name.
     deaths: Mapping[str, Problem] = {}
+    # In bytes. 0 if `maxMemory` is not set.
+    max_memory: int = 0
     # Why `maxMemory` has no effect, if it is set and has none.
     memory_problem: Problem | None = None
     # Set while a pod tries to join in place of one that never did.

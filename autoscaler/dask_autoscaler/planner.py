@@ -163,6 +163,7 @@ class Planner:
             desired=plan.desired,
             news=plan.news,
             deaths=group.recovery.latest_deaths,
+            max_memory=observed.fleet.max_memory or 0,
             memory_problem=plan.memory_problem,
             join_problem=group.pods.join_problem,
             startup=plan.startup,

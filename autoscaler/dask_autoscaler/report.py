@@ -39,8 +39,8 @@ class GroupReporter:
         news, ledger = report.news, self.accountant.ledger
         for event in news.events:
             post(event)
-            if event.is_fallback:
-                ledger.note_incident(Use(fallbacks=1))
+            if event.incident:
+                ledger.note_incident(Use(**{event.incident: 1}))
         for resize in news.resizes:
             ledger.note_resize(resize)
         if news.decision_reason:

@@ -25,9 +25,9 @@ _LEAST_WAIT_FOR_SCHEDULER = 5.0
 class Excuse(StrEnum):
     """Why a worker's end is not held against its pod."""
 
-    BY_DESIGN = "its last one ended with exit code 0, as at the end of a --lifetime"
-    NO_SCHEDULER = "its last one ended for want of a scheduler"
-    PLUGIN_WITHDRAWN = "the plugins that its last one could not load have changed"
+    BY_DESIGN = "its last worker ended with exit code 0, as at the end of a --lifetime"
+    NO_SCHEDULER = "its last worker ended because it could not reach the scheduler"
+    PLUGIN_WITHDRAWN = "the plugins that its last worker could not load have changed"
 
 
 def find_plugin_failures(observed: Observed) -> dict[str, PluginFailure]:

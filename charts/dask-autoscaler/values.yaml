@@ -37,6 +37,7 @@ networkPolicy:
 
 usage:
   retention: 90d  # How long usage is kept for `report`. With 0 it goes with its cluster or job.
+  prices: {}  # The price of an hour of each resource, for everyone's `report`: of a core of `cpu`, a GiB of `memory`, or one unit of any other. They are stored in the namespace kube-public.
 
 logging:
   format: text  # text or json.

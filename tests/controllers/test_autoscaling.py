@@ -50,7 +50,7 @@ def test_held_results_wait_for_their_own_delay_and_status_says_so(space, tmp_pat
     wait_for_backups(client, results)  # which may make the third pod the fullest
     space.autoscale(0, 3, scaleDownDelay=2, dataScaleDownDelay="5m")
     space.wait_for_size(2)
-    space.wait_for_reason("waits for dataScaleDownDelay")
+    space.wait_for_reason("until dataScaleDownDelay has passed")
     assert (sorted(client.nthreads()), lost(client, results)) == (sorted(holders), 0)
 
     asking = ("status", "c", "-n", space.name, "--kubeconfig", space.sandbox.kubeconfig)
@@ -122,7 +122,7 @@ def test_recommend_changes_nothing_and_a_missing_maximum_is_announced(space):
     tasks = space.connect(0).map(abs, range(30))
     assert space.wait_for_reason("30 tasks")["desiredReplicas"] == 3
     assert "Would go from 0 to 3" in space.wait_for_events("Recommendation")[-1]
-    assert space.events("DefaultMaximum") == ["No maximum was given, so it is 100"]
+    assert space.events("DefaultMaximum") == ["No maximum is set, so the group may grow to 100 pods"]
     assert space.replicas() == 0
 
     space.patch("daskautoscalers", "c", {"spec": {"mode": "Auto"}})
@@ -134,7 +134,7 @@ def test_orders_win_over_the_autoscaler_and_deleting_it_keeps_the_size(space):
     space.autoscale(0, 4, scaleDownDelay="1h")
     space.wait_for_reason("spare pods are kept for 1h")
     space.scale(3)
-    assert "set the count to 3" in space.wait_for_events("ResizedByOrder")[0]
+    assert "set replicas to 3" in space.wait_for_events("ResizedByOrder")[0]
     space.wait_for_size(3)
     space.patch("daskautoscalers", "c", {"spec": {"maximum": 2}})
     space.wait_for_size(2)
@@ -168,7 +168,7 @@ def test_adapt_sizes_a_group_from_outside_and_yields_to_an_autoscaler(space, gat
     assert (gate.starts, lost(client, tasks), space.replicas()) == (40, 0, 1)
 
     space.autoscale(1, 1)
-    assert "DaskAutoscaler c already governs" in space.wait_for_events("AlreadyGoverned")[0]
+    assert "DaskAutoscaler c already scales" in space.wait_for_events("AlreadyGoverned")[0]
 
 
 def test_adapt_knows_a_users_count_from_one_that_it_once_wrote(space, tmp_path):
@@ -185,7 +185,7 @@ def test_adapt_knows_a_users_count_from_one_that_it_once_wrote(space, tmp_path):
     space.wait_for_size(4)
     assert space.events("ResizedByOrder") == []
     space.scale(2)
-    assert "set the count to 2" in space.wait_for_events("ResizedByOrder")[0]
+    assert "set replicas to 2" in space.wait_for_events("ResizedByOrder")[0]
 
 
 def test_what_was_learnt_of_pods_survives_a_restart_and_a_costly_holder_hands_over(space, operator, tmp_path):

@@ -128,7 +128,7 @@ def test_a_scatter_gets_a_pod_and_a_client_is_warned_of_the_idle_timeout(space, 
     printed(capfd, "goes from 0 to 1 pod: a client is waiting for a worker to scatter data to; they should be", lines)
     assert client.submit(abs, data).result() == 1
     space.edit(idleTimeout=6)
-    printed(capfd, "its idleTimeout has it deleted", lines)
+    printed(capfd, "its idleTimeout it will be deleted", lines)
 
 
 @pytest.mark.parametrize("action", ["Suspend", "Delete", in_soak("Restart")])

@@ -3,7 +3,7 @@
 import pytest
 
 from dask_operator.controllers.job.controller import PROXY_GRACE
-from harness.specs import ROOT, pod, scheduler, sleeper, unplaced_scheduler, unplaced_workers
+from harness.specs import pod, scheduler, sleeper, unplaced_scheduler, unplaced_workers, workers
 from harness.waiting import stays, until
 
 JOB = ("daskjobs", "j")
@@ -23,13 +23,17 @@ def wait_for_clean_up(space):
     until("the cluster to go", lambda: not space.list("daskclusters") and not space.list("deployments"))
 
 
-def test_the_example_job_computes_on_a_cluster_that_grows_for_it(space):
-    space.kubectl("apply", "-f", str(ROOT / "examples/job.yaml"))
-    status = wait_for_stage(space, "Successful", "squares")
-    assert (status["clusterName"], status["jobRunnerPodName"]) == ("squares", "squares-runner")
-    assert status["startTime"] <= status["endTime"]
-    assert "285" in (space.sandbox.directory / "pods" / space.name / "squares-runner/job.log").read_text().split()
-    wait_for_clean_up(space)
+def test_kubectl_shows_the_workers_that_run(space, tmp_path):
+    def column():
+        return space.kubectl("get", "daskjobs", "--no-headers").split()[2]
+
+    runner = pod("job", ["sh", "-c", f"until [ -e {tmp_path}/go ]; do sleep 0.1; done"])
+    start_job(space, runner, {"worker": workers(0), "scheduler": scheduler()}, autoscaler={"minimum": 1})
+    until("a worker", lambda: space.status(*JOB).get("workers"))
+    assert column() == "1"
+    (tmp_path / "go").touch()
+    wait_for_stage(space, "Successful")
+    assert column() == "0"
 
 
 def test_a_runner_that_ends_at_once_succeeds_and_the_ttl_removes_the_job(space):

@@ -8,6 +8,7 @@ import dask.array
 import pytest
 from distributed import KilledWorker, get_worker
 
+from harness.program import run
 from harness.specs import NOWHERE, pod, workers
 from harness.waiting import until
 from tests.support.work import ended, hogs, lost, wait_for_orders
@@ -51,7 +52,7 @@ def test_like_tasks_follow_the_first_to_a_larger_pod_which_then_hands_over_and_g
 
     assert (ended(tasks), gate.starts) == ({"finished"}, 4)
     (raised,), (died,) = space.events("MemoryRaised"), space.events("WorkerDied")
-    assert "ran out of memory alone in 200M, so it and similar tasks get pods with 400M" in raised
+    assert "a worker of 200M to itself, so it and similar tasks get pods with 400M" in raised
     assert all(words in died for words in ("its nanny killed it", "a limit of 200.0 MB", "1 task of hungry"))
     # Ordinary pods may go as idle while the larger ones work.
     until("a larger pod to go", lambda: any("(oversized)" in each for each in space.events("WorkerRetired")))
@@ -83,6 +84,13 @@ def test_in_a_group_of_fixed_size_a_hopeless_task_fails_and_a_segfault_raises_no
         hopeless.result()
     (warning,) = space.wait_for_events("MemoryExhausted")
     assert f"{hopeless.key} failed, because it does not fit in the maxMemory of 300M" in warning
+
+    def advice():
+        where = (f"--kubeconfig={space.sandbox.kubeconfig}", f"--namespace={space.name}")
+        return " ".join(run("report", "c", *where).stdout.split())
+
+    space.delete("daskclusters", "c")  # which has its usage written
+    until("the report", lambda: "1 task failed for lack of memory with a maxMemory of 300M" in advice(), every=1)
 
 
 def test_a_task_whose_inputs_do_not_fit_gets_a_larger_pod_with_no_death(space):

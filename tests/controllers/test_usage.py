@@ -3,12 +3,16 @@
 import json
 import time
 
+import msgspec
 import pytest
 
+from dask_operator.cli.prices import SITE_PRICES
 from harness.bill import PodBill
 from harness.program import complaint, run
 from harness.specs import pod, scheduler, workers
 from harness.waiting import until
+from tests.support import chart
+from tests.support.usage import short_run
 
 
 def viewer(space, tmp_path):
@@ -100,6 +104,32 @@ def test_with_no_retention_a_jobs_record_lasts_as_long_as_it_does(space, operato
     assert "job, Successful" in run("status", "j", *flags).stdout
     space.delete("daskjobs", "j")
     until("its record to go", lambda: not space.list("daskusagerecords"))
+
+
+def test_a_viewer_gets_the_sites_prices_from_the_chart_and_can_override_one(
+    control_plane, operator_token, space, tmp_path
+):
+    def cost(*more):
+        done = run("report", "-ojson", *flags, *more)
+        return json.loads(done.stdout)["clusters"][0]["totals"]["cost"], done.stderr
+
+    flags, record = viewer(space, tmp_path), short_run("c", time.time() - 200)
+    space.create("DaskUsageRecord", "c-default", {"cluster": "c", "record": msgspec.to_builtins(record)})
+    until("the viewer's role", lambda: run("report", *flags).returncode == 0)
+    assert cost() == (None, "")
+
+    # Helm's --set gives a fraction as text.
+    prices = {"cpu": 36, "memory": "0.9", "example.com/fpga": 1e-5, "ephemeral-storage": 0}
+    public = [each for each in chart.render(usage={"prices": prices}) if each["metadata"]["name"] == SITE_PRICES.name]
+    for manifest in public:
+        space.call("POST", chart.path_of(manifest).rpartition("/")[0], manifest)
+    assert until("the prices", lambda: cost()[0]) == 1.1
+    assert cost("--price=cpu=72") == (2.1, "")
+
+    space.call("PATCH", chart.path_of(public[0]), {"data": {"prices": "cpu=4 cents"}})
+    without_theirs, warning = cost("--price=cpu=72")
+    assert without_theirs == 2
+    assert "ConfigMap kube-public/dask-autoscaler-prices: '4 cents' for cpu is not an amount" in warning
 
 
 @pytest.mark.parametrize(

@@ -215,7 +215,7 @@ def test_with_no_operator_or_bad_settings_the_user_is_told_and_a_restart_complet
 
     site.serve("c.KubeBackend.problem_timeout = 0.5")
     with pytest.raises(
-        GatewayClusterError, match=f"no dask-autoscaler operator has taken it up: .* watches {space.name}"
+        GatewayClusterError, match=f"no dask-autoscaler operator has reconciled it: .* watches {space.name}"
     ):
         ada.connect(name)
     until("nothing to be left", lambda: not leftovers(space, site))

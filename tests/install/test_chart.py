@@ -96,8 +96,13 @@ def test_naming_the_scrapers_shuts_out_whatever_else_is_labelled_as_prometheus()
 MISSPELT_PEER = {"networkPolicy": {"ingress": [{"from": [{"namespaceSelector": {"matchLabel": {"a": "b"}}}]}]}}
 
 
+WRONG_PRICES = [{"usage": {"prices": prices}} for prices in ({"gpu": 1}, {"cpu": "0,04"}, {"cpu": -1})]
+
+
 @pytest.mark.parametrize(
-    "values", [{"replica": 2}, {"replicas": "two"}, {"logging": {"format": "xml"}}, MISSPELT_PEER], ids=str
+    "values",
+    [{"replica": 2}, {"replicas": "two"}, {"logging": {"format": "xml"}}, MISSPELT_PEER, *WRONG_PRICES],
+    ids=str,
 )
 def test_a_wrong_value_is_refused_by_name(values):
     done = chart.helm("template", CHART, "--kube-version=1.34.0", values=values)

@@ -43,7 +43,7 @@ asyncio.run(main(int(sys.argv[1])))
 
 
 def test_the_docs_name_that_python():
-    assert re.search(r"Python (\d\.\d+)", (ROOT / "docs/probe.md").read_text())[1] == OLDEST_PYTHON
+    assert re.search(r"Python (\d\.\d+)", (ROOT / "docs/reference/probe.md").read_text())[1] == OLDEST_PYTHON
 
 
 async def test_workers_join_and_work_beside_every_part_of_the_probe(tmp_path):

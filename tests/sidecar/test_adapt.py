@@ -2,8 +2,8 @@
 
 import json
 import os
-import re
 import signal
+from contextlib import contextmanager, suppress
 from random import Random
 
 import psutil
@@ -114,6 +114,23 @@ def test_with_no_flag_scattered_data_has_a_backup_and_crowded_tasks_finish(space
     assert data.result() == b"irreplaceable"
 
 
+@contextmanager
+def adapt_paused(space):
+    """Stops the example's `adapt` container for a while. Its process is the one that writes its log."""
+    (log,) = (space.sandbox.directory / "pods" / space.name).glob("*/adapt.log")
+
+    def writes_the_log(process):
+        with suppress(OSError):
+            return os.path.samefile(f"/proc/{process.pid}/fd/1", log)
+
+    (process,) = filter(writes_the_log, psutil.process_iter())
+    process.suspend()
+    try:
+        yield
+    finally:
+        process.resume()
+
+
 def test_the_example_drains_on_a_rollout_and_on_kubectl_scale_and_admits_only_its_namespace(space, tmp_path):
     def drains(*command):
         """Each worker holds the only copy of a task's result, and runs another task until its pod is cordoned."""
@@ -121,7 +138,9 @@ def test_the_example_drains_on_a_rollout_and_on_kubectl_scale_and_admits_only_it
         results = [client.submit(os.urandom, 1000, workers=[each], pure=False) for each in client.nthreads()]
         until("the results", lambda: all(result.done() for result in results))
         tasks = gate.occupy(client)
-        space.kubectl(*command)
+        with adapt_paused(space):  # or it may restore the minimum before Kubernetes has seen the lower count
+            space.kubectl(*command)
+            until("a pod to be stopped", lambda: "deletionTimestamp" in str(space.list("pods")))
         until("a cordon", lambda: "closing_gracefully" in str(client.scheduler_info()["workers"]))
         finish(gate, tasks)
         until("the old pods to go", lambda: before.isdisjoint(space.names("pods", "app=dask-worker")))
@@ -259,7 +278,7 @@ def test_a_bad_flag_is_one_line_that_names_the_fix(flags, fix):
     assert fix in complaint("adapt", "--listen=127.0.0.1:0", *flags)
 
 
-def test_it_warns_once_of_a_missing_hook_and_with_the_documented_one_a_deleted_pod_hands_over(space, adapt):
+def test_it_warns_once_of_a_missing_hook_and_with_the_examples_a_deleted_pod_hands_over(space, adapt):
     def set_hook(hook):
         change = [{"op": "add", "path": "/spec/template/spec/containers/0/lifecycle", "value": hook}]
         space.kubectl("patch", "deployment/worker", "--type=json", f"--patch={json.dumps(change)}")
@@ -267,9 +286,7 @@ def test_it_warns_once_of_a_missing_hook_and_with_the_documented_one_a_deleted_p
     def warnings():
         return sum(each["count"] for each in space.list("events") if each["reason"] == "NoPreStopHook")
 
-    (documented,) = re.findall(r"```yaml\n(.*?)```", (specs.ROOT / "docs/sidecar.md").read_text(), re.DOTALL)
-    hook = yaml.safe_load(documented)["containers"][0]["lifecycle"]
-    assert hook == example_worker()["lifecycle"]
+    hook = example_worker()["lifecycle"]
     client = start_dask(space, 0)
     adapt("--minimum=1")
     assert "Container worker has no preStop hook" in space.wait_for_events("NoPreStopHook")[0]
@@ -288,7 +305,7 @@ def test_it_warns_once_of_a_missing_hook_and_with_the_documented_one_a_deleted_p
 @pytest.mark.parametrize("seed", [0, *map(in_soak, range(1, 6))])
 def test_churn_loses_nothing(space, adapt, tmp_path, seed):
     chance = Random(seed)
-    # The example's hook cannot save a worker that connects between its one look and SIGTERM, as docs/sidecar.md says.
+    # The example's hook cannot save a worker that connects between its one look and SIGTERM, as the docs say.
     churn = Churn(start_dask(space, 2, lifecycle=example_worker()["lifecycle"]), tmp_path, warm_up=1.5)
     service = adapt("--minimum=1", "--maximum=2", *QUICK)
     service.wait_until_ready()
@@ -318,4 +335,4 @@ def test_its_own_scalings_from_zero_are_nobody_elses_and_it_tells_clients_of_the
     assert space.events("ResizedByOrder") == []
     assert "dask-autoscaler: worker goes from 0 to 1 pod" in capfd.readouterr().err
     space.kubectl("scale", "deployment/worker", "--replicas=1")
-    assert "set the count to 1" in space.wait_for_events("ResizedByOrder")[0]
+    assert "set replicas to 1" in space.wait_for_events("ResizedByOrder")[0]

@@ -154,7 +154,7 @@ def test_the_reason_gives_the_figures_and_where_they_come_from():
     assert decision_for([Stage(ready=100, seconds=1)], pods=WARM, policy=replace(POLICY, target_duration=5)).why == (
         "100 tasks would take one pod 1m40s (as measured), which calls for 20 pods to meet the targetDuration of 5s"
     )
-    assert decision_for([Stage(ready=16)]).why == "no worker is free to time the 16 tasks, so the first guess is 4 pods"
+    assert decision_for([Stage(ready=16)]).why == "the 16 tasks cannot be timed yet, so the first guess is 4 pods"
 
 
 def test_tasks_that_are_remembered_as_brief_get_one_pod_and_no_first_guess():

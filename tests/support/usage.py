@@ -6,13 +6,14 @@ from msgspec.structs import replace
 from dask_autoscaler.scheduler.snapshot import Batch
 from dask_autoscaler.usage.record import Companion, Period, Record, Setup, Use
 from dask_operator.report.summary import ReportOptions, make_report, read_usage
-from dask_operator.resources.usage import HISTORY_NAME, StoredRecord
+from dask_operator.resources.usage import HISTORY_NAME, RUN_LABEL, StoredRecord
 
 START, DAY, GIB = 1_700_000_000, 86400, 2**30
 
 
-def stored(content, name="c", namespace="n", uid=""):
+def stored(content, name="c", namespace="n", uid="", run="a"):
     metadata = {"name": f"{name}-default" if name else HISTORY_NAME, "namespace": namespace, "uid": uid}
+    metadata["labels"] = {RUN_LABEL: run}
     body = {"metadata": metadata, "spec": {"cluster": name, "record": content}}
     return msgspec.json.decode(msgspec.json.encode(body), type=StoredRecord)
 

@@ -255,7 +255,11 @@ OVERSIZED = Cause("oversized", Replica.REPLACED, _oversized_pods)
 
 # Pods make way for the group's larger ones, or for another group: one of higher priority, or owed part of a quota.
 REBALANCE = Cause(
-    "rebalance", Replica.RELEASED, _pods_in_the_way, resize_reason="Rebalanced", resize_why="made way for other pods"
+    "rebalance",
+    Replica.RELEASED,
+    _pods_in_the_way,
+    resize_reason="Rebalanced",
+    resize_why="made way for pods of another group",
 )
 
 # The autoscaler wants fewer pods.

@@ -310,7 +310,9 @@ class _Selection:
             return blocker
         if pod.holds_results and len(self._chosen) >= self._drains.pods_with_results:
             held = format_bytes(pod.held_bytes)
-            return Problem("DataDelay", f"it holds {held} of results, and waits for dataScaleDownDelay")
+            return Problem(
+                "DataDelay", f"it holds {held} of results, so it is kept until dataScaleDownDelay has passed"
+            )
         return None
 
     def _reserve_as_recipient(self, pod: WorkerPod) -> bool:

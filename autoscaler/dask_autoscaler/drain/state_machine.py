@@ -52,7 +52,7 @@ LAST_CHANCE = 15.0
 # Why a pod cannot leave just now. Each message follows the pod's name, as in "pod X cannot go yet: ...".
 UNIDENTIFIED = Problem(
     "UnidentifiedWorker",
-    "a worker that maps to no pod may be running in it; pass --name $(DASK_WORKER_NAME) to the workers",
+    "a worker whose pod is unknown may be running in it; pass --name $(DASK_WORKER_NAME) to the workers",
 )
 SILENT = Problem("WorkerSilent", "its worker has stopped sending heartbeats, but may only be holding the GIL")
 PROTECTED = Problem("Protected", "it takes part in a shuffle or runs a seceded task")

@@ -374,5 +374,9 @@ class Untyped(Object, frozen=True):
     status: Json = {}
 
 
+class ConfigMap(Object, frozen=True):
+    data: dict[str, str] = {}
+
+
 class Secret(Object, frozen=True):
     data: dict[str, bytes] = {}

@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Struct
 
 from dask_autoscaler.kube.objects import (
+    ConfigMap,
     Deployment,
     Json,
     LabelSelector,
@@ -50,6 +51,7 @@ class Resource(Generic[T]):
 PODS = Resource("v1", "Pod", "pods", Pod)
 SERVICES = Resource("v1", "Service", "services", Untyped)
 SECRETS = Resource("v1", "Secret", "secrets", Secret)
+CONFIG_MAPS = Resource("v1", "ConfigMap", "configmaps", ConfigMap)
 NODES = Resource("v1", "Node", "nodes", Object)
 EVENTS = Resource("v1", "Event", "events", Object)
 DEPLOYMENTS = Resource("apps/v1", "Deployment", "deployments", Deployment)

@@ -1,4 +1,4 @@
-"""The replicator's rule for workers that stay for now: which results have a backup, and where. See docs/spot.md.
+"""The replicator's rule for workers that stay for now: which results have a backup, and where.
 
 A backup is moved by making the new copy first. Until that has arrived, every copy of the result stays.
 

@@ -1,7 +1,8 @@
 """Holds the tasks of a worker that has died, and then keeps the autoscaler's verdict on how much memory they need.
 
 The probe holds all of this state, so a restarted autoscaler goes on where the last one stopped. This module has no
-I/O: it acts through `Scheduling`, which `isolation.py` implements, and so does the simulation. See docs/memory.md.
+I/O: it acts through `Scheduling`, which `isolation.py` implements, and so does the simulation.
+See docs/reference/memory.md.
 """
 
 from __future__ import annotations

@@ -174,7 +174,9 @@ class WorkerWaits(Feature):
         if self.scheduler.workers:
             causes.insert(0, "every worker is paused or leaving")
         elif not relay.is_lease_held and not all(each["obstacle"] for each in relay.outlooks):
-            causes.insert(0, "dask-autoscaler is no longer heard from: check that its operator or sidecar is running")
+            causes.insert(
+                0, "dask-autoscaler has stopped calling the scheduler: check that its operator or sidecar is running"
+            )
         return "; ".join(causes)
 
     # joblib

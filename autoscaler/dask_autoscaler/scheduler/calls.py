@@ -41,7 +41,7 @@ class ClientMessage(Struct, frozen=True):
 
 
 class MessageSet(Struct, frozen=True):
-    """All that one speaker has to say now. A group's `status` has the fields that docs/clients.md lists."""
+    """All that one speaker has to say now. A group's `status` has the fields that docs/reference/clients.md lists."""
 
     speaker: str
     notices: Sequence[ClientMessage] = ()

@@ -133,7 +133,7 @@ class Loop:
         if unreadable := target_cache.unreadable(key):
             return self._stand_aside("Unreadable", f"adapt changes nothing until this is corrected: {unreadable.cause}")
         if not self._policy.recommends_only and (other := self._target.conflicting_autoscaler()):
-            message = f"{other} already governs this object's size, so adapt changes nothing: remove one of the two"
+            message = f"{other} already scales this object, so adapt changes nothing: remove one of the two"
             return self._stand_aside("AlreadyGoverned", message)
         drains = isinstance(self._target, DrainedFleet) and not self._policy.recommends_only
         config = GroupConfig(

@@ -208,12 +208,12 @@ def _with_notes(recommendation: Recommendation, pod_set: PodSet, forecast: Forec
     if pinned := sum(stage.tasks for stage in pod_set.load.stages if stage.pinned):
         notes.append(f"more pods would not help the {count(pinned, 'task')} pinned to particular workers")
     if isolated := sum(stage.tasks for stage in pod_set.load.stages if not pod_set.runs(stage)):
-        notes.append(f"other pods are sized for the {count(isolated, 'task')} that may need more memory")
+        notes.append(f"the {count(isolated, 'task')} that may need more memory will run on separate pods")
     if unmovable := count_unmovable(pod_set.load.stages):
         why = why_unmovable(pod_set).message
         notes.append(f"more pods would not help the {count(unmovable, 'task')} already assigned, because {why}")
     if forecast.tasks and recommendation.pods and (short := [pool.name for pool in forecast.ahead if pool.shortage]):
-        notes.append(f"this group stands in for {some_of(short)}, which cannot get more pods")
+        notes.append(f"this group takes the work of {some_of(short)}, which cannot get more pods")
     elif (
         forecast.tasks and not recommendation.pods and (able := [pool.name for pool in forecast.ahead if pool.capacity])
     ):

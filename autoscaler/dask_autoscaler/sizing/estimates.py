@@ -148,5 +148,5 @@ def objective_for(policy: SizingPolicy, startup: float) -> Objective:
         return Objective(assumed, f"to meet the targetDuration of {format_duration(target)}", target=target)
     # At the high end a task outlasts a pod's start-up, so that each task is worth a thread of its own.
     assumed = Estimate(0, _DASK_DEFAULT_SECONDS, _DASK_DEFAULT_SECONDS + startup, EstimateSource.ASSUMED)
-    description = f"given that a pod takes {format_duration(startup)} to start"
+    description = f"since a pod takes {format_duration(startup)} to start"
     return Objective(assumed, description, least_busy=policy.least_busy(startup))

@@ -57,9 +57,9 @@ def _for_shortage(pod_set: PodSet, forecast: Forecast) -> Iterator[Limit]:
     if supply.shortage is None or supply.shortage.reason == QUOTA_EXCEEDED:
         return
     cause = f"{supply.shortage.reason}: {supply.shortage.message}"
-    obtainable = f"only {supply.obtainable:.0f}" if supply.obtainable else "none"
+    obtainable = f"only {count(round(supply.obtainable), 'pod')}" if supply.obtainable else "no pod"
     remedy = f"the remaining work passes to {fallback.name}" if fallback else "no other group can take the work"
-    why = Problem(CAPACITY_UNAVAILABLE, f"{obtainable} can be had, and {remedy} ({cause})")
+    why = Problem(CAPACITY_UNAVAILABLE, f"the group can get {obtainable}, and {remedy} ({cause})")
     # A pod that waits for admission keeps its place in the queue. Pods that are refused help no node autoscaler.
     asks_for_few = fallback is not None or supply.refused > 0
     yield Limit(int(supply.obtainable), why, max(SPARE_REQUESTS, supply.gated) if asks_for_few else math.inf)

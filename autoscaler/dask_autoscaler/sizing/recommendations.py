@@ -180,9 +180,7 @@ def _for_tasks_that_nobody_can_time(pod_set: PodSet, forecast: Forecast) -> Reco
     still_to_join = forecast.outside - forecast.joined_outside
     pods = math.ceil(min(guess - still_to_join, forecast.ready_width - forecast.outside) - ROUNDING)
     tasks = count(forecast.tasks, "task")
-    return Recommendation(
-        pods, "Load", f"no worker is free to time the {tasks}, so the first guess is {count(pods, 'pod')}"
-    )
+    return Recommendation(pods, "Load", f"the {tasks} cannot be timed yet, so the first guess is {count(pods, 'pod')}")
 
 
 def _for_recurring_work(pod_set: PodSet, forecast: Forecast, rounds: Rounds) -> Recommendation:
@@ -200,7 +198,8 @@ def _to_take_over(forecast: Forecast, rounds: Rounds) -> Recommendation:
     width = forecast.ready_width - forecast.outside - ROUNDING
     if not (rounds.takes_over and forecast.stand_ins and width <= forecast.available + forecast.stand_ins):
         return _NONE
-    why = f"new tasks keep arriving, and {count(math.ceil(width), 'pod')} would take them over from a lower priority"
+    pods = count(math.ceil(width), "pod")
+    why = f"new tasks keep arriving, and {pods} would take them over from a group of lower priority"
     return Recommendation(math.ceil(width), "Preferred", why)
 
 
@@ -245,7 +244,7 @@ def pods_to_keep(pod_set: PodSet, forecast: Forecast) -> int:
 
 def _keep_for_upcoming_work(pod_set: PodSet, forecast: Forecast) -> Recommendation:
     pods = min(pods_to_keep(pod_set, forecast), sum(pod.staying for pod in pod_set.pods), pod_set.replicas)
-    too_late = f"another would take {format_duration(pod_set.startup)} to start, and find too little left"
+    too_late = f"another would take {format_duration(pod_set.startup)} to start, by when most of it would be done"
     return Recommendation(
         pods, "Load", f"{_describe_work(pod_set, forecast)}, which keeps {count(pods, 'pod')} busy; {too_late}"
     )
@@ -302,7 +301,7 @@ def _for_waiting_clients(pod_set: PodSet) -> Recommendation:
         elsewhere = sum(worker.threads for worker in pod_set.workers if worker.address not in own.addresses)
         # A pod whose spec does not show its threads gets all of its node's, so one starts first.
         pods = math.ceil((JOBLIB_THREADS - elsewhere) / own.shape.slots({})) if own.shape.threads else 1
-        why = f"joblib or a broadcast uses only the workers that it finds, so it gets {JOBLIB_THREADS} threads"
+        why = f"joblib or a broadcast needs its workers first, so {JOBLIB_THREADS} threads are started"
         recommendations.append(Recommendation(min(pods, own.maximum), "Threads", why))
     return _largest(*recommendations)
 
@@ -332,7 +331,7 @@ def _for_leaving_holders(pod_set: PodSet) -> Recommendation:
         elsewhere = (worker for worker in pod_set.workers if worker.address not in giver.addresses | pool.addresses)
         if is_our_turn and not any(worker.accepting for worker in elsewhere):
             return Recommendation(
-                1, "HandOver", f"a pod is needed to take over the results of one that is leaving {giver.name}"
+                1, "HandOver", f"a pod of {giver.name} is leaving, and another is needed to take over its results"
             )
     return _NONE
 

@@ -99,4 +99,6 @@ def _why_overdue(pod: WorkerPod, timeout: float) -> Problem:
         return pod.problem
     if pod.scheduled:
         return Problem("NotJoined", f"pod {pod.name} has a node, but no worker has joined from it")
-    return Problem("NotScheduled", f"no scheduler has considered pod {pod.name} in {format_duration(timeout)}")
+    return Problem(
+        "NotScheduled", f"the Kubernetes scheduler has not considered pod {pod.name} in {format_duration(timeout)}"
+    )

@@ -48,7 +48,8 @@ class Accountant:
         if requests is None:
             requests = self._requests or ordinary_requests_from_larger(report.pods, report.stats.spec)
         self._requests = requests
-        setup = Setup(round(now, 1), settings, report.replicas if settings is None else 0, self._requests)
+        replicas = report.replicas if settings is None else 0
+        setup = Setup(round(now, 1), settings, replicas, self._requests, min(report.max_memory, 2**62))
         self.ledger.note_setup(setup, report.stats.shape, report.stats.startup_times.typical)
         self.ledger.note_learnt(self._learnt(report, workload_key))
         self.catch_up(report.scheduler.snapshot, now)

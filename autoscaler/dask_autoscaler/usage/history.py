@@ -43,6 +43,7 @@ class Sum(Model, frozen=True, kw_only=True, omit_defaults=True):
     threads: Annotated[int, Meta(ge=0, le=2**40)] = 1
     peak_memory: Count = 0
     peak_cpu: Amount = 0
+    max_memory: Count = 0
 
     def within(self, since: float, until: float) -> "Sum | None":
         overlap, length = min(self.until, until) - max(self.since, since), self.until - self.since
@@ -53,16 +54,21 @@ class Sum(Model, frozen=True, kw_only=True, omit_defaults=True):
 
 
 def sums_of(record: Record, cluster: str, group: str, since: float = 0, daily: bool = False) -> Iterator[Sum]:
-    """From `since` on, with one row for each change of the pods' requests, and if `daily` for each day."""
+    """From `since` on, with a row for each change of requests or `maxMemory`, and if `daily` for each day."""
     # Every cluster has a default group, so that is the one that counts the run.
     runs = int(group == f"{cluster}-default")
     template = Sum(since=0, until=0, cluster=cluster, kind=record.kind, group=group, labels=record.labels)
     if record.periods:
-        changes = (later.since for earlier, later in pairwise(record.setups) if later.requests != earlier.requests)
+        changes = (
+            later.since
+            for earlier, later in pairwise(record.setups)
+            if (later.requests, later.max_memory) != (earlier.requests, earlier.max_memory)
+        )
         workers = replace(template, threads=record.threads, peak_memory=record.peak_memory, peak_cpu=record.peak_cpu)
         for start, end in _intervals(max(record.periods[0].since, since), record.periods[-1].until, changes, daily):
-            use, requests = record.use_within(start, end), record.setup_at(start).requests
-            yield replace(workers, since=start, until=end, runs=runs, use=use, requests=requests)
+            setup = record.setup_at(start)
+            row = replace(workers, since=start, until=end, runs=runs, use=record.use_within(start, end))
+            yield replace(row, requests=setup.requests, max_memory=setup.max_memory)
             runs = 0
     for pod in record.companions:
         for start, end in _intervals(max(pod.since, since), pod.until, (), daily):
@@ -147,8 +153,8 @@ def compacted_sums(rows: Iterable[Sum], horizon: float) -> tuple[Sum, ...]:
 
 def _merged(rows: Iterable[Sum], period: float) -> list[Sum]:
     def key(row: Sum) -> tuple[object, ...]:
-        requests = tuple(sorted(row.requests.items())) if row.cluster else ()
-        return row.since // period, row.cluster, row.kind, row.group, row.component, row.labels, requests
+        pod_size = (*sorted(row.requests.items()), row.max_memory) if row.cluster else ()
+        return row.since // period, row.cluster, row.kind, row.group, row.component, row.labels, pod_size
 
     return sorted(map(combined, grouped(rows, key).values()), key=lambda row: row.until)
 

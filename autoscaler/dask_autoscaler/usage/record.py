@@ -22,7 +22,7 @@ from dask_autoscaler.units import Amount, Count, Name, Time
 FORMAT = 1
 # The states that pod time is divided into. `unknown` is while the operator is down or the scheduler does not answer.
 STATES = ("starting", "busy", "idle", "held", "draining", "restarting", "unknown")
-INCIDENTS = ("deaths", "out_of_memory", "preemptions", "fallbacks", "tasks_redone", "results_lost")
+INCIDENTS = ("deaths", "out_of_memory", "preemptions", "fallbacks", "tasks_redone", "results_lost", "memory_failures")
 MOST_LABELS = 30
 
 Labels = Annotated[tuple[tuple[Name, Name], ...], Meta(max_length=MOST_LABELS)]
@@ -66,6 +66,8 @@ class Use(Struct, frozen=True, array_like=True, omit_defaults=True):
     results_lost: Amount = 0
     # The part of `extra_memory` that was in `idle` or `held` pods.
     idle_extra_memory: Amount = 0
+    # One more of `INCIDENTS`: tasks that could not be given the memory that they need.
+    memory_failures: Amount = 0
 
     @property
     def by_state(self) -> dict[str, float]:
@@ -119,6 +121,8 @@ class Setup(Model, frozen=True, omit_defaults=True):
     settings: Json | None = None
     replicas: Annotated[int, Meta(ge=0, le=10**6)] = 0
     requests: Requests = {}
+    # In bytes. 0 if `maxMemory` is not set.
+    max_memory: Count = 0
 
 
 class Companion(Struct, frozen=True, array_like=True):

@@ -2348,7 +2348,8 @@ spec:
                   backups: {type: boolean, description: 'Keep a second copy of each result that cannot be computed again,
                       if another worker has room. Default: `true`.'}
                   preemptible: {type: boolean, description: 'Whether the pods may vanish, as on spot nodes. If so, their costly
-                      results get a second copy, and they are never pinned. Unset, each pod goes by its node''s labels.'}
+                      results get a second copy, and they are not protected from node autoscalers. Unset, each pod goes by
+                      its node''s labels.'}
                   useHistory: {type: boolean, description: 'Begin with what similar groups in this namespace have learnt,
                       and pass on what this one learns. Default: `true`.'}
                   handOverOnEviction: {type: boolean, description: 'Add a preStop hook and a grace period, so that an evicted

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -68,6 +68,15 @@ def checked_name(what: str, name: str) -> str:
     if not re.fullmatch(r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?", name):
         raise OneLineError(f"{what} {name!r} is not a Kubernetes name: use a-z, 0-9, '-' and '.'")
     return name
+
+
+def parse_pairs(source: str, text: str, example: str) -> Iterator[tuple[str, str]]:
+    """Reads `a=1,b=2`. `source` says where the text is from, for the error message."""
+    for pair in filter(str.strip, text.split(",")):
+        name, _, value = (part.strip() for part in pair.partition("="))
+        if not name or not value:
+            raise OneLineError(f"{source}: {pair.strip()!r} is not NAME=VALUE: write it like {example}")
+        yield name, value
 
 
 def run(main: Callable[[], Awaitable[Returned]], *, use_uvloop: bool = False) -> Returned:

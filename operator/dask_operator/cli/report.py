@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import click
 import msgspec
@@ -21,9 +21,11 @@ from dask_operator.cli.common import (
     checked_name,
     kubeconfig_option,
     open_scope,
+    parse_pairs,
     run,
     scope_options,
 )
+from dask_operator.cli.prices import parse_prices, read_site_prices
 from dask_operator.report.views import UsageReport
 from dask_operator.resources.crds import schema_of
 from dask_operator.resources.usage import STORED_RECORDS
@@ -34,28 +36,9 @@ REPLAYED_SETTINGS = (
 )
 
 
-def _pairs(flag: str, text: str, example: str) -> Iterator[tuple[str, str]]:
-    for pair in filter(str.strip, text.split(",")):
-        name, _, value = (part.strip() for part in pair.partition("="))
-        if not name or not value:
-            raise OneLineError(f"{flag}: {pair.strip()!r} is not NAME=VALUE: write it like {example}")
-        yield name, value
-
-
-def _parse_prices(text: str) -> dict[str, float]:
-    prices = {}
-    for name, value in _pairs("--price", text, "cpu=0.04,memory=0.005"):
-        if name not in ("cpu", "memory", "ephemeral-storage") and "/" not in name and not name.startswith("hugepages-"):
-            raise OneLineError(f"--price: {name!r} is not a resource: give cpu, memory, or one like nvidia.com/gpu")
-        if not re.fullmatch(r"[0-9]{0,12}\.?[0-9]{1,12}", value):
-            raise OneLineError(f"--price: {value!r} for {name} is not an amount: write it like 0.04")
-        prices[name] = float(value)
-    return prices
-
-
 def _parse_what_if(text: str) -> Json:
     known, changes = schema_of(AutoscalerSettings)["properties"], Json()
-    for name, value in _pairs("--what-if", text, "maximum=20,optimizeFor=Speed"):
+    for name, value in parse_pairs("--what-if", text, "maximum=20,optimizeFor=Speed"):
         if name not in REPLAYED_SETTINGS:
             raise OneLineError(f"--what-if: {name!r} is unknown: choose from {', '.join(REPLAYED_SETTINGS)}")
         is_number = known[name].get("type") == "integer"
@@ -106,7 +89,8 @@ def _parse_keys(given: Sequence[str]) -> list[str]:
     "--price",
     metavar="RESOURCE=N,...",
     multiple=True,
-    help="The hourly price of a requested resource: a core of `cpu`, a GiB of `memory`, or one unit of any other.",
+    help="The hourly price of a requested resource: a core of `cpu`, a GiB of `memory`, or one unit of any other. "
+    "It overrides the site's price, which is the chart's `usage.prices`.",
 )
 @click.option(
     "--what-if", metavar="SETTING=VALUE,...", multiple=True, help="Replay NAME's work under these autoscaler settings."
@@ -128,7 +112,7 @@ def report(
     # Imported late, so that the operator's process does not load the simulation and the charting library.
     from dask_operator.report import formats, summary
 
-    prices, changes = _parse_prices(",".join(price)), _parse_what_if(",".join(what_if))
+    prices, changes = parse_prices("--price", ",".join(price)), _parse_what_if(",".join(what_if))
     if changes and not name:
         raise OneLineError("--what-if replays one cluster or job: give its name")
     wanted = checked_name("NAME", name) if name else ""
@@ -137,8 +121,10 @@ def report(
     async def make_report() -> UsageReport:
         async with open_scope(kubeconfig, namespace, all_namespaces) as scope:
             stored = await scope.list(STORED_RECORDS)
-            at_server_time = options._replace(now=scope.api.clock())
+            site_prices, unusable_prices = await read_site_prices(scope.api)
+            at_server_time = options._replace(now=scope.api.clock(), prices=site_prices | prices)
             by_cluster, left_out = summary.read_usage(stored, at_server_time)
+            left_out += unusable_prices
             for line in left_out:
                 click.echo(plain(line), err=True)
             if name and not by_cluster:

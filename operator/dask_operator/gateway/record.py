@@ -90,7 +90,7 @@ def find_delay(cluster: Cluster, start_timeout: float, problem_timeout: float) -
     """Even a problem gets some time: a registry may fail once, and a quota be freed by the user's last cluster."""
     ready = find_condition(cluster.status.conditions, "Ready")
     if ready is None:
-        cause = f"no dask-autoscaler operator has taken it up: check that one runs, and watches {cluster.namespace}"
+        cause = f"no dask-autoscaler operator has reconciled it: check that one runs, and watches {cluster.namespace}"
         return Delay(cause, 2 * problem_timeout)
     cause = f"{ready.reason}: {ready.message}"
     if ready.reason in (UNSCHEDULABLE, GATED, "Suspended"):

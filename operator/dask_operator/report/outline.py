@@ -7,18 +7,21 @@ from heapq import nlargest
 from itertools import groupby
 from typing import NamedTuple
 
-from dask_autoscaler.kube.objects import Json
 from dask_autoscaler.text import count, format_bytes, format_duration
+from dask_operator.report.replays import LEAST_GAIN, LEAST_SECONDS
 from dask_operator.report.views import (
     ClusterUsage,
+    DecisionView,
     GroupUsage,
     PodSuggestion,
     Point,
     Replays,
     Run,
+    RunUsage,
     Suggestion,
     Totals,
     UsageReport,
+    format_pairs,
 )
 
 _MOST_LISTED, _MOST_POD_SUGGESTIONS = 30, 5
@@ -120,18 +123,55 @@ def _cluster(cluster: ClusterUsage) -> Iterator[Block]:
         summary += f" The scheduler cost {_money(totals.scheduler_cost)}"
         summary += f", and the runner {_money(totals.runner_cost)}." if totals.runner_seconds else "."
     yield summary
+    if totals.runs > 1 or len(cluster.runs) > 1:
+        yield _runs(cluster.runs)
     for group in cluster.groups:
-        yield from _group(group)
-    suggestions = [
-        *map(_suggestion, cluster.suggestions),
-        *(_pod_suggestion(group.name, group.pod_suggestion) for group in cluster.groups if group.pod_suggestion),
-    ]
-    if suggestions or any(group.replays and group.replays.faithful for group in cluster.groups):
+        yield from _group(group, cluster.runs)
+    if groups_with_pods := [group for group in cluster.groups if group.totals.pod_seconds]:
         yield Heading(3, "Suggestions")
-        yield from suggestions or ["None: no other setting that was replayed did clearly better."]
+        yield from map(_suggestion, cluster.suggestions)
+    for group in groups_with_pods:
+        if not cluster.suggestions:
+            yield f"No other autoscaler settings are suggested for {group.name}. {_why_no_settings(group.replays)}"
+        if group.pod_suggestion:
+            yield _pod_suggestion(group.name, group.pod_suggestion)
+        else:
+            yield f"No other pod size is suggested for {group.name}. {group.why_no_pod_suggestion}"
 
 
-def _group(group: GroupUsage) -> Iterator[Block]:
+def _runs(runs: Sequence[RunUsage]) -> Table:
+    priced = runs[0].totals.cost is not None
+    header = ["began", "took", *["cost"] * priced, "pod time", "idle", "queuing", "incidents"]
+
+    def row(run: RunUsage) -> list[str]:
+        totals, seconds = run.totals, (run.until - run.since).total_seconds()
+        took = f"{totals.runs:,} runs" if totals.runs > 1 else _time_spent(seconds)
+        times = (_time_spent(totals.pod_seconds), f"{totals.idle_share:.0%}", _time_spent(totals.queuing_seconds))
+        return [_time(run.since), took, *[_money(totals.total_cost)] * priced, *times, _incidents(totals)]
+
+    return Table("Runs", header, [row(run) for run in runs], range(1, len(header) - 1))
+
+
+def _why_no_settings(replays: Replays | None) -> str:
+    if replays is None:
+        return "No finished work is recorded in detail, so there is nothing to replay."
+    if not replays.faithful:
+        return "The replay is too far from what happened, as it is after worker deaths or a shortage of nodes."
+    if not replays.tried:
+        return "The work is too long to replay under each of them, or the group's size leaves none to try."
+    sentences = [f"These were replayed: {'; '.join(format_pairs(trial.settings) for trial in replays.tried)}."]
+    finished = [trial for trial in replays.tried if trial.changed.finished]
+    quicker = [trial for trial in finished if trial.changed.seconds_waited <= trial.unchanged.seconds_waited - 1]
+    if quickest := min(quicker, key=lambda trial: trial.changed.seconds_waited, default=None):
+        sentences.append(f"The quickest was {format_pairs(quickest.settings)}: {_outcome(quickest)}.")
+    sentences.append(
+        f"To be suggested, a change must save {LEAST_GAIN:.0%} and {LEAST_SECONDS}s of the elapsed time or of the "
+        "pod time, and raise the other by at most half as large a share."
+    )
+    return " ".join(sentences)
+
+
+def _group(group: GroupUsage, runs: Sequence[RunUsage]) -> Iterator[Block]:
     totals = group.totals
     yield Heading(3, f"Group {group.name}")
     if not totals.pod_seconds:
@@ -146,12 +186,14 @@ def _group(group: GroupUsage) -> Iterator[Block]:
     ]
     yield Table("Where the pod time went", ("pods", "time", "share", "meaning"), states, range(1, 3))
     yield " ".join(_observations(group))
-    if group.decisions:
-        yield _decisions(group)
+    if len(runs) < 2 and group.decisions:
+        yield _decisions("Decisions", group.decisions)
+    elif runs and (latest := [decision for decision in group.decisions if decision.time >= runs[-1].since]):
+        yield _decisions("Decisions in the latest run", latest)
     if group.replays:
         yield _replays(group.replays)
     if group.replays and not group.replays.faithful:
-        yield "The replay is far from what happened, so do not go by it. Nothing is suggested from it."
+        yield "The replay is far from what happened, so do not go by it."
 
 
 def _observations(group: GroupUsage) -> Iterator[str]:
@@ -181,36 +223,34 @@ def _incidents(totals: Totals) -> str:
         (seen.fallbacks, "fallback", " for lack of pods"),
         (seen.tasks_redone, "task", " cut short"),
         (seen.results_lost, "result", " lost"),
+        (seen.memory_failures, "task", " failed for lack of memory"),
     )
     return ", ".join(count(number, noun) + rest for number, noun, rest in counts if number)
 
 
 def _pod_suggestion(group: str, suggestion: PodSuggestion) -> str:
-    change = (
-        f"{suggestion.threads} threads each" if suggestion.threads else f"requests of {_settings(suggestion.requests)}"
-    )
     shares = " and ".join(f"{abs(share):.0%} of the {name}" for name, share in suggestion.saved_shares.items())
     verb = "added" if min(suggestion.saved_shares.values()) < 0 else "saved"
     money = "" if suggestion.saving is None else f", or {_money(abs(suggestion.saving))}"
-    return f"Give the pods of {group} {change}: {suggestion.why}. That would have {verb} {shares}{money}."
+    return f"Give the pods of {group} {suggestion.change}: {suggestion.why}. That would have {verb} {shares}{money}."
 
 
 def _time_spent(seconds: float) -> str:
     return f"{seconds / 3600:,.0f}h" if seconds >= 36_000 else format_duration(seconds)
 
 
-def _decisions(group: GroupUsage) -> Table:
+def _decisions(title: str, decisions: Sequence[DecisionView]) -> Table:
     rows = []
-    for decision in group.decisions:
+    for decision in decisions:
         why = decision.why or (f"{decision.changes} changes" if decision.changes > 1 else "")
         rows.append((_time(decision.time), f"{decision.before} -> {decision.after}", decision.reason, why))
-    return Table("Decisions", ("time", "pods", "reason", "why"), rows)
+    return Table(title, ("time", "pods", "reason", "why"), rows)
 
 
 def _replays(replays: Replays) -> Table:
     runs = {"what happened": replays.recorded, "replayed, settings unchanged": replays.unchanged}
     if replays.what_if:
-        runs[f"replayed with {_settings(replays.settings)}"] = replays.what_if
+        runs[f"replayed with {format_pairs(replays.settings)}"] = replays.what_if
     priced = replays.recorded.cost is not None
     rows = [
         [name, _waited(run), format_duration(run.pod_seconds), *[_money(run.cost)] * priced]
@@ -225,16 +265,17 @@ def _waited(run: Run) -> str:
 
 
 def _suggestion(suggestion: Suggestion) -> str:
-    before, after = suggestion.unchanged, suggestion.changed
     return (
-        f"Autoscale {suggestion.group} with {_settings(suggestion.settings)}. In a replay, the elapsed time went from "
-        f"{_waited(before)} to {_waited(after)}, and the pod time from {format_duration(before.pod_seconds)} "
-        f"to {format_duration(after.pod_seconds)}."
+        f"Autoscale {suggestion.group} with {format_pairs(suggestion.settings)}. In a replay, {_outcome(suggestion)}."
     )
 
 
-def _settings(settings: Json) -> str:
-    return ",".join(f"{name}={value}" for name, value in settings.items())
+def _outcome(trial: Suggestion) -> str:
+    before, after = trial.unchanged, trial.changed
+    return (
+        f"the elapsed time went from {_waited(before)} to {_waited(after)}, "
+        f"and the pod time from {format_duration(before.pod_seconds)} to {format_duration(after.pod_seconds)}"
+    )
 
 
 def _money(amount: float | None) -> str:

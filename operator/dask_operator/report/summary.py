@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from heapq import nlargest
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -12,7 +11,8 @@ from dask_autoscaler.kube.objects import Json, instant
 from dask_autoscaler.text import some_of
 from dask_autoscaler.usage.history import DAY, WORKER, Sum, grouped, sums_of
 from dask_autoscaler.usage.record import Record, total
-from dask_operator.report.advice import replays_of, suggest_pod_size, use_of
+from dask_operator.report.pod_size import advise_on_pod_size, use_of
+from dask_operator.report.replays import best_of, replays_of
 from dask_operator.report.views import (
     ClusterUsage,
     DecisionView,
@@ -21,18 +21,17 @@ from dask_operator.report.views import (
     NamespaceUsage,
     Point,
     Prices,
-    Suggestion,
+    RunUsage,
     Totals,
     UsageReport,
     cost_of,
+    format_pairs,
     totals_of,
 )
 from dask_operator.resources.job import JOBS
 from dask_operator.resources.usage import StoredRecord, UnreadableRecord
 
 DEFAULT_SINCE = DAY
-MOST_SUGGESTIONS = 3
-
 MOST_POINTS = 240
 
 # Stands for the runs whose names the history no longer has.
@@ -64,8 +63,13 @@ class ReportOptions(NamedTuple):
 class StoredUsage(NamedTuple):
     """All that is stored of one name in one namespace: the records of its latest runs, and sums of the earlier ones."""
 
-    records: list[Record]
+    # By the UID of the cluster or job. A run has a record for each group.
+    runs: dict[str, list[Record]]
     sums: list[Sum]
+
+    @property
+    def records(self) -> list[Record]:
+        return [record for records in self.runs.values() for record in records]
 
 
 # By namespace, and the name of the cluster or job.
@@ -74,7 +78,7 @@ UsageByCluster = Mapping[tuple[str, str], StoredUsage]
 
 def read_usage(stored: Sequence[StoredRecord], options: ReportOptions) -> tuple[UsageByCluster, list[str]]:
     """Also returns why each record that could not be read was left out."""
-    by_cluster: dict[tuple[str, str], StoredUsage] = defaultdict(lambda: StoredUsage([], []))
+    by_cluster: dict[tuple[str, str], StoredUsage] = defaultdict(lambda: StoredUsage({}, []))
     folded, left_out = set[str](), []
 
     def is_wanted(cluster: str, found: Record | Sum) -> bool:
@@ -91,7 +95,7 @@ def read_usage(stored: Sequence[StoredRecord], options: ReportOptions) -> tuple[
             elif item.uid not in folded and options.name in ("", item.spec.cluster):
                 record = item.read(options.now)
                 if is_wanted(item.spec.cluster, record):
-                    by_cluster[item.namespace, item.spec.cluster].records.append(record)
+                    by_cluster[item.namespace, item.spec.cluster].runs.setdefault(item.run, []).append(record)
         except UnreadableRecord as error:
             left_out.append(f"Left out: {error}.")
     return by_cluster, left_out
@@ -101,16 +105,15 @@ def make_report(by_cluster: UsageByCluster, options: ReportOptions) -> UsageRepo
     until = max([options.now, *(record.until for stored in by_cluster.values() for record in stored.records)])
     since, prices = _start_of(by_cluster, options, until), options.prices
     clusters, by_namespace = [], defaultdict[str, list[Sum]](list)
-    for (namespace, name), (records, sums) in by_cluster.items():
-        rows = [row for earlier in sums if (row := earlier.within(since, until))]
-        rows += (row for record in records for row in sums_of(record, name, record.group, since))
+    for (namespace, name), stored in by_cluster.items():
+        runs, records = _rows_by_run(name, stored, since, until), stored.records
+        rows = [row for run in runs for row in run]
         by_namespace[namespace] += rows
         # A named cluster is shown even if it has had no pods lately.
         for kind in sorted({row.kind for row in rows} | {record.kind for record in records if options.name}):
-            of_kind = StoredUsage(
-                [record for record in records if record.kind == kind], [row for row in rows if row.kind == kind]
-            )
-            clusters.append(_cluster(namespace, name or UNNAMED, kind, of_kind, options, since))
+            own_records = [record for record in records if record.kind == kind]
+            own_runs = [own for run in runs if (own := [row for row in run if row.kind == kind])]
+            clusters.append(_cluster(namespace, name or UNNAMED, kind, own_records, own_runs, options, since))
     every_row = [row for rows in by_namespace.values() for row in rows]
     namespaces = [NamespaceUsage(name, totals_of(rows, prices)) for name, rows in by_namespace.items() if rows]
     labels = [usage for key in options.by for usage in _by_label(key, every_row, prices)]
@@ -121,7 +124,22 @@ def make_report(by_cluster: UsageByCluster, options: ReportOptions) -> UsageRepo
         notes.append("No finished work is recorded in detail in this time, so there is nothing to replay.")
     clusters.sort(key=lambda cluster: _expense(cluster.totals), reverse=True)
     namespaces.sort(key=lambda namespace: _expense(namespace.totals), reverse=True)
-    return UsageReport(instant(since), instant(until), bool(options.name), clusters, namespaces, notes, labels)
+    time_range = instant(since), instant(until)
+    return UsageReport(*time_range, bool(options.name), clusters, namespaces, notes, labels, dict(prices))
+
+
+def _rows_by_run(name: str, stored: StoredUsage, since: float, until: float) -> list[list[Sum]]:
+    """The history does not say which run a sum is of, so sums whose times overlap are taken for one."""
+    runs, last_end = list[list[Sum]](), -math.inf
+    for row in sorted(stored.sums, key=lambda row: row.since):
+        if part := row.within(since, until):
+            if row.since > last_end:
+                runs.append([])
+            runs[-1].append(part)
+            last_end = max(last_end, row.until)
+    for records in stored.runs.values():
+        runs.append([row for record in records for row in sums_of(record, name, record.group, since)])
+    return sorted(filter(None, runs), key=lambda rows: min(row.since for row in rows))
 
 
 def _start_of(by_cluster: UsageByCluster, options: ReportOptions, until: float) -> float:
@@ -133,10 +151,10 @@ def _start_of(by_cluster: UsageByCluster, options: ReportOptions, until: float) 
 
 
 def _beginnings(by_cluster: UsageByCluster) -> Iterator[float]:
-    for records, sums in by_cluster.values():
-        yield from (row.since for row in sums)
-        yield from (period.since for record in records for period in record.periods[:1])
-        yield from (companion.since for record in records for companion in record.companions)
+    for stored in by_cluster.values():
+        yield from (row.since for row in stored.sums)
+        yield from (period.since for record in stored.records for period in record.periods[:1])
+        yield from (companion.since for record in stored.records for companion in record.companions)
 
 
 def _expense(totals: Totals) -> tuple[float, float]:
@@ -152,29 +170,49 @@ def _by_label(key: str, rows: Sequence[Sum], prices: Prices) -> list[LabelUsage]
 
 
 def _cluster(
-    namespace: str, cluster: str, kind: str, recorded: StoredUsage, options: ReportOptions, since: float
+    namespace: str,
+    cluster: str,
+    kind: str,
+    records: Sequence[Record],
+    runs: Sequence[Sequence[Sum]],
+    options: ReportOptions,
+    since: float,
 ) -> ClusterUsage:
-    groups, scored = [], list[tuple[float, Suggestion]]()
-    rows_by_group = grouped((row for row in recorded.sums if row.component == WORKER), lambda row: row.group)
-    for name in sorted({*map(str, rows_by_group), *(record.group for record in recorded.records)}):
-        rows = rows_by_group.get(name, [])
-        records = sorted(
-            (record for record in recorded.records if record.group == name), key=lambda record: record.until
+    rows = [row for run in runs for row in run]
+    rows_by_group = grouped((row for row in rows if row.component == WORKER), lambda row: row.group)
+    groups = [
+        _group(
+            name, [record for record in records if record.group == name], rows_by_group.get(name, []), options, since
         )
-        recorded_until = max([*(record.until for record in records), *(row.until for row in rows)])
-        group = GroupUsage(name or UNNAMED, totals_of(rows, options.prices), instant(recorded_until))
-        if rows and name:
-            memory, cpu = use_of(rows)
-            group = replace(group, memory=memory, cpu=cpu, pod_suggestion=suggest_pod_size(rows, options.prices))
-        if options.name and records:
-            latest = next((record for record in reversed(records) if record.batches), records[-1])
-            replays, suggestions = replays_of(latest, since, options.changes, options.prices)
-            points, decisions = points_of(records, since), decisions_of(records, since)
-            group = replace(group, points=points, decisions=decisions, replays=replays)
-            scored += suggestions
-        groups.append(group)
-    best = [suggestion for _, suggestion in nlargest(MOST_SUGGESTIONS, scored, key=lambda pair: pair[0])]
-    return ClusterUsage(namespace, cluster, kind, totals_of(recorded.sums, options.prices), groups, best)
+        for name in sorted({*map(str, rows_by_group), *(record.group for record in records)})
+    ]
+    suggestions = best_of(trial for group in groups if group.replays for trial in group.replays.tried)
+    listed_runs = [_run(run, options.prices) for run in runs] if options.name else []
+    return ClusterUsage(namespace, cluster, kind, totals_of(rows, options.prices), groups, suggestions, listed_runs)
+
+
+def _run(rows: Sequence[Sum], prices: Prices) -> RunUsage:
+    since, until = min(row.since for row in rows), max(row.until for row in rows)
+    return RunUsage(instant(since), instant(until), totals_of(rows, prices))
+
+
+def _group(
+    name: str, records: Sequence[Record], rows: Sequence[Sum], options: ReportOptions, since: float
+) -> GroupUsage:
+    recorded_until = max([*(record.until for record in records), *(row.until for row in rows)])
+    group = GroupUsage(name or UNNAMED, totals_of(rows, options.prices), instant(recorded_until))
+    if rows and name:
+        (memory, cpu), advice = use_of(rows), advise_on_pod_size(rows, options.prices)
+        group = replace(group, memory=memory, cpu=cpu)
+        group = replace(group, pod_suggestion=advice.suggestion, why_no_pod_suggestion=advice.why_none)
+    if options.name and records:
+        records = sorted(records, key=lambda record: record.until)
+        latest = next((record for record in reversed(records) if record.batches), records[-1])
+        replays = replays_of(latest, since, options.changes, options.prices)
+        group = replace(
+            group, points=points_of(records, since), decisions=decisions_of(records, since), replays=replays
+        )
+    return group
 
 
 def _range_notes(by_cluster: UsageByCluster, options: ReportOptions, since: float) -> Iterator[str]:
@@ -187,7 +225,9 @@ def _range_notes(by_cluster: UsageByCluster, options: ReportOptions, since: floa
 
 def _price_notes(by_namespace: Mapping[str, Sequence[Sum]], prices: Prices) -> Iterator[str]:
     if not prices:
+        yield "There are no costs, because no prices are set: give --price, or set the chart's usage.prices."
         return
+    yield f"Costs are at these prices for an hour: {format_pairs(prices)}."
     free, partly_free = [], []
     for namespace, rows in by_namespace.items():
         for group, own in grouped((row for row in rows if row.component == WORKER), lambda row: row.group).items():

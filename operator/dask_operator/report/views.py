@@ -17,6 +17,7 @@ class Incidents(Model, frozen=True):
     fallbacks: int
     tasks_redone: int
     results_lost: int
+    memory_failures: int
 
 
 class Totals(Model, frozen=True):
@@ -77,6 +78,15 @@ class Run(Model, frozen=True):
     finished: bool
 
 
+class Suggestion(Model, frozen=True):
+    """Other settings for a group's autoscaler, and how a replay went with and without them."""
+
+    group: str
+    settings: Json
+    unchanged: Run
+    changed: Run
+
+
 class Replays(Model, frozen=True):
     """A group's actual and replayed runs. `since` to `until` may be shorter than the report's time range."""
 
@@ -88,15 +98,8 @@ class Replays(Model, frozen=True):
     what_if: Run | None
     # Whether `unchanged` is near enough to `recorded` for anything to be concluded from a replay.
     faithful: bool
-
-
-class Suggestion(Model, frozen=True):
-    """Settings that did better in a replay than the group's current ones."""
-
-    group: str
-    settings: Json
-    unchanged: Run
-    changed: Run
+    # All the settings that were replayed in search of a suggestion.
+    tried: list[Suggestion]
 
 
 class MemoryUse(Model, frozen=True):
@@ -125,6 +128,10 @@ class PodSuggestion(Model, frozen=True):
     saved_shares: dict[str, float]
     why: str
 
+    @property
+    def change(self) -> str:
+        return f"{self.threads} threads each" if self.threads else f"requests of {format_pairs(self.requests)}"
+
 
 class GroupUsage(Model, frozen=True):
     """One worker group's usage. `points`, `decisions` and `replays` are filled in only in a detailed report."""
@@ -138,6 +145,15 @@ class GroupUsage(Model, frozen=True):
     memory: MemoryUse | None = None
     cpu: CpuUse | None = None
     pod_suggestion: PodSuggestion | None = None
+    why_no_pod_suggestion: str = ""
+
+
+class RunUsage(Model, frozen=True):
+    """One cluster or job, from its first pod to its last. Old runs that are kept as one sum have `totals.runs` > 1."""
+
+    since: datetime
+    until: datetime
+    totals: Totals
 
 
 class ClusterUsage(Model, frozen=True):
@@ -149,6 +165,8 @@ class ClusterUsage(Model, frozen=True):
     totals: Totals
     groups: list[GroupUsage]
     suggestions: list[Suggestion]
+    # The oldest first, and only in a detailed report.
+    runs: list[RunUsage] = []
 
 
 class NamespaceUsage(Model, frozen=True):
@@ -177,6 +195,12 @@ class UsageReport(Model, frozen=True):
     # Sentences that say what the figures leave out.
     notes: list[str]
     labels: list[LabelUsage] = []
+    prices: dict[str, float] = {}
+
+
+def format_pairs(pairs: Mapping[str, object]) -> str:
+    """As `--what-if` and `--price` take them."""
+    return ",".join(f"{name}={value}" for name, value in pairs.items())
 
 
 Prices = Mapping[str, float]

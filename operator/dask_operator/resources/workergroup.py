@@ -114,7 +114,7 @@ class WorkerSpec(DrainSettings, frozen=True, kw_only=True, omit_defaults=True):
         bool | None,
         doc(
             "Whether the pods may vanish, as on spot nodes. If so, their costly results get a second copy, and they "
-            "are never pinned. Unset, each pod goes by its node's labels."
+            "are not protected from node autoscalers. Unset, each pod goes by its node's labels."
         ),
     ] = None
     use_history: Annotated[

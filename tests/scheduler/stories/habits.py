@@ -68,7 +68,7 @@ async def a_scatter_fails_with_the_cause_once_no_pod_is_coming(cluster):
         probe_in(cluster.scheduler).now += seconds
 
     await fails(": no quota$", lambda: expect(cluster, obstacle="no quota", adapts=True))
-    await fails(": dask-autoscaler is no longer heard from", lambda: pass_time(LEASE))
+    await fails(": dask-autoscaler has stopped calling the scheduler", lambda: pass_time(LEASE))
     await fails(": no worker has joined in 1800s", lambda: pass_time(HOLD))
     await fails("$", lambda: expect(cluster, is_starting=True, hold=0))
     probe_globals(cluster.scheduler, "waits")["parse_timedelta"] = lambda default_timeout: 0

@@ -90,7 +90,9 @@ def idle_messages(cluster: Cluster, due: float | None, now: float) -> MessageSet
     if due is None or now < due - idle_notice_period(cluster) or cluster.spec.messages is MessageLevel.NONE:
         return None
     fate = "suspended" if cluster.spec.idle_action == "Suspend" else "deleted"
-    what = f"the cluster is idle, and in {format_duration(max(due - now, 1))} its idleTimeout has it {fate}"
+    what = (
+        f"the cluster is idle, so because of its idleTimeout it will be {fate} in {format_duration(max(due - now, 1))}"
+    )
     line = f"{what}, with any results that it holds. Submit a task to keep it"
     return MessageSet(
         "", [ClientMessage.of("idle timeout", line, cleared="the cluster is no longer about to time out")]

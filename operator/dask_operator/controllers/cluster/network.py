@@ -262,7 +262,7 @@ def _left_to_others(coverage: _Coverage) -> Condition:
     """Unknown, since those policies may admit anyone."""
     pods = "some of the cluster's pods" if coverage.components else "the cluster's pods"
     message = (
-        f"who reaches {pods} is left to NetworkPolicy {some_of(sorted(coverage.others))}, because ours would add to "
+        f"access to {pods} is left to NetworkPolicy {some_of(sorted(coverage.others))}, because ours would add to "
         "what that admits. It must admit the cluster's own pods and the operator"
     )
     return condition(ISOLATED, None, "OtherPolicy", message)
