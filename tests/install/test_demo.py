@@ -40,6 +40,9 @@ def test_it_grows_shrinks_and_checks_its_result(demo):
     assert "\x1b" not in output
     assert "via rpc (idle)" in output
     assert "DaskCluster default/demo" in output
+    assert "All 8 scattered results are intact" in output
+    assert "Tasks that need more already get larger pods" in " ".join(output.split())
+    assert "Give the pods" not in output
     assert "replayed, settings unchanged" in output
     assert "Result checked" in output
 
