@@ -17,7 +17,7 @@ demo: $(VENV)/has-demo
 test: ready-to-test
 	$(BIN)/pytest --numprocesses $(PROCESSES) -m "not soak"
 
-soak: ready-to-test $(VENV)/has-soak
+soak: ready-to-test
 	$(BIN)/pytest --numprocesses $(PROCESSES) -m soak
 
 bench: $(VENV)/has-dev $(OTHERS)

@@ -11,6 +11,9 @@ spec:
           image: ghcr.io/dask/dask:latest
           imagePullPolicy: IfNotPresent
           args: [dask, scheduler]
+          resources:
+            requests: {cpu: 250m, memory: 512Mi}
+            limits: {memory: 1Gi}
           ports:
             - {name: tcp-comm, containerPort: 8786}
             - {name: http-dashboard, containerPort: 8787}
@@ -27,7 +30,7 @@ spec:
           imagePullPolicy: IfNotPresent
           args: [dask, worker, --name, $(DASK_WORKER_NAME), --nthreads, "1", --memory-limit, 1GiB]
           resources:
-            requests: {cpu: 250m}
+            requests: {cpu: 250m, memory: 1Gi}
             limits: {memory: 1Gi}
 ---
 apiVersion: kubernetes.dask.org/v1

@@ -6,6 +6,7 @@ metadata:
 spec:
   cluster: demo
   worker:
+    replicas: 0
     spec:
       containers:
         - name: worker
@@ -13,6 +14,7 @@ spec:
           imagePullPolicy: IfNotPresent
           args: [dask, worker, --name, $(DASK_WORKER_NAME), --nthreads, "1", --resources, GPU=1]
           resources:
+            requests: {cpu: "1", memory: 4Gi}
             limits: {memory: 4Gi, nvidia.com/gpu: 1}
 ---
 apiVersion: kubernetes.dask.org/v1

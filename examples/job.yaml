@@ -21,6 +21,9 @@ spec:
               from distributed import Client
               with Client(timeout=120) as client:
                   print(sum(client.gather(client.map(pow, range(10), [2] * 10))))
+          resources:
+            requests: {cpu: 100m, memory: 256Mi}
+            limits: {memory: 512Mi}
   cluster:
     spec:
       scheduler:
@@ -30,6 +33,9 @@ spec:
               image: ghcr.io/dask/dask:latest
               imagePullPolicy: IfNotPresent
               args: [dask, scheduler]
+              resources:
+                requests: {cpu: 250m, memory: 512Mi}
+                limits: {memory: 1Gi}
       worker:
         spec:
           containers:
@@ -37,3 +43,6 @@ spec:
               image: ghcr.io/dask/dask:latest
               imagePullPolicy: IfNotPresent
               args: [dask, worker, --name, $(DASK_WORKER_NAME), --nthreads, "1", --memory-limit, 1GiB]
+              resources:
+                requests: {cpu: 250m, memory: 1Gi}
+                limits: {memory: 1Gi}

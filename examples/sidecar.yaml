@@ -42,6 +42,9 @@ spec:
           image: ghcr.io/dask/dask:latest
           imagePullPolicy: IfNotPresent
           args: [dask, scheduler]
+          resources:
+            requests: {cpu: 250m, memory: 512Mi}
+            limits: {memory: 1Gi}
           readinessProbe:
             tcpSocket: {port: 8786}
         - name: adapt
@@ -103,6 +106,7 @@ spec:
           imagePullPolicy: IfNotPresent
           args: [dask, worker, "tcp://dask:8786", --nthreads, "1", --memory-limit, 1GiB]
           resources:
+            requests: {cpu: 250m, memory: 1Gi}
             limits: {memory: 1Gi}
           # Both look for a connection to the scheduler: 2252 is its port, 8786, in hexadecimal.
           # So a rollout goes on only once a new worker has connected, and SIGTERM waits until adapt has drained the old one.

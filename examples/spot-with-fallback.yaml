@@ -13,6 +13,9 @@ spec:
           image: ghcr.io/dask/dask:latest
           imagePullPolicy: IfNotPresent
           args: [dask, scheduler]
+          resources:
+            requests: {cpu: "1", memory: 2Gi}
+            limits: {memory: 2Gi}
   worker:
     replicas: 0
     spec:
@@ -23,7 +26,7 @@ spec:
           imagePullPolicy: IfNotPresent
           args: [dask, worker, --name, $(DASK_WORKER_NAME), --nthreads, "2", --memory-limit, 4GiB]
           resources:
-            requests: {cpu: "2"}
+            requests: {cpu: "2", memory: 4Gi}
             limits: {memory: 4Gi}
 ---
 apiVersion: kubernetes.dask.org/v1
@@ -33,7 +36,6 @@ metadata:
 spec:
   cluster: batch
   worker:
-    preemptible: true  # needed only if the nodes have no label that says so
     replicas: 0
     spec:
       nodeSelector: {karpenter.sh/capacity-type: spot}
@@ -43,7 +45,7 @@ spec:
           imagePullPolicy: IfNotPresent
           args: [dask, worker, --name, $(DASK_WORKER_NAME), --nthreads, "2", --memory-limit, 4GiB]
           resources:
-            requests: {cpu: "2"}
+            requests: {cpu: "2", memory: 4Gi}
             limits: {memory: 4Gi}
 ---
 apiVersion: kubernetes.dask.org/v1

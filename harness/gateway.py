@@ -88,6 +88,13 @@ class GatewaySite:
         addresses = {"proxy_address": f"gateway://{self._proxy}", "public_address": f"http://{self._proxy}"}
         return self._clients.enter_context(Gateway(f"http://{self._api}", auth=BasicAuth(name), **addresses))
 
+    def client_environment(self) -> dict[str, str]:
+        """What a hub sets, so that `Gateway()` needs no argument."""
+        return {
+            "DASK_GATEWAY__ADDRESS": f"http://{self._api}",
+            "DASK_GATEWAY__PROXY_ADDRESS": f"gateway://{self._proxy}",
+        }
+
     def _settings(self, backend: str) -> Mapping[str, object]:
         """Those that Gateway's chart makes, and small pods."""
         name = self._space.name

@@ -45,7 +45,7 @@ class Bill(NamedTuple):
 
 def play(workload: Workload, seed: int = 0, at_maximum: bool = False) -> Bill:
     """`at_maximum` asks for every pod at the first submit, and keeps them: no policy can be quicker."""
-    group = _prepare(workload, seed)
+    group = prepare(workload, seed)
     if at_maximum:
         group.autoscale(replace(workload.policy, minimum=workload.policy.maximum))
     timeline, dask, fleet, minimum = group.world.timeline, group.world.dask, group.fleet, workload.policy.minimum
@@ -74,7 +74,7 @@ def play(workload: Workload, seed: int = 0, at_maximum: bool = False) -> Bill:
     return Bill(waited, max(round(paid, 3), 0), peak, dask.task_seconds - worked_before, share)
 
 
-def _prepare(workload: Workload, seed: int) -> FaultyWorkerGroup:
+def prepare(workload: Workload, seed: int = 0) -> FaultyWorkerGroup:
     """A group at its minimum, whose autoscaler has seen one pod start."""
     world, policy = FaultyWorld(workload.conditions, seed), workload.policy
     group = world.add_group("workers", workload.pods)

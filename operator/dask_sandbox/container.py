@@ -11,6 +11,7 @@ from pathlib import Path
 import anyio
 
 from dask_autoscaler.kube.objects import Json, instant
+from dask_sandbox.binaries import ensure_kubernetes
 from dask_sandbox.network import connections_of, port_number
 from dask_sandbox.processes import Process, Spawn, kill_tree
 
@@ -90,10 +91,8 @@ class LocalContainer:
                 await _exit_of(process)
 
     async def _run_once(self) -> Json:
-        # The only image whose entrypoint we know is our own.
-        entrypoint = ["dask-autoscaler"] if "dask-autoscaler" in self._spec["image"] else []
-        words = [*self._spec.get("command", entrypoint), *self._spec.get("args", ())]
-        command, started = [self._expand(word) for word in words], instant(time.time())
+        words = [*self._spec.get("command", _entrypoint_of(self._spec["image"])), *self._spec.get("args", ())]
+        command, started = [self._in_volume(self._expand(word)) for word in words], instant(time.time())
         self._termination_log.write_text("")
         try:
             process = self._process = self._spawn(command)
@@ -162,10 +161,12 @@ class LocalContainer:
         self._pod.on_status_change()
 
     def _value_of(self, variable: Json) -> str:
-        """Nothing can be mounted here, so a path into a Secret's volume becomes that of the kubelet's copy."""
         if variable.get("valueFrom", {}).get("fieldRef", {}).get("fieldPath") == "metadata.name":
             return self._pod.directory.name
-        value = self._expand(variable.get("value", ""))
+        return self._in_volume(self._expand(variable.get("value", "")))
+
+    def _in_volume(self, value: str) -> str:
+        """Nothing can be mounted here, so a path into a volume becomes that of the kubelet's copy."""
         for mount in self._spec.get("volumeMounts", ()):
             copy = self._pod.directory / "volumes" / mount["name"]
             if copy.is_dir() and Path(value).is_relative_to(mount["mountPath"]):
@@ -175,6 +176,13 @@ class LocalContainer:
     def _expand(self, text: str) -> str:
         """Replace each `$(NAME)` with that environment variable, as Kubernetes does."""
         return re.sub(r"\$\((\w+)\)", lambda match: self._env.get(match[1], match[0]), text)
+
+
+def _entrypoint_of(image: str) -> list[str]:
+    """It is known only for our own image and for kubectl's."""
+    if "/kubectl:" in image:
+        return [str(ensure_kubernetes() / "kubectl")]
+    return ["dask-autoscaler"] if "dask-autoscaler" in image else []
 
 
 async def _exit_of(process: Process) -> int:

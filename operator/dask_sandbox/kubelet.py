@@ -24,7 +24,7 @@ from dask_autoscaler.kube.api import Api
 from dask_autoscaler.kube.cache import Cache
 from dask_autoscaler.kube.kubeconfig import Source
 from dask_autoscaler.kube.objects import Json, Key, Untyped, instant
-from dask_autoscaler.kube.resources import NODES, PODS, SECRETS, SERVICES
+from dask_autoscaler.kube.resources import CONFIG_MAPS, NODES, PODS, SECRETS, SERVICES
 from dask_autoscaler.runtime.queue import DONE, Result, WorkQueue
 from dask_sandbox.container import LocalContainer, PodContext
 from dask_sandbox.network import pod_address, pod_environment, publish_service
@@ -190,28 +190,31 @@ class Kubelet:
 
     async def _start(self, pod: Untyped) -> _RunningPod:
         sandbox, ip = self._kubeconfig.parent, next(self._ips)
-        secrets = {
-            each["name"]: each["secret"]["secretName"] for each in pod.spec.get("volumes", ()) if "secret" in each
-        }
         directory = sandbox / "pods" / pod.namespace / pod.name
         directory.mkdir(parents=True, exist_ok=True)
         env = pod_environment(sandbox, ip, pod.namespace) | {"HOME": str(directory), "TMPDIR": str(directory)}
         if pod.spec.get("serviceAccountName", "default") != "default":
             env["KUBECONFIG"] = str(await self._write_credentials(pod, directory / "kubeconfig"))
-        for volume, secret in secrets.items():
-            await self._write_secret(Key(pod.namespace, secret), directory / "volumes" / volume)
+        for volume in pod.spec.get("volumes", ()):
+            for name, content in (await self._read_volume(pod.namespace, volume)).items():
+                file = anyio.Path(directory, "volumes", volume["name"], name)
+                await file.parent.mkdir(parents=True, exist_ok=True)
+                await file.write_bytes(content)
         on_change, has_kubelet = partial(self._queue.add, pod.key), partial(self._has_kubelet, pod)
         context = PodContext(pod.spec, ip, env, directory, self._spawn, on_change, has_kubelet)
         running = _RunningPod(pod.uid, context, [LocalContainer(each, context) for each in pod.spec["containers"]])
         self._tasks.start_soon(running.run)
         return running
 
-    async def _write_secret(self, key: Key, directory: Path) -> None:
-        """If the Secret does not exist yet, this fails and the pod is tried again."""
-        secret = json.loads(await self._api.request("GET", SECRETS.path(*key)))
-        await anyio.Path(directory).mkdir(parents=True, exist_ok=True)
-        for name, encoded in secret.get("data", {}).items():
-            await anyio.Path(directory, name).write_bytes(base64.b64decode(encoded))
+    async def _read_volume(self, namespace: str, volume: Json) -> dict[str, bytes]:
+        """The files of a Secret or a ConfigMap. If that does not exist yet, this fails and the pod is tried again."""
+        if secret := volume.get("secret"):
+            found = json.loads(await self._api.request("GET", SECRETS.path(namespace, secret["secretName"])))
+            return {name: base64.b64decode(encoded) for name, encoded in found.get("data", {}).items()}
+        if config_map := volume.get("configMap"):
+            found = json.loads(await self._api.request("GET", CONFIG_MAPS.path(namespace, config_map["name"])))
+            return {name: text.encode() for name, text in found.get("data", {}).items()}
+        return {}
 
     async def _write_credentials(self, pod: Untyped, path: Path) -> Path:
         account = f"/api/v1/namespaces/{pod.namespace}/serviceaccounts/{pod.spec['serviceAccountName']}"

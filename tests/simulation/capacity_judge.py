@@ -14,7 +14,7 @@ from harness.simulation.world import FaultyWorkerGroup, FaultyWorld
 from tests.simulation.excuses import Excuse
 from tests.simulation.judge import Breach, Judge
 
-# The figures that docs/sizing.md promises. They are not imported, so that a change to the planner's is noticed.
+# The figures that the reference promises. They are not imported, so that a change to the planner's is noticed.
 MOST_REFUSED = 2
 _SETTLING_SECONDS = 5.0
 # For polls, reconciles and writes.

@@ -14,7 +14,7 @@ from harness.simulation.records import Ending, Loss, WorkerLog
 from harness.simulation.world import FaultyWorld
 from tests.simulation.requests import UserRequests
 
-# The figures that docs/draining.md promises. They are not imported, so that a change to the planner's is noticed.
+# The figures that the reference promises. They are not imported, so that a change to the planner's is noticed.
 LIFO_AFTER = 30.0
 SILENT_AFTER = 15.0
 HOOK_WAITS_FOR_RECIPIENT = 30.0
@@ -25,7 +25,7 @@ _CLOCK_ERROR = 2.0
 
 
 class Excuse(StrEnum):
-    """Why something that was lost could not have been saved. Each quotes a limit that docs/draining.md states."""
+    """Why something that was lost could not have been saved. Each quotes a limit from docs/reference/draining.md."""
 
     NO_HOOK = "Anything on an evicted pod that has no preStop hook"
     NO_NOTICE = "Running tasks on a node that fails or whose notice runs out"

@@ -147,5 +147,5 @@ def test_the_judge_of_capacity_catches_a_planted_fault(name, monkeypatch):
 
 
 def test_each_excuse_of_the_judge_is_a_limit_that_the_docs_state():
-    limits = (ROOT / "docs/draining.md").read_text().partition("## What a drain cannot save")[2]
+    limits = (ROOT / "docs/reference/draining.md").read_text().partition("## What a drain cannot save")[2]
     assert [excuse for excuse in Excuse if excuse not in " ".join(limits.split())] == []

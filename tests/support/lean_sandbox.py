@@ -5,7 +5,7 @@ from harness.audit import AUDIT_FLAGS
 from tests.support.forking_kubelet import KUBELET
 
 # Each kind that is served costs a cache in the API server, and a watch by the garbage collector.
-UNUSED_GROUPS = ("batch", "certificates.k8s.io", "flowcontrol.apiserver.k8s.io", "resource.k8s.io", "storage.k8s.io")
+UNUSED_GROUPS = ("certificates.k8s.io", "flowcontrol.apiserver.k8s.io", "resource.k8s.io", "storage.k8s.io")
 # The admission plugins that need those groups.
 UNUSED_PLUGINS = ("DefaultStorageClass", "PersistentVolumeClaimResize")
 CONTROLLERS = (
@@ -13,6 +13,7 @@ CONTROLLERS = (
     "deployment",
     "disruption",
     "garbage-collector",
+    "job",
     "namespace",
     "replicaset",
     "resourcequota",

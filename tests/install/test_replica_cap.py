@@ -1,4 +1,4 @@
-"""The examples that no other test applies."""
+"""examples/replica-cap.yaml. The other examples are run with the guides that show them."""
 
 import pytest
 
@@ -8,14 +8,6 @@ from harness.waiting import until
 from tests.support import chart
 
 CAP_LABEL = "dask.org/max-replicas"
-
-
-def test_the_spot_example_is_accepted(space, shared_operator):
-    space.kubectl("apply", "-f", str(ROOT / "examples/spot-with-fallback.yaml"))
-    for name in ("batch-spot", "batch-on-demand"):
-        space.wait_for("daskautoscalers", name, "Accepted", True)
-    for name in ("batch-spot", "batch-default"):
-        space.wait_for("daskworkergroups", name, "Accepted", True)
 
 
 def refusal_of(write):
