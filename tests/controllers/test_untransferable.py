@@ -60,7 +60,7 @@ def test_such_a_result_has_no_backup_and_harms_no_other_task_or_backup(space, ca
     client = space.connect(2)
     one, other = client.nthreads()
     lock = client.submit(lambda: time.sleep(1.05) or threading.Lock(), workers=[one])  # slow enough for a backup
-    printed(capfd, f"can have no backup: the result {lock.key} cannot be pickled", [])
+    printed(capfd, f"cannot be backed up: the result {lock.key} cannot be pickled", [])
     text = client.submit(str, client.submit(abs, -1, workers=[one]), workers=[other])
     until("an unrelated task", text.done)
     wait_for_backups(client, [client.scatter(each, workers=[each]) for each in (one, other)])
