@@ -47,6 +47,11 @@ def test_each_run_of_a_recurring_job_is_listed_whether_or_not_its_record_has_bee
     assert "<caption>Runs</caption>" in as_html(report)
 
 
+def test_the_report_gives_its_prices_as_the_flag_takes_them_or_says_how_to_set_some():
+    assert "cpu=0.04,memory=0.00005." in prose(report_of(stored(night(0)), prices={"cpu": 0.04, "memory": 5e-05}))
+    assert "give --price, or set the chart's usage.prices" in prose(report_of(stored(night(0))))
+
+
 def test_runs_that_were_folded_into_one_day_say_how_many_they_are():
     runs = [short_run("c", START + 200 * number) for number in range(3)]
     sums = compacted_sums((row for each in runs for row in sums_of(each, "c", each.group, 0, True)), 0)

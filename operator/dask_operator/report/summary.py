@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from decimal import Decimal
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -227,7 +228,8 @@ def _price_notes(by_namespace: Mapping[str, Sequence[Sum]], prices: Prices) -> I
     if not prices:
         yield "There are no costs, because no prices are set: give --price, or set the chart's usage.prices."
         return
-    yield f"Costs are at these prices for an hour: {format_pairs(prices)}."
+    decimals = {name: f"{Decimal(str(price)):f}" for name, price in prices.items()}  # and never 5e-05
+    yield f"Costs are at these prices for an hour: {format_pairs(decimals)}."
     free, partly_free = [], []
     for namespace, rows in by_namespace.items():
         for group, own in grouped((row for row in rows if row.component == WORKER), lambda row: row.group).items():
