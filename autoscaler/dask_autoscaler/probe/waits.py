@@ -161,8 +161,11 @@ class WorkerWaits(Feature):
             return False
         # The autoscaler has one lease's time to notice the wait, and to say that it has asked for a pod.
         is_about_to_ask = waited < LEASE and any(each["adapts"] and not each["obstacle"] for each in relay.outlooks)
-        is_setting_up = any(worker.status == Status.init for worker in self.scheduler.workers.values())
-        return relay.is_pod_starting or is_about_to_ask or is_setting_up
+        return relay.is_pod_starting or is_about_to_ask or self._is_worker_registering()
+
+    def _is_worker_registering(self) -> bool:
+        """Dask counts such a worker's threads, but leaves it out of a scatter."""
+        return any(worker.status == Status.init for worker in self.scheduler.workers.values())
 
     def _why_no_worker(self, waiting_since: float) -> str:
         relay = self._relay
@@ -190,7 +193,9 @@ class WorkerWaits(Feature):
         return await proceed()
 
     async def _await_threads(self, wait_for_second: float) -> None:
-        while self._may_get_threads() and 0 < (threads := self.scheduler.total_nthreads) < JOBLIB_THREADS:
+        while threads := self.scheduler.total_nthreads:
+            if not (self._is_worker_registering() or (threads < JOBLIB_THREADS and self._may_get_threads())):
+                return
             since = max((each.first_worker_at for each in self._threads_requests.values()), default=-math.inf)
             if self._clock() >= since + (wait_for_second if threads == 1 else _WAIT_FOR_MORE_THREADS):
                 return

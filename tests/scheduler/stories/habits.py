@@ -3,7 +3,7 @@
 import asyncio
 
 import pytest
-from distributed import Client
+from distributed import Client, SchedulerPlugin
 
 from dask_autoscaler.probe.contract import LEASE, Advice
 from dask_autoscaler.scheduler.calls import MessageSet
@@ -18,6 +18,16 @@ ADVICE = {each: each for each in (Advice.WAIT_FOR_WORKERS, Advice.JOBLIB_TIMEOUT
 
 def _joblib_probe_task():
     """joblib submits a function of this name when it finds no worker."""
+
+
+class HoldsRegistration(SchedulerPlugin):
+    """Keeps a new worker in the moment when the scheduler counts its threads, but would send it no data."""
+
+    def __init__(self):
+        self.released = asyncio.Event()
+
+    async def add_worker(self, scheduler, worker):
+        await self.released.wait()
 
 
 async def expect(cluster, **outlook):
@@ -40,7 +50,7 @@ def another_client(cluster):
     return Client(cluster.scheduler.address, asynchronous=True, set_as_default=False)
 
 
-@story()
+@story(**{"distributed.scheduler.active-memory-manager.start": False})  # it would drop the broadcast's second copy
 async def every_kind_of_scatter_outwaits_its_timeout_for_a_pod_that_is_starting(cluster):
     await expect(cluster, is_starting=True)
     kinds = [{}, {"direct": True}, {"broadcast": True}]
@@ -49,7 +59,13 @@ async def every_kind_of_scatter_outwaits_its_timeout_for_a_pod_that_is_starting(
     await ticks(cluster, 5)
     await cluster.worker("first", threads=2)
     assert [await (await each) for each in scatters[:2]] == [0, 1]
-    await cluster.worker("second", threads=2)
+
+    cluster.scheduler.add_plugin(registration := HoldsRegistration())
+    second = asyncio.ensure_future(cluster.worker("second", threads=2))
+    await cluster.until(lambda: len(cluster.scheduler.workers) == 2)
+    await ticks(cluster, 3)
+    registration.released.set()
+    await second
     assert len(cluster.scheduler.tasks[(broadcast := await scatters[2]).key].who_has) == 2, broadcast
     await load_shows(cluster, waiting_scatters=0)
 
