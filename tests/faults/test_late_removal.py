@@ -9,13 +9,17 @@ from tests.support.work import finish, lost, make_results
 
 
 def test_a_retired_worker_that_has_joined_again_is_drained_again(space, proxy, operator, gate):
+    def freeze_and_fail(exchange):
+        """Frozen any later, the operator might already have made the last check of its next attempt."""
+        operator.process.send_signal(signal.SIGSTOP)
+        fail(500)(exchange)
+
     space.cluster(workers(2, handOverOnEviction=False))
     client = space.connect(2)
     first = set(client.nthreads())
-    proxy.fault_for = lambda request: fail(500) if request.method == "DELETE" else None
+    proxy.fault_for = lambda request: freeze_and_fail if request.method == "DELETE" else None
     space.scale(1)
     until("a deletion to fail", lambda: proxy.faults)
-    operator.process.send_signal(signal.SIGSTOP)
     (again,) = until("the worker to join again", lambda: set(client.nthreads()) - first)
     results, tasks = make_results(client), gate.submit(client, 1, workers=[again], allow_other_workers=True)
     until("its task", lambda: gate.starts)
