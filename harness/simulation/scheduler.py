@@ -85,9 +85,9 @@ class FaultyScheduler(SimScheduler):
             await self._dask.copy_results(workers, call.recipients, call.silent)
             if process != self._process or self.outages.ongoing:
                 return end(Reply(call, error="unreachable"))
-            if call.action is Action.CORDON:
-                protected = frozenset(each.address for each in workers if self._dask.takes_part_in_a_shuffle(each))
-                workers = [each for each in workers if each.address not in protected]
+        if call.action is Action.CORDON:
+            protected = frozenset(each.address for each in workers if self._dask.takes_part_in_a_shuffle(each))
+            workers = [each for each in workers if each.address not in protected]
         self._retire(call, [each for each in workers if each.address in self._dask.workers], end)
         while probe_copies:
             await sleep(_COPY_INTERVAL)

@@ -27,9 +27,23 @@ class Cluster:
     def __init__(self, client, ours, leaving, chosen, result):
         self.client, self.ours, self.leaving, self.chosen, self.result = client, ours, leaving, chosen, result
 
-    async def cordon(self):
+    async def cordon(self, copies=True):
         pod = WorkerPod("uid", "pod", 0, workers=(Worker(self.leaving.address),))
-        return await self.ours.make(Call(Action.CORDON, (pod,), recipients=(self.chosen.address,)))
+        return await self.ours.make(Call(Action.CORDON, (pod,), recipients=(self.chosen.address,) if copies else ()))
+
+    async def begin_shuffle(self, scheduler):
+        """Its total is 64, once the Event "last input" has been set."""
+
+        def hold_first(block, block_id):
+            if block_id == (0, 0):
+                Event("last input").wait()
+            return block
+
+        with dask.config.set({"array.chunk-size": "64B"}):
+            rows = dask.array.ones((8, 8), chunks=(1, 8)).map_blocks(hold_first, meta=numpy.ones((0, 0)))
+            total = self.client.compute(rows.rechunk((8, 1), method="p2p").sum())
+        await eventually(lambda: self.leaving.address not in scheduler.workers_to_close(n=3))
+        return total
 
 
 @pytest.fixture
@@ -70,24 +84,25 @@ async def test_a_shuffle_that_begins_during_the_copy_is_not_stalled(scheduler, c
         await may_copy.wait()
         return await get_data(comm, **request)
 
-    def hold_first(block, block_id):
-        if block_id == (0, 0):
-            Event("last input").wait()
-        return block
-
     cluster.leaving.handlers["get_data"] = slow_get_data
     cordoning = asyncio.create_task(cluster.cordon())
     await copying.wait()
-    with dask.config.set({"array.chunk-size": "64B"}):
-        rows = dask.array.ones((8, 8), chunks=(1, 8)).map_blocks(hold_first, meta=numpy.ones((0, 0)))
-        total = cluster.client.compute(rows.rechunk((8, 1), method="p2p").sum())
-    await eventually(lambda: cluster.leaving.address not in scheduler.workers_to_close(n=3))
+    total = await cluster.begin_shuffle(scheduler)
     may_copy.set()
     reply = await cordoning
     await Event("last input", cluster.client).set()
 
     assert len(scheduler.running) == 3
     assert (reply.accepted, reply.protected) == (set(), {cluster.leaving.address})
+    assert await total == 64
+
+
+async def test_a_shuffle_that_begins_after_the_plan_is_not_stalled_by_a_cordon_with_nothing_to_copy(scheduler, cluster):
+    total = await cluster.begin_shuffle(scheduler)
+    reply = await cluster.cordon(copies=False)
+    await Event("last input", cluster.client).set()
+
+    assert (reply.accepted, reply.protected, len(scheduler.running)) == (set(), {cluster.leaving.address}, 3)
     assert await total == 64
 
 

@@ -46,13 +46,16 @@ class Retirement:
         self._copy_error = ""
 
     async def run(self) -> Reply:
-        if not (self._call.recipients or self._backup_wait or self._abandoned):
-            return await self._make_call(self._call.addresses)
         async with aclosing(Rpc(self._endpoint, CALL_TIMEOUT)) as rpc:
-            probe = await self._copy_first(rpc)
+            probe = (
+                await self._copy_first(rpc) if self._call.recipients or self._backup_wait or self._abandoned else None
+            )
             protected = await self._now_protected() if self._call.action is Action.CORDON else frozenset()
             addresses = [each for each in self._call.addresses if each not in protected]
-            reply = await self._call_while_copying(addresses, probe) if addresses else Reply(self._call, frozenset())
+            if protected and not addresses:
+                reply = Reply(self._call, frozenset())
+            else:
+                reply = await (self._call_while_copying(addresses, probe) if probe else self._make_call(addresses))
         return replace(reply, protected=protected, copy_error=self._copy_error)
 
     async def _copy_first(self, rpc: Rpc) -> Probe:
@@ -76,7 +79,7 @@ class Retirement:
             self._copy_error = str(error) if call.recipients else ""
 
     async def _now_protected(self) -> frozenset[str]:
-        """A copy can take minutes. A shuffle may have begun meanwhile, and a cordon would stall it."""
+        """A shuffle may have begun since the plan, during a slow write or a long copy. A cordon would stall it."""
         try:
             unprotected = set(await self._rpc_call("workers_to_close", Addresses, n=MOST_WORKERS))
         except Unsupported:
