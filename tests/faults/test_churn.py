@@ -4,6 +4,7 @@ from random import Random
 
 import pytest
 
+from harness.space import Refused
 from harness.specs import workers
 from harness.waiting import until
 from tests.support.marks import in_soak
@@ -18,7 +19,10 @@ def test_the_operator_loses_nothing(space, operator, tmp_path, seed):
 
     def evict(pods):
         for pod in pods:
-            space.evict(pod["metadata"]["name"])
+            try:
+                space.evict(pod["metadata"]["name"])
+            except Refused:
+                assert not space.find("pods", pod["metadata"]["name"])  # an earlier step's scale-down got there first
 
     def staying():
         return [pod for pod in space.pods() if "deletionTimestamp" not in pod["metadata"]]
