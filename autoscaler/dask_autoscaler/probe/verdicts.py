@@ -149,6 +149,9 @@ class Verdicts:
 
     def hold(self, worker: Any, assigned: Sequence[Any], others: Sequence[Any], alone: Any) -> None:
         """For a worker that is leaving. `alone` had it to itself, or is None, and `others` may have run there too."""
+        # With a fixed port, a worker can die before its predecessor's verdict has come. One verdict is then for both.
+        if earlier := self._holds.get(worker.address):
+            assigned, others = [*earlier.assigned, *assigned], [*earlier.suspects, *(others or [alone])]
         suspects = others or [alone]
         need = None if others else self._needs.of(alone)
         self._held.update(assigned)

@@ -57,6 +57,25 @@ async def tasks_that_shared_a_dead_worker_and_their_like_run_one_at_a_time(clust
 
 
 @story()
+async def a_second_death_on_a_fixed_port_before_the_verdict_strands_no_task_of_the_first(cluster):
+    port = 0
+    for number in (1, 2):
+        doomed = await cluster.worker("doomed", 1, port=port)
+        await order(cluster)
+        await cluster.submit([number])
+        await cluster.until(lambda: cluster.starts)
+        port = doomed.port
+        await cluster.kill(doomed)
+        doomed.stop()  # frees the port
+        cluster.starts.clear()
+    assert (await order(cluster)).isolation.holds[doomed.address].suspects == 2
+    await order(cluster, {doomed.address: Verdict(ORDINARY, ORDINARY)})
+    await cluster.worker("next")
+    await order(cluster)
+    await cluster.finish()
+
+
+@story()
 async def a_task_waits_for_its_larger_pod_while_others_run(cluster):
     dead = await die_running(cluster, threads=1, tasks=3)
     await order(cluster, {dead: Verdict(LARGER, LARGER)})

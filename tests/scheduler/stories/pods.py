@@ -58,8 +58,8 @@ class Pod:
 class Node:
     """Starts and kills the workers."""
 
-    def __init__(self, scheduler):
-        self.scheduler, self._numbers = scheduler, itertools.count(2)
+    def __init__(self, scheduler, has_fixed_ports=False):
+        self.scheduler, self._numbers, self._has_fixed_ports = scheduler, itertools.count(2), has_fixed_ports
         self.groups, self._workers, self._jobs = [], [], []
         # The workers that died through no choice of the autoscaler's, and how many deaths each task was running at.
         self.killed, self.deaths = set(), Counter()
@@ -81,9 +81,13 @@ class Node:
         self.stop_pod(group, pod)
         self.start_pod(group, pod.memory)
 
-    async def _start_worker(self, group, pod):
+    async def _start_worker(self, group, pod, predecessor=None):
+        port = None
+        if predecessor and self._has_fixed_ports:
+            port = predecessor.port
+            await predecessor.finished()
         options = {"nthreads": THREADS, "memory_limit": pod.memory, "resources": group.resources, "dashboard": False}
-        worker = Worker(self.scheduler.address, host=pod.ip, dashboard_address=f"{pod.ip}:0", **options)
+        worker = Worker(self.scheduler.address, host=pod.ip, port=port, dashboard_address=f"{pod.ip}:0", **options)
         worker.pod, worker.appetites = pod, {}
         worker.run_out_of_memory = lambda: worker.loop.add_callback(self._kill_for_memory, group, pod, worker)
         self._workers.append(worker)
@@ -94,13 +98,14 @@ class Node:
             self._kill(worker)
 
     def _kill_for_memory(self, group, pod, worker):
-        if pod in group.pods and worker.address not in self.killed:
+        # A restarted worker can get the port of an earlier one, so its address does not say whether it is alive.
+        if pod in group.pods and not worker.batched_stream.closed():
             self.killed.add(worker.address)
             self.deaths.update({name for name, _ in list(worker.appetites)})
             self.scheduler.log_event("worker-restart-memory", {"worker": worker.address, "rss": int(0.95 * pod.memory)})
             self._kill(worker)
             pod.worker = None
-            self._run(self._start_worker(group, pod))
+            self._run(self._start_worker(group, pod, worker))
 
     def _kill(self, worker):
         """The scheduler hears nothing more from it."""

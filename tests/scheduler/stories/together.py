@@ -168,7 +168,7 @@ async def play(seed, with_us):
     async with (
         Scheduler(port=0, **LOOPBACK) as scheduler,
         Client(scheduler.address, asynchronous=True) as client,
-        aclosing(Node(scheduler)) as node,
+        aclosing(Node(scheduler, has_fixed_ports=seed % 5 == 1)) as node,
         anyio.create_task_group() as tasks,
     ):
         run = Run(seed, node, client)
