@@ -86,7 +86,7 @@ class FaultyScheduler(SimScheduler):
             if process != self._process or self.outages.ongoing:
                 return end(Reply(call, error="unreachable"))
         if call.action is Action.CORDON:
-            protected = frozenset(each.address for each in workers if self._dask.takes_part_in_a_shuffle(each))
+            protected = self._now_protected(workers)
             workers = [each for each in workers if each.address not in protected]
         self._retire(call, [each for each in workers if each.address in self._dask.workers], end)
         while probe_copies:
@@ -96,6 +96,9 @@ class FaultyScheduler(SimScheduler):
             if not self.outages.ongoing:
                 await self._dask.copy_results(workers, call.recipients, call.silent)
         return None
+
+    def _now_protected(self, workers: Sequence[SimWorker]) -> frozenset[str]:
+        return frozenset(each.address for each in workers if self._dask.takes_part_in_a_shuffle(each))
 
     def _record_hand_over(self, call: Call, sources: Sequence[SimWorker]) -> None:
         for source in sources:

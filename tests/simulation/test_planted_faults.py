@@ -31,6 +31,8 @@ class Fault(NamedTuple):
     replacement: object
     promise: str
     theme: str = "rollouts"
+    # A second guard that would make up for the fault, and what replaces it.
+    backstop: tuple[str, object] | None = None
 
 
 def always(value):
@@ -51,7 +53,13 @@ FAULTS = {
     "busy workers are retired without a cordon": Fault(f"{DRAIN}.state_machine.Cordon", Retire, "tasks lost"),
     "a cordoned worker's tasks are not waited for": Fault(f"{DRAIN}.progress.Progress.quiet", True, "tasks lost"),
     "an evicted pod's tasks get no time": Fault(f"{DRAIN}.causes.time_for_tasks", always(0), "tasks lost", "anything"),
-    "shuffles are not protected": Fault(f"{DRAIN}.state_machine.PROTECTED", None, "shuffle lost", "shuffles"),
+    "shuffles are not protected": Fault(
+        f"{DRAIN}.state_machine.StateMachine._is_protected",
+        always(False),
+        "shuffle lost",
+        "shuffles",
+        backstop=("harness.simulation.scheduler.FaultyScheduler._now_protected", always(frozenset())),
+    ),
     "a paused worker is given no results": Fault(
         f"{DRAIN}.headroom._can_receive", lambda worker: worker.accepting, "results lost", "paused workers"
     ),
@@ -82,9 +90,11 @@ def broken_promises(seed, kind=SeededHistory):
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_the_judge_catches_a_planted_fault(name, monkeypatch):
-    target, replacement, promise, theme = FAULTS[name]
+    target, replacement, promise, theme, backstop = FAULTS[name]
     with monkeypatch.context() as patch:
         patch.setattr(target, replacement)
+        if backstop:
+            patch.setattr(*backstop)
         seed = next((seed for seed in seeds_with_theme(theme, 300) if promise in broken_promises(seed)), None)
     assert seed is not None
     assert promise not in broken_promises(seed)  # so it was the fault that broke it
