@@ -8,7 +8,7 @@ from dask_autoscaler.kube.objects import PodSpec, PodStatus, instant
 from dask_autoscaler.observed import FleetView, GroupConfig, Observed
 from dask_autoscaler.plan import Report
 from dask_autoscaler.runtime.metrics import Series
-from dask_autoscaler.scheduler.snapshot import SchedulerView
+from dask_autoscaler.scheduler.snapshot import MeterReading, SchedulerView, Snapshot, Worker
 from dask_autoscaler.sizing.allocation import Pool
 from dask_autoscaler.sizing.stats import GroupStats
 from dask_autoscaler.usage.accountant import Accountant
@@ -96,3 +96,16 @@ def test_the_first_pod_of_a_rollout_does_not_price_the_rest():
 def test_pods_are_called_free_only_for_the_time_that_they_cost_nothing(setups, use, words):
     report = report_of(stored(replace(short_run("c", START, use), setups=tuple(setups))), prices=PRICES)
     assert [words and words in note for note in report.notes if "free" in note] == ([True] if words else [])
+
+
+def test_the_last_reading_counts_the_tasks_of_a_worker_that_joined_after_the_last_reconcile():
+    stats, metrics = GroupStats(spec=spec()), Series("n", "c", "c-default")
+    starting = replace(joined("starting"), workers=(), objects=(pod("starting", "10.0.0.1"),))
+    before = SchedulerView(Snapshot(START, (), meter=MeterReading(START)))
+    accountant = Accountant(metrics)
+    accountant.observe(Report(1, [starting], before, stats, None, (), None, 0, Pool("g", stats.shape)), None, START)
+
+    seconds = {"tcp://10.0.0.1:1": 2.0, "tcp://10.0.0.2:1": 5.0}  # the second worker is another group's
+    accountant.close(Snapshot(START + 9, tuple(map(Worker, seconds)), meter=MeterReading(START, seconds)), START + 9)
+    metrics.forget()
+    assert with_entry(Record(), accountant.ledger.take_entry()).totals.tasks == 2

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from dask_autoscaler.kube.objects import Json, Pod
+from dask_autoscaler.placement import place_workers
 from dask_autoscaler.plan import Report
 from dask_autoscaler.pods import WorkerPod
 from dask_autoscaler.runtime.metrics import POD_SECONDS, QUEUING_SECONDS, TASK_SECONDS, THREADS, Series
@@ -74,8 +75,9 @@ class Accountant:
         pods, slots, delta = report.pods, report.stats.shape.slots({}), MeterDelta()
         if snapshot and snapshot.meter:
             is_first = self._baseline.started is None
-            self._baseline, delta = read_meter(self._baseline, pods, snapshot.meter)
-            self.ledger.note_meter(self._baseline.task_seconds_of(pods), delta.batches, is_first)
+            metered = pods if snapshot is report.scheduler.snapshot else _with_new_workers(pods, snapshot)
+            self._baseline, delta = read_meter(self._baseline, metered, snapshot.meter)
+            self.ledger.note_meter(self._baseline.task_seconds_of(metered), delta.batches, is_first)
         load = report.decision.load if report.decision else None
         rate = use_per_second(pods, report.scheduler, slots, self._requests, load)
         counted = Use(tasks=delta.task_seconds, cpu=self._measure(pods, snapshot) if snapshot else 0)
@@ -123,6 +125,12 @@ class Accountant:
             resources=tuple((name, min(amount, 1e18)) for name, amount in stats.shape.resources.items()),
             needs=self._needs,
         )
+
+
+def _with_new_workers(pods: Sequence[WorkerPod], snapshot: Snapshot) -> list[WorkerPod]:
+    """A short job can end before any reconcile has seen its workers join."""
+    placement = place_workers(snapshot.workers, [pod_object for pod in pods for pod_object in pod.objects])
+    return [replace(pod, workers=pod.workers or placement.workers_in(*pod.objects)) for pod in pods]
 
 
 def _ran_until(pod: Pod, now: float) -> float:
