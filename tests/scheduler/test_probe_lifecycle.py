@@ -445,6 +445,14 @@ async def test_an_error_of_dasks_own_handler_reaches_the_client_and_stops_no_par
     caplog.clear()
 
 
+async def test_an_error_of_dasks_own_method_reaches_its_caller_and_stops_no_part(scheduler, ours):
+    await ours.load()
+    with pytest.raises(KeyError, match="tcp:"):  # as when a worker leaves just after it took scattered data
+        scheduler.update_data(who_has={"scattered": ["tcp://127.0.0.1:1"]}, nbytes={})
+    assert "probe-failed" not in [event["action"] for _, event in scheduler.get_events(EVENT_TOPIC)]
+    assert (await ours.load())["stages"] == []
+
+
 async def test_a_shuffle_leaves_out_a_cordoned_worker_that_still_runs_a_task(scheduler, client, ours):
     await ours.load()
     task = client.submit(lambda: Event("never").wait())

@@ -126,7 +126,8 @@ def _takes_comm(handler: Callable[..., Any]) -> bool:
 def wrapping_method(feature: Feature, owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
     """Has `around(proceed, *arguments)` stand in for a method of one object of Dask's. Its class is left alone.
 
-    If `around` raises, the feature fails and Dask's method is called by itself, so that must be safe to call twice.
+    If `around` raises, Dask's method is called by itself, so that must be safe to call twice. The feature then fails,
+    unless Dask's method raises too, which shows that the error was not ours.
     """
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -136,8 +137,9 @@ def wrapping_method(feature: Feature, owner: Any, name: str, around: Callable[..
         try:
             return around(proceed, *args, **kwargs)
         except Exception as error:
+            result = proceed(*args, **kwargs)
             feature.fail(error)
-        return proceed(*args, **kwargs)
+            return result
 
     try:
         with _standing_in(wrapper, getattr(owner, name), vars(owner), name):
@@ -149,16 +151,22 @@ def wrapping_method(feature: Feature, owner: Any, name: str, around: Callable[..
 
 @contextmanager
 def noticing_scatters(feature: Feature, notice: Callable[[Iterable[Any]], None]) -> Iterator[None]:
-    """Calls `notice` with the keys of scattered data, which reaches memory with no transition, and so with no hook."""
+    """Calls `notice` with the keys of scattered data, which reaches memory with no transition, and so with no hook.
 
-    async def around(argument: str, proceed: Callable[[], Awaitable[Any]], arguments: dict[str, Any]) -> Any:
-        try:
-            return await proceed()
-        finally:
-            notice(arguments.get(argument) or ())
+    A scatter ends in `update_data`. Wrapping the handler `scatter` would miss one that is already under way.
+    """
 
-    through_scheduler = wrapping(feature, "scatter", functools.partial(around, "data"))
-    with through_scheduler, wrapping(feature, "update_data", functools.partial(around, "who_has")):
+    def around_method(proceed: Callable[..., None], **arguments: Any) -> None:
+        proceed(**arguments)
+        notice(arguments["who_has"])
+
+    async def around_handler(proceed: Callable[[], Awaitable[Any]], arguments: dict[str, Any]) -> None:
+        await proceed()
+        notice(arguments["who_has"])
+
+    # A direct scatter calls the handler, which Dask has bound to its own method.
+    direct_scatters = wrapping(feature, "update_data", around_handler)
+    with direct_scatters, wrapping_method(feature, feature.scheduler, "update_data", around_method):
         yield
 
 

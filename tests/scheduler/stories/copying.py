@@ -356,6 +356,27 @@ async def scattered_data_lacks_a_backup_until_there_is_another_worker_and_prefer
 
 
 @story(**BY_HAND)
+async def a_scatter_that_is_under_way_when_backups_begin_gets_one(cluster):
+    source, backup = await cluster.worker("n1-a"), await cluster.worker("n1-b")
+    earlier = await cluster.client.scatter(b"earlier", workers=[source.address])
+    has_begun, may_end = asyncio.Event(), asyncio.Event()
+
+    async def slowly(**request):
+        has_begun.set()
+        await may_end.wait()
+        return source.update_data(**request)
+
+    source.handlers["update_data"] = slowly
+    scatter = asyncio.ensure_future(cluster.client.scatter(b"large", workers=[source.address], direct=False))
+    await has_begun.wait()
+    await steady(cluster, source, backup)
+    await cluster.until(lambda: len(holders(cluster, earlier)) == 2)
+    may_end.set()
+    late = await scatter
+    await cluster.until(lambda: len(holders(cluster, late)) == 2)
+
+
+@story(**BY_HAND)
 async def a_group_that_turns_backups_off_gets_none_beside_one_that_has_them(cluster):
     off, on = await cluster.worker("off"), await cluster.worker("on")
     bare, backed = [await cluster.client.scatter(each.name, workers=[each.name]) for each in (off, on)]
