@@ -37,14 +37,18 @@ def idle(name, of, created=0, **fields):
 LARGER = idle("larger", spec(gib=4), created=9, size=4 * GIB)
 
 
-def one_second_of(*pods):
+def record_of_one_second(pods, first_snapshot=None, last_snapshot=None):
     stats, metrics = GroupStats(spec=spec()), Series("n", "c", "c-default")
     accountant = Accountant(metrics)
-    report = Report(1, pods, SchedulerView(), stats, None, (), None, 0, Pool("g", stats.shape))
+    report = Report(1, pods, SchedulerView(first_snapshot), stats, None, (), None, 0, Pool("g", stats.shape))
     accountant.observe(report, None, START)
-    accountant.close(None, START + 1)
+    accountant.close(last_snapshot, START + 1)
     metrics.forget()
-    return report_of(stored(with_entry(Record(), accountant.ledger.take_entry())), prices=PRICES)
+    return with_entry(Record(), accountant.ledger.take_entry())
+
+
+def one_second_of(*pods):
+    return report_of(stored(record_of_one_second(pods)), prices=PRICES)
 
 
 @pytest.mark.parametrize(
@@ -98,14 +102,15 @@ def test_pods_are_called_free_only_for_the_time_that_they_cost_nothing(setups, u
     assert [words and words in note for note in report.notes if "free" in note] == ([True] if words else [])
 
 
-def test_the_last_reading_counts_the_tasks_of_a_worker_that_joined_after_the_last_reconcile():
-    stats, metrics = GroupStats(spec=spec()), Series("n", "c", "c-default")
-    starting = replace(joined("starting"), workers=(), objects=(pod("starting", "10.0.0.1"),))
-    before = SchedulerView(Snapshot(START, (), meter=MeterReading(START)))
-    accountant = Accountant(metrics)
-    accountant.observe(Report(1, [starting], before, stats, None, (), None, 0, Pool("g", stats.shape)), None, START)
+@pytest.mark.parametrize("earlier_workers", [(), (Worker("tcp://10.0.0.1:9"),)], ids=["starting", "restarted"])
+def test_the_last_reading_counts_a_worker_that_joined_after_the_last_reconcile(earlier_workers):
+    last_seen = replace(joined("a"), workers=earlier_workers, objects=(pod("a", "10.0.0.1"),))
+    ours = Worker("tcp://10.0.0.1:1", cpu_seconds=0.5, peak_bytes=GIB)
+    other_groups = Worker("tcp://10.0.0.2:1", cpu_seconds=0.7, peak_bytes=2 * GIB)
+    before = Snapshot(START, earlier_workers, meter=MeterReading(START))
+    after = Snapshot(
+        START + 1, (ours, other_groups), meter=MeterReading(START, {ours.address: 2, other_groups.address: 5})
+    )
 
-    seconds = {"tcp://10.0.0.1:1": 2.0, "tcp://10.0.0.2:1": 5.0}  # the second worker is another group's
-    accountant.close(Snapshot(START + 9, tuple(map(Worker, seconds)), meter=MeterReading(START, seconds)), START + 9)
-    metrics.forget()
-    assert with_entry(Record(), accountant.ledger.take_entry()).totals.tasks == 2
+    record = record_of_one_second([last_seen], before, after)
+    assert (record.totals.tasks, record.totals.cpu, record.peak_memory) == (2, 0.5, GIB)

@@ -73,14 +73,14 @@ class Accountant:
         if (report := self._last) is None:
             return
         pods, slots, delta = report.pods, report.stats.shape.slots({}), MeterDelta()
+        metered = _with_new_workers(pods, snapshot) if snapshot and snapshot is not report.scheduler.snapshot else pods
         if snapshot and snapshot.meter:
             is_first = self._baseline.started is None
-            metered = pods if snapshot is report.scheduler.snapshot else _with_new_workers(pods, snapshot)
             self._baseline, delta = read_meter(self._baseline, metered, snapshot.meter)
             self.ledger.note_meter(self._baseline.task_seconds_of(metered), delta.batches, is_first)
         load = report.decision.load if report.decision else None
         rate = use_per_second(pods, report.scheduler, slots, self._requests, load)
-        counted = Use(tasks=delta.task_seconds, cpu=self._measure(pods, snapshot) if snapshot else 0)
+        counted = Use(tasks=delta.task_seconds, cpu=self._measure(metered, snapshot) if snapshot else 0)
         used = self.ledger.note_use(rate, counted, [pod.object.created for pod in pods if pod.object], now)
         for state, seconds in used.by_state.items():
             self._metrics.of(POD_SECONDS, state).inc(seconds)
@@ -130,7 +130,7 @@ class Accountant:
 def _with_new_workers(pods: Sequence[WorkerPod], snapshot: Snapshot) -> list[WorkerPod]:
     """A short job can end before any reconcile has seen its workers join."""
     placement = place_workers(snapshot.workers, [pod_object for pod in pods for pod_object in pod.objects])
-    return [replace(pod, workers=pod.workers or placement.workers_in(*pod.objects)) for pod in pods]
+    return [replace(pod, workers=placement.workers_in(*pod.objects) or pod.workers) for pod in pods]
 
 
 def _ran_until(pod: Pod, now: float) -> float:
