@@ -47,18 +47,17 @@ class Retirement:
 
     async def run(self) -> Reply:
         async with aclosing(Rpc(self._endpoint, CALL_TIMEOUT)) as rpc:
-            probe = (
-                await self._copy_first(rpc) if self._call.recipients or self._backup_wait or self._abandoned else None
-            )
+            if self._call.recipients or self._backup_wait or self._abandoned:
+                await self._copy_first(rpc)
             protected = await self._now_protected() if self._call.action is Action.CORDON else frozenset()
             addresses = [each for each in self._call.addresses if each not in protected]
             if protected and not addresses:
                 reply = Reply(self._call, frozenset())
             else:
-                reply = await (self._call_while_copying(addresses, probe) if probe else self._make_call(addresses))
+                reply = await self._call_while_copying(addresses, Probe(rpc))
         return replace(reply, protected=protected, copy_error=self._copy_error)
 
-    async def _copy_first(self, rpc: Rpc) -> Probe:
+    async def _copy_first(self, rpc: Rpc) -> None:
         """If every attempt fails, the call goes ahead: Dask's own choice of recipients is the next best thing."""
         for attempt in range(COPY_ATTEMPTS):
             await anyio.sleep(COPY_INTERVAL if attempt else 0)
@@ -66,7 +65,6 @@ class Retirement:
             await self._copy(probe, abandoned=self._abandoned, backup_wait=self._backup_wait)
             if not self._copy_error:
                 break
-        return probe
 
     async def _copy(self, probe: Probe, **options: object) -> None:
         call = self._call
