@@ -87,13 +87,21 @@ def _steered_drops(scheduler: Any, policy: Any, *args: Any, **kwargs: Any) -> It
 def _without_backed_up_results(scheduler: Any) -> Iterator[None]:
     """Hides the results whose only second copy is a backup. Dask would propose to drop each of them every 2 s."""
     replicated, backups = scheduler.replicated_tasks, vars(scheduler).get(_BACKUP_HOLDERS)
-    if backups:
+    if backups and _count_extra_copies(scheduler) == len(backups):
+        scheduler.replicated_tasks = set()
+    elif backups:
         with_spares = [task for task in replicated if len(task.who_has) > 2]
         scheduler.replicated_tasks = replicated.difference(backups).union(with_spares)
     try:
         yield
     finally:
         scheduler.replicated_tasks = replicated
+
+
+def _count_extra_copies(scheduler: Any) -> int:
+    """All copies but the first of each result. Visiting the results would be most of our cost to an idle scheduler."""
+    copies = sum(len(worker.has_what) for worker in scheduler.workers.values())
+    return int(copies - sum(group.states["memory"] for group in scheduler.task_groups.values()))
 
 
 def _steered(scheduler: Any, drops: list[Any]) -> Iterator[Any]:

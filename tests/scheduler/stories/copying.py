@@ -403,6 +403,27 @@ async def backups_that_need_nothing_cost_no_visit_to_any_result_and_lapse_with_t
     await cluster.until(lambda: drop_spares(cluster) or len(holders(cluster, result)) == 1)
 
 
+class CountingWalks(set):
+    walks = 0
+
+    def __iter__(self):
+        self.walks += 1
+        return super().__iter__()
+
+
+@story(**BY_HAND)
+async def the_memory_manager_looks_through_backed_up_results_only_when_there_is_a_spare_copy(cluster):
+    result = await backed_up(cluster, await cluster.worker("n1-a"), await cluster.worker("n2-b"))
+    replicated = cluster.scheduler.replicated_tasks = CountingWalks(cluster.scheduler.replicated_tasks)
+    drop_spares(cluster)
+    assert replicated.walks == 0
+
+    third = await cluster.worker("n3-c")
+    await cluster.scheduler.gather_on_worker(third.address, {result.key: [cluster.scheduler.aliases["n1-a"]]})
+    assert len(holders(cluster, result)) == 3
+    await cluster.until(lambda: drop_spares(cluster) or len(holders(cluster, result)) == 2)
+
+
 @story(**BY_HAND)
 async def a_result_that_cannot_have_a_backup_is_named_and_harms_nothing(cluster):
     source, other = await cluster.worker("n1-a"), await cluster.worker("n2-b")
