@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import asyncio
 import bisect
-import pickle
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -19,6 +18,7 @@ from distributed.core import rpc
 
 from .contract import LONGEST_NAME, MOST_DEATHS, MOST_EXITS
 from .feature import Feature
+from .remote import pickled_lambda
 from .starts import FAILED_START, start_error, user_plugins
 
 # The stimuli with which the scheduler removes a worker that nobody asked to leave.
@@ -46,13 +46,6 @@ _NANNY_QUESTION = """lambda dask_worker: [
         if line.startswith("oom_kill ")
     ),
 ]"""
-
-
-class _NannyQuestion:
-    """Unpickles to a function, whatever the nanny's version of Python."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return eval, (_NANNY_QUESTION,)
 
 
 def possibly_running(worker: Any) -> list[Any]:
@@ -220,7 +213,7 @@ class WorkerExits(Feature):
         """With cgroup v1 the kernel kills only the worker's process, and the pod's status shows nothing of that."""
         try:
             async with rpc(worker.nanny, connection_args=self.scheduler.connection_args) as nanny:
-                reply = await asyncio.wait_for(nanny.run(function=pickle.dumps(_NannyQuestion(), 4)), _NANNY_TIMEOUT)
+                reply = await asyncio.wait_for(nanny.run(function=pickled_lambda(_NANNY_QUESTION)), _NANNY_TIMEOUT)
             nanny_id, nanny_age, last_killed, kernel_kills = reply["result"]
         except Exception:  # the nanny has gone too, or does not take `run`: the pod's status may still tell
             return

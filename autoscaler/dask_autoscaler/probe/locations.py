@@ -22,6 +22,7 @@ from distributed.core import rpc
 from .callers import client_hosts, host_of, is_from_dask
 from .clients import MessageRelay, is_user
 from .feature import Feature, wrapping
+from .remote import pickled_lambda
 
 # The ages at which a lookup is checked. A large transfer is logged only when it has ended.
 _CHECKED_AT = (2.0, 6.0, 20.0, 60.0)
@@ -36,13 +37,6 @@ _WORKER_QUESTION = """lambda keys, dask_worker: [
     if transfer["who"] is None
     for key in transfer["keys"].keys() & keys.keys()
 ]"""
-
-
-class _WorkerQuestion:
-    """Unpickles to a function, whatever the worker's version of Python."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return eval, (_WORKER_QUESTION,)
 
 
 class _Lookup:
@@ -221,7 +215,7 @@ class Locations(Feature):
 
     async def _transfers_from(self, address: str, numbers: Mapping[Any, int]) -> Sequence[tuple[int, float]]:
         """Each is a key's number, and the time."""
-        question = {"function": pickle.dumps(_WorkerQuestion(), 4), "args": pickle.dumps((numbers,), 4)}
+        question = {"function": pickled_lambda(_WORKER_QUESTION), "args": pickle.dumps((numbers,), 4)}
         try:
             async with rpc(address, connection_args=self.scheduler.connection_args) as worker:
                 reply = await asyncio.wait_for(worker.run(**question), _WORKER_TIMEOUT)

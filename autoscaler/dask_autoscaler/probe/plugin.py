@@ -24,6 +24,7 @@ from .locations import Locations
 from .meter import Meter
 from .replicator import Replicator
 from .retirements import Retirements
+from .spilling import SpilledReads
 from .starts import Starts
 from .stealing import Stealing, may_need_stealing
 from .transfers import Transfers
@@ -85,7 +86,7 @@ class ProbePlugin(SchedulerPlugin):
         counting = self.counter, self.exits, self.starts, self.metering
         copying = transfers, WorkerRows(scheduler, replicator), self.evacuations, self.backups, retirements, self.drains
         self._features: list[Feature] = [*counting, self.stealing, *copying, self.isolation, self.clients]
-        self._features += self.waits, self.locations
+        self._features += self.waits, self.locations, SpilledReads(scheduler)
         self._transition_listeners: tuple[Feature, ...] = self.counter, self.isolation
         self._result_listeners = *self._transition_listeners, self.backups
         self._listeners: dict[str, list[tuple[Feature, Callable[..., None]]]] = {}

@@ -19,11 +19,12 @@ from distributed.core import ConnectionPool
 from . import recipient as recipient_module
 from .exits import WorkerExit
 from .feature import Feature
+from .remote import pickled_function
 from .replicator import BATCH_BYTES, BATCH_WAIT, GONE, next_batch
 from .spares import doubtful_workers, is_responsive
 
 # In a scheduler the module has no file, so only its loader has its text.
-_RECIPIENT_SOURCE = cast(InspectLoader, recipient_module.__spec__.loader).get_source(recipient_module.__name__)
+_RECIPIENT_SOURCE = str(cast(InspectLoader, recipient_module.__spec__.loader).get_source(recipient_module.__name__))
 # For a worker that has no memory limit.
 _ASSUMED_LIMIT = 2 * 10**9
 _INPUTS_CHECKED = 10
@@ -40,16 +41,6 @@ _FAILURE_LASTS = 300.0
 _TRIES_PER_KIND = 3
 # A result is given up once so many workers have died while they fetched it, since loading it may be what kills them.
 _MOST_DEATHS = 3
-
-
-class _RecipientFunction:
-    """Unpickles to a function of `recipient.py`, whatever the worker's version of Python."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return eval, (f"(lambda scope: exec({_RECIPIENT_SOURCE!r}, scope) or scope[{self._name!r}])({{}})",)
 
 
 class _Route:
@@ -222,7 +213,7 @@ class Transfers(DaskCluster):
     async def run_on(self, worker: Any, function: str, *arguments: Any) -> Any:
         """Calls a function of `recipient.py`."""
         await self._pool_started
-        pickled = {"function": pickle.dumps(_RecipientFunction(function), 4), "args": pickle.dumps(arguments, 4)}
+        pickled = {"function": pickled_function(_RECIPIENT_SOURCE, function), "args": pickle.dumps(arguments, 4)}
         reply = await self._pool(worker.address).run(**pickled)
         if reply["status"] != "OK":
             raise RuntimeError(reply["exception_text"])

@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib
+import os
 import sys
 import threading
 import time
@@ -589,6 +590,27 @@ async def a_restart_shows_for_as_long_as_it_waits(cluster):
     await asyncio.gather(restart, return_exceptions=True)
     assert not (await cluster.ours.snapshot(True)).restarting
     ERRORS.flush()
+
+
+# The workers share a process, so they must spill by the size of their results alone.
+@story(**BY_HAND, **{"distributed.worker.memory.max-spill": "25kB", "distributed.worker.memory.spill": False})
+async def a_worker_that_may_spill_no_more_still_serves_what_it_has_spilled(cluster):
+    options = {"memory_limit": "50kB", **LOOPBACK}
+    earlier = await cluster._stack.enter_async_context(Worker(cluster.scheduler.address, **options))
+    earlier.memory_manager.memory_pause_fraction = False
+    await cluster.read()
+    later, roomy = await cluster.worker("later", memory="50kB"), await cluster.worker("roomy")
+    await cluster.until(lambda: all("slow_to_fast" in vars(each.data) for each in (earlier, later)))
+    values = [os.urandom(10_000) for _ in range(8)]
+    for full in (earlier, later):
+        results = [await cluster.client.scatter(each, workers=[full.address], hash=False) for each in values]
+        assert len(full.data.slow) == 2
+        assert [full.data[each.key] for each in results] == values
+        assert await cluster.client.gather(results) == values
+        for reader in (full, roomy):
+            copies = cluster.client.map(bytes, results, workers=[reader.address], pure=False)
+            assert await cluster.client.gather(copies) == values
+        assert full.data.spilled_total.disk <= 25_000
 
 
 if __name__ == "__main__":
