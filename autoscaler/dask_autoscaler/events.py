@@ -124,7 +124,7 @@ def _dropped_with(death: Death) -> str:
 
 
 def pod_evicted(pod: Pod) -> Event:
-    cause = plain(pod.status.message, 400).rstrip(". ")
+    cause = plain(pod.eviction_by_kubelet, 400).rstrip(". ")
     is_disk = any(words in cause for words in ("ephemeral", "EmptyDir"))
     fix = ". Workers spill results to disk: give the pods more ephemeral-storage, or more memory" if is_disk else ""
     return Event("PodEvicted", f"The kubelet evicted pod {pod.name}: {cause}{fix}", warning=True, tells_clients=True)

@@ -162,7 +162,7 @@ def _first_record(pod: WorkerPod, now: float) -> _Record:
 
 def _evictions_by_kubelet(records: Iterable[_Record], fleet: FleetView) -> list[Event]:
     """Such a pod shows its cause only after its workers have gone, and they may have left in good order."""
-    evicted = [pod for pod in fleet.finished if pod.status.reason == "Evicted"]
+    evicted = [pod for pod in fleet.finished if pod.eviction_by_kubelet]
     ours = {record.object_uid: record for record in records} if evicted else {}
     found = [pod for pod in evicted if pod.uid in ours]
     for pod in found:

@@ -130,7 +130,13 @@ def test_a_worker_that_ends_by_design_is_no_crash_has_its_losses_counted_and_sit
     assert not operator.metric("worker_deaths_total")
 
 
-def test_an_eviction_for_disk_is_named_with_what_was_lost_and_spilling_has_a_limit(space, capfd):
+EVICTED = {"phase": "Failed", "reason": "Evicted", "message": "Pod ephemeral local storage usage exceeds 100M."}
+
+
+@pytest.mark.parametrize(
+    ("status", "cause"), [(EVICTED, "exceeds 100M"), ({"phase": "Succeeded"}, "emptyDir")], ids=["killed", "exit-0"]
+)
+def test_an_eviction_for_disk_is_named_with_what_was_lost_and_spilling_has_a_limit(space, capfd, status, cause):
     worker = workers(1, backups=False)
     worker["spec"]["containers"][0]["resources"] = {"limits": {"ephemeral-storage": "100M"}}
     space.cluster(worker)
@@ -142,9 +148,8 @@ def test_an_eviction_for_disk_is_named_with_what_was_lost_and_spilling_has_a_lim
     # The sandbox's kubelet evicts nothing. A real one stops the worker, and only then says why.
     os.kill(process, signal.SIGTERM)
     printed(capfd, f"and {len(results)} results", lines)
-    status = {"phase": "Failed", "reason": "Evicted", "message": "Pod ephemeral local storage usage exceeds 100M."}
     space.patch("pods", f"{pod['metadata']['name']}/status", {"status": status})
-    printed(capfd, "exceeds 100M. Workers spill results to disk", lines)
+    printed(capfd, f"{cause}. Workers spill results to disk", lines)
 
 
 def test_a_scheduler_that_ends_by_its_own_idle_timeout_has_shut_down(space):

@@ -16,6 +16,8 @@ EPOCH = datetime.fromtimestamp(0, UTC)
 DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
 # The kubelet restarts a container at once if it has run for this long.
 _BACK_OFF_RESET = 600.0
+# How the kubelet's message begins when it evicts a pod to relieve its node.
+_NODE_PRESSURE = "The node was low on resource", "The node had condition"
 
 
 def instant(seconds: float) -> datetime:
@@ -290,6 +292,21 @@ class Pod(Object, frozen=True):
         """Whether it has ended or is being ended, as by a preemption, an eviction or its node's shutdown."""
         condition = find_condition(self.status.conditions, "DisruptionTarget")
         return self.deleting or self.finished or (condition is not None and condition.status == "True")
+
+    @property
+    def eviction_by_kubelet(self) -> str:
+        """Why the kubelet evicted this pod of a Deployment, or nothing if it did not.
+
+        If the containers exit with code 0, the pod ends as `Succeeded`, with no reason. Only the kubelet ends a pod
+        that nobody has deleted, and it then sets `DisruptionTarget`, except when the pod has broken a disk limit.
+        """
+        if self.status.reason == "Evicted":
+            return self.status.message or "it gave no reason"
+        if self.status.phase != "Succeeded" or self.deleting:
+            return ""
+        if disruption := find_condition(self.status.conditions, "DisruptionTarget"):
+            return disruption.message if disruption.message.startswith(_NODE_PRESSURE) else ""
+        return "it wrote more than its ephemeral-storage limit, or than the sizeLimit of an emptyDir"
 
     @property
     def ready(self) -> bool:

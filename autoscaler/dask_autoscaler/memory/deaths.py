@@ -153,10 +153,10 @@ def diagnose(death: Death, pod: WorkerPod, fleet: FleetView, now: float) -> Diag
     current = [pod_object for pod_object in (*fleet.finished, *fleet.objects) if pod_object.uid in uids]
     is_gone = _is_gone(current, death)
     vanished = not death.closed and (is_gone or (pod.node_state.is_preemptible and _was_killed(current)))
-    if evicted := next((pod_object.status for pod_object in current if pod_object.status.reason == "Evicted"), None):
-        if "memory" in evicted.message:
-            return Diagnosis(death, pod, Killer.KUBELET, evicted.message)
-        return Diagnosis(death, pod, Killer.OTHER, evicted.message, vanished)
+    if eviction := next(filter(None, (pod_object.eviction_by_kubelet for pod_object in current)), ""):
+        if "memory" in eviction:
+            return Diagnosis(death, pod, Killer.KUBELET, eviction)
+        return Diagnosis(death, pod, Killer.OTHER, eviction, vanished)
 
     is_overdue = now >= death.time + STATUS_WAIT
     end = None if death.closed else _container_end(current, death)
