@@ -157,7 +157,8 @@ async def test_a_recipient_that_misses_its_heartbeats_is_asked_only_once(schedul
     run = recipient.handlers["run"]
 
     async def run_once_awake(comm, **request):
-        asked.append(request)
+        if b"fetch_copies" in request["function"]:  # the probe also runs other functions on workers
+            asked.append(request)
         await wakes.wait()
         return await run(comm, **request)
 
