@@ -44,11 +44,15 @@ def test_with_nothing_set_crowded_tasks_and_bystanders_finish_and_only_a_hopeles
 
 
 def test_like_tasks_follow_the_first_to_a_larger_pod_which_then_hands_over_and_goes(space, gate):
-    space.cluster(bounded(1, maxMemory="1G"))
+    space.provide_node()
+    space.cluster(bounded(1, maxMemory="1G", pod_fields=space.on_scarce_node))
     space.autoscale(1, 2, scaleDownDelay="1s")
     client = space.connect(1)
     space.wait_for(*GROUP, "MemoryRecovery", True, "Ready")
+    space.withdraw_node()  # a second pod that joined before the first death would begin a task too, and die of it
     tasks = hogs(client, gate, 180, count=3)
+    space.wait_for_events("MemoryRaised")
+    space.provide_node()
 
     assert (ended(tasks), gate.starts) == ({"finished"}, 4)
     (raised,), (died,) = space.events("MemoryRaised"), space.events("WorkerDied")
