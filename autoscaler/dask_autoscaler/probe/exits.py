@@ -14,11 +14,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from distributed.core import rpc
-
 from .contract import LONGEST_NAME, MOST_DEATHS, MOST_EXITS
 from .feature import Feature
-from .remote import pickled_lambda
+from .remote import pickled_lambda, run_at
 from .starts import FAILED_START, start_error, user_plugins
 
 # The stimuli with which the scheduler removes a worker that nobody asked to leave.
@@ -211,10 +209,9 @@ class WorkerExits(Feature):
 
     async def _ask_nanny(self, worker: Any, record: WorkerExit) -> None:
         """With cgroup v1 the kernel kills only the worker's process, and the pod's status shows nothing of that."""
+        answer = run_at(self.scheduler, worker.nanny, pickled_lambda(_NANNY_QUESTION))
         try:
-            async with rpc(worker.nanny, connection_args=self.scheduler.connection_args) as nanny:
-                reply = await asyncio.wait_for(nanny.run(function=pickled_lambda(_NANNY_QUESTION)), _NANNY_TIMEOUT)
-            nanny_id, nanny_age, last_killed, kernel_kills = reply["result"]
+            nanny_id, nanny_age, last_killed, kernel_kills = await asyncio.wait_for(answer, _NANNY_TIMEOUT)
         except Exception:  # the nanny has gone too, or does not take `run`: the pod's status may still tell
             return
         if nanny_age < time.time() - worker.last_seen:

@@ -10,19 +10,16 @@ its results to a client as often as that was looked up, or gathered through the 
 from __future__ import annotations
 
 import asyncio
-import pickle
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from distributed.core import rpc
-
 from .callers import client_hosts, host_of, is_from_dask
 from .clients import MessageRelay, is_user
 from .feature import Feature, wrapping
-from .remote import pickled_lambda
+from .remote import pickled_lambda, run_at
 
 # The ages at which a lookup is checked. A large transfer is logged only when it has ended.
 _CHECKED_AT = (2.0, 6.0, 20.0, 60.0)
@@ -215,10 +212,8 @@ class Locations(Feature):
 
     async def _transfers_from(self, address: str, numbers: Mapping[Any, int]) -> Sequence[tuple[int, float]]:
         """Each is a key's number, and the time."""
-        question = {"function": pickled_lambda(_WORKER_QUESTION), "args": pickle.dumps((numbers,), 4)}
+        answer = run_at(self.scheduler, address, pickled_lambda(_WORKER_QUESTION), numbers)
         try:
-            async with rpc(address, connection_args=self.scheduler.connection_args) as worker:
-                reply = await asyncio.wait_for(worker.run(**question), _WORKER_TIMEOUT)
-            return list(reply["result"])
+            return list(await asyncio.wait_for(answer, _WORKER_TIMEOUT))
         except Exception:  # it has gone, or does not take `run`: keeping a pod in vain is the safe mistake
             return []

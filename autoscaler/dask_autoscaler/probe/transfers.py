@@ -6,12 +6,10 @@ import asyncio
 import itertools
 import logging
 import math
-import pickle
 import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from importlib.abc import InspectLoader
 from typing import Any, cast
 
 from distributed.core import ConnectionPool
@@ -19,12 +17,12 @@ from distributed.core import ConnectionPool
 from . import recipient as recipient_module
 from .exits import WorkerExit
 from .feature import Feature
-from .remote import pickled_function
+from .remote import pickled_function, run_through
 from .replicator import BATCH_BYTES, BATCH_WAIT, GONE, next_batch
 from .spares import doubtful_workers, is_responsive
 
 # In a scheduler the module has no file, so only its loader has its text.
-_RECIPIENT_SOURCE = str(cast(InspectLoader, recipient_module.__spec__.loader).get_source(recipient_module.__name__))
+_RECIPIENT_SOURCE: str = cast(Any, recipient_module.__spec__.loader).get_source(recipient_module.__name__)
 # For a worker that has no memory limit.
 _ASSUMED_LIMIT = 2 * 10**9
 _INPUTS_CHECKED = 10
@@ -213,11 +211,7 @@ class Transfers(DaskCluster):
     async def run_on(self, worker: Any, function: str, *arguments: Any) -> Any:
         """Calls a function of `recipient.py`."""
         await self._pool_started
-        pickled = {"function": pickled_function(_RECIPIENT_SOURCE, function), "args": pickle.dumps(arguments, 4)}
-        reply = await self._pool(worker.address).run(**pickled)
-        if reply["status"] != "OK":
-            raise RuntimeError(reply["exception_text"])
-        return reply["result"]
+        return await run_through(self._pool(worker.address), pickled_function(_RECIPIENT_SOURCE, function), *arguments)
 
     def _note_death(self, recipient: Any) -> None:
         for source, route in self._routes[recipient].items():
