@@ -1,6 +1,7 @@
 """Results are copied off workers that are going, and backed up on those that may."""
 
 import asyncio
+import errno
 import importlib
 import os
 import sys
@@ -611,6 +612,34 @@ async def a_worker_that_may_spill_no_more_still_serves_what_it_has_spilled(clust
             copies = cluster.client.map(bytes, results, workers=[reader.address], pure=False)
             assert await cluster.client.gather(copies) == values
         assert full.data.spilled_total.disk <= 25_000
+
+
+@story(**BY_HAND, **{"distributed.worker.memory.spill": False})
+async def a_spilled_result_is_readable_though_the_one_that_must_make_room_for_it_cannot_be_spilled(cluster):
+    class Lock:
+        def __init__(self):
+            self.lock = threading.Lock()
+
+        def __sizeof__(self):
+            return 15_000
+
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    await cluster.read()
+    with_lock, with_full_disk = [await cluster.worker(name, memory="50kB") for name in ("lock", "disk")]
+    await cluster.until(lambda: all("slow_to_fast" in vars(each.data) for each in (with_lock, with_full_disk)))
+    value = os.urandom(20_000)
+    for worker, neighbour in ((with_lock, Lock), (with_full_disk, lambda: bytes(15_000))):
+        spilled = await cluster.client.scatter(value, workers=[worker.address], hash=False)
+        in_memory = cluster.client.submit(neighbour, workers=[worker.address], pure=False)
+        await cluster.until(in_memory.done)
+        assert list(worker.data.slow) == [spilled.key]
+        if worker is with_full_disk:
+            worker.data.fast.on_evict = [refuse]
+        assert worker.data[spilled.key] == value
+        assert in_memory.key in worker.data
+    ERRORS.flush()  # Dask logs that it could not pickle the lock
 
 
 if __name__ == "__main__":
