@@ -174,8 +174,16 @@ class Backups:
         if task in self.moves or task in self._due or len(sound) < 2 or (backup and backup not in sound):
             return holders
         if backup is None:
-            return set()
+            return self._stand_in_pair(task, sound)
         return {backup, max(originals, key=lambda each: (self._protection(backup, each, task), each.address))}
+
+    def _stand_in_pair(self, task: Any, sound: set[Any]) -> set[Any]:
+        """Until a review has chosen the backup, a second copy that is there already stays, if its worker has room."""
+        by_address = sorted(sound, key=lambda each: each.address)
+        if (second := next(filter(self._has_room, by_address), None)) is None:
+            return set()
+        first = max(by_address, key=lambda each: self._protection(each, second, task))
+        return {first, second} if self._protection(first, second, task) > _USELESS else set()
 
     def counts(self) -> BackupCounts:
         """With many results, new backups are counted late. Until then they pass for ordinary results, which is safe."""
@@ -324,6 +332,9 @@ class Backups:
 
     def _is_sound(self, worker: Any) -> bool:
         return self._replicator.stays(worker) and self._cluster.is_responsive(worker)
+
+    def _has_room(self, worker: Any) -> bool:
+        return self._cluster.used_bytes(worker) < SPOT.fills_to * self._cluster.memory_limit(worker)
 
     def _protection(self, original: Any, worker: Any, task: Any) -> int:
         """A copy in the same pod outlives only a killed process, so it is made only of what is irreplaceable."""

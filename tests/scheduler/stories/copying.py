@@ -247,6 +247,16 @@ async def a_steady_workers_copy_is_the_one_that_makes_a_backup_spare(cluster):
     assert "steady" in holders(cluster, result), ballast
 
 
+@story(**BY_HAND)
+async def a_second_copy_stays_though_no_review_has_yet_made_it_the_backup(cluster):
+    source, other = await cluster.worker("n1-a"), await cluster.worker("n2-b")
+    result = await backed_up(cluster, source, other)
+    # So it is between two reviews, when a drain of one holder has been called off.
+    probe_in(cluster.scheduler).backups._backups.holders.clear()
+    drop_spares(cluster)
+    assert holders(cluster, result) == {"n1-a", "n2-b"}
+
+
 async def keeps_both_copies_until_there_is_a_third(cluster, disturb):
     workers = source, backup = await cluster.worker("n1-a"), await cluster.worker("n2-b")
     result = await backed_up(cluster, source, backup)
