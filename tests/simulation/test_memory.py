@@ -2,8 +2,10 @@
 
 import pytest
 
+from dask_autoscaler.observed import Protections
 from dask_autoscaler.settings import SizingPolicy
 from dask_autoscaler.simulation.kubernetes import SimPodSpec
+from dask_autoscaler.simulation.tasks import SimShuffle, SimTask
 from harness.simulation.isolation import HungryTask
 from tests.simulation.stories import autoscaled, cluster, keep_submitting, seconds_to_finish, seconds_until, workers
 
@@ -72,4 +74,29 @@ def test_a_busy_pod_makes_way_for_a_larger_one_under_a_quota(has_rival, seconds)
     (task,) = submit_hungry(world, 1, 1.5)
     assert seconds_until(world, lambda: task not in world.dask.unfinished, most=5000) < 5000
     assert task.state != "erred"
+    assert seconds_until(world, lambda: [each.memory for each in world.dask.workers.values()] == [GB] * 3) < 500
+
+
+def test_a_shuffle_that_keeps_every_pod_gets_the_larger_one_that_its_input_needs():
+    """The group's pods are idle and empty, since the only transfer so far has run in another group."""
+    world = cluster()
+    other, group = autoscaled(world, "other", 1, 1, PODS), autoscaled(world, "default", 2, 2, PODS)
+    group.fleet.max_memory, other.protections = 2 * GB, Protections(memory_recovery=False)
+    assert seconds_until(world, lambda: workers(other, group) == [1, 2]) < 60
+    (earlier,) = submit_hungry(world, 1, 1.5)  # so that the shuffle's input needs a larger pod with no death
+    assert seconds_until(world, lambda: earlier not in world.dask.unfinished) < 200
+    assert seconds_until(world, lambda: [each.memory for each in world.dask.workers.values()] == [GB] * 3) < 500
+
+    shuffle = SimShuffle()
+    there = [pod.worker.address for pod in other.fleet.pods]
+    first = SimTask("transfer", 5, transfers_for=shuffle, worker_restrictions=there)
+    hungry = HungryTask("hungry", 3, appetite=int(1.5 * GB), dependencies=[first])
+    second = SimTask("transfer", 1, transfers_for=shuffle, dependencies=[hungry])
+    barrier = SimTask("shuffle-barrier", 0.05, dependencies=[first, second])
+    shuffle.outputs = [SimTask("unpack", 1, dependencies=[barrier]) for _ in range(6)]
+    world.dask.submit([first])
+    assert seconds_until(world, lambda: len(shuffle.participants) == 3) < 5
+    world.dask.submit([hungry, second, barrier, *shuffle.outputs])
+    assert seconds_to_finish(world) < 60
+    assert (hungry.starts, first.starts) == (1, 1)
     assert seconds_until(world, lambda: [each.memory for each in world.dask.workers.values()] == [GB] * 3) < 500

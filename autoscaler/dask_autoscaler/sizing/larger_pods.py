@@ -208,8 +208,10 @@ class LargerPods:
         existing = {pod.size for pod in observed.larger_pods if pod.staying}
         sizes = sorted(missing.elements(), key=lambda size: (size in existing, -size))
         fitting = sum(pods <= free.pods and memory <= free.memory for pods, memory in enumerate(accumulate(sizes), 1))
-        # The drain was blocked at the last reconcile, and the worker that could not go may have died since.
-        none_can_go = pool.drain_is_blocked and any(pod.holds_results or pod.busy for pod in observed.pods)
+        # The drain was blocked at the last reconcile, by work that may have been lost since. That work may be in
+        # any group: an idle and empty pod is kept by a shuffle, or to take another's results.
+        workers = observed.snapshot.workers if observed.snapshot else ()
+        none_can_go = pool.drain_is_blocked and any(worker.holds_results or worker.busy for worker in workers)
         is_deadlocked = not fitting and min(free) >= 0 and none_can_go and not existing >= missing.keys()
         self._blocked_since = min(self._blocked_since, observed.now) if is_deadlocked else math.inf
         return sizes[: 1 if observed.now >= self._blocked_since + _DEADLOCK_AFTER else fitting]
