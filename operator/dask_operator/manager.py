@@ -23,6 +23,7 @@ from dask_autoscaler.runtime.metrics import LEADING
 from dask_autoscaler.runtime.service import Health
 from dask_operator.controllers.autoscaler import AutoscalerController
 from dask_operator.controllers.cluster.controller import ClusterController
+from dask_operator.controllers.grace_periods import GracePeriods
 from dask_operator.controllers.job.controller import JobController
 from dask_operator.controllers.shared.base import DEBOUNCE, Context, Controller, GroupSummary
 from dask_operator.controllers.shared.conditions import find_false
@@ -33,7 +34,6 @@ from dask_operator.controllers.shared.stuck_pods import StuckPods
 from dask_operator.controllers.shared.unreadable import UnreadableReporter
 from dask_operator.controllers.shared.usage_records import UsageRecords
 from dask_operator.controllers.workergroup.controller import WorkerGroupController
-from dask_operator.controllers.workergroup.grace_periods import GracePeriods
 from dask_operator.manifests.metadata import CLUSTER_LABEL, COMPONENT_LABEL, cluster_of
 from dask_operator.options import Options
 from dask_operator.preflight import Grants, check_cluster, find_grants

@@ -164,6 +164,20 @@ def test_a_scheduler_that_ends_by_its_own_idle_timeout_has_shut_down(space):
     assert warnings(space) == set()
 
 
+def test_a_scheduler_that_starts_as_its_pod_is_deleted_does_not_sit_out_the_grace_period(space, tmp_path):
+    """As PID 1, a process ignores SIGTERM until it has a handler. This shell stands in for that."""
+    deaf, deleted = tmp_path / "deaf", tmp_path / "deleted"
+    script = f"trap '' TERM; touch {deaf}; until [ -e {deleted} ]; do sleep 0.1; done; dask scheduler --no-dashboard"
+    pod_spec = specs.pod("scheduler", ["sh", "-c", script]) | {"terminationGracePeriodSeconds": 3600}
+    space.cluster(workers(0), {"spec": pod_spec})
+    until("the container to start", deaf.exists)
+    space.edit(suspend=True)
+    until("the deletion", lambda: any("deletionTimestamp" in pod["metadata"] for pod in space.list("pods")))
+    deleted.touch()
+    until("no pod", lambda: not space.list("pods"))
+    assert warnings(space) == set()
+
+
 @pytest.mark.soak
 def test_a_scheduler_that_keeps_timing_out_is_not_left_in_a_back_off(space):
     space.cluster(specs.unplaced_workers(0), scheduler("--idle-timeout=8s"))

@@ -51,6 +51,13 @@ _ONLY_HTTP = "only HTTP reaches the scheduler"
 _Processing = Annotated[dict[Text, msgspec.Raw], PER_WORKER]
 
 
+async def terminate(endpoint: Endpoint) -> None:
+    """Asks a scheduler to close, if one is there. It may close before it replies."""
+    async with aclosing(Rpc(endpoint, POLL_TIMEOUT)) as rpc:
+        with suppress(SchedulerError):
+            await rpc.call("terminate", msgspec.Raw)
+
+
 class SchedulerClient:
     """One task may call `snapshot`, and one `load`; each call to `make` uses a connection of its own."""
 
@@ -115,12 +122,6 @@ class SchedulerClient:
 
     async def make(self, call: Call) -> Reply:
         return await Retirement(call, self._endpoint, self._http, self._timeout, self._has_backups).run()
-
-    async def shut_down(self) -> None:
-        """The scheduler may close before it replies."""
-        async with aclosing(Rpc(self._endpoint, self._timeout)) as rpc:
-            with suppress(SchedulerError):
-                await rpc.call("terminate", msgspec.Raw)
 
     async def _read(self, rpc: Rpc, by_rpc: Callable[[], Awaitable[R]], by_http: Callable[[], Awaitable[R]]) -> R:
         """Reads prefer RPC, which is cheaper and tells more."""

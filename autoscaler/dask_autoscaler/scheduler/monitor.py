@@ -114,11 +114,6 @@ class Monitor:
         else:
             on_end(Reply(call))
 
-    async def shut_down(self) -> None:
-        """Asks the scheduler to close, if it answers."""
-        if self._session and self.view.snapshot:
-            await self._session[0].shut_down()
-
     def lose(self, cause: str, *, slow: bool = False, down: bool = False) -> None:
         """Records an outage, and wakes whoever waits for a snapshot."""
         before = self.view.outage

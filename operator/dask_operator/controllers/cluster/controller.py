@@ -68,7 +68,6 @@ class ClusterController(Controller[Cluster]):
 
     async def reconcile(self, cluster: Cluster) -> Result:
         children, now = ClusterChildren(self.context, cluster), self.context.clock()
-        await self._stop_evicted_scheduler(cluster)
         monitor = self._monitors.connect(cluster, children.pod)
         if (state := self._states.get(cluster.key)) is None:
             port = self.open_port(cluster.key, monitor)
@@ -151,14 +150,6 @@ class ClusterController(Controller[Cluster]):
         lost = lifecycle.lost_with_node(state.process, pod.spec.node_name, state.last_snapshot, now)
         self._follow_process(cluster, state, lost)
         return DONE
-
-    async def _stop_evicted_scheduler(self, cluster: Cluster) -> None:
-        """On a node that is down no kubelet stops a deleted pod, and its scheduler would serve beside the next."""
-        key, state = self._monitors.followed_pod(cluster.key), self._states.get(cluster.key)
-        pod = self._workloads.pods.get(key) if key else None
-        if state and pod and pod.deleting and self.context.is_node_down(pod):
-            with self.queue.slot_released():
-                await state.scheduler.monitor.shut_down()
 
     def _follow_process(self, cluster: Cluster, state: ClusterState, process: SchedulerInstance) -> None:
         before, state.process, snapshot = state.process, process, state.scheduler.view.snapshot

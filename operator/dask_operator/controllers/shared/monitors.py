@@ -3,8 +3,8 @@
 import logging
 import math
 import ssl
-from collections.abc import Callable
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -17,6 +17,7 @@ from dask_autoscaler.kube.portforward import LOOPBACK, forward_port, shares_netw
 from dask_autoscaler.kube.resources import SECRETS
 from dask_autoscaler.runtime.metrics import Series
 from dask_autoscaler.runtime.tls import client_context
+from dask_autoscaler.scheduler.client import terminate
 from dask_autoscaler.scheduler.monitor import Monitor
 from dask_autoscaler.scheduler.snapshot import SILENT_AFTER, Transport
 from dask_autoscaler.scheduler.transport import Endpoint
@@ -71,10 +72,6 @@ class SchedulerMonitors:
         """Only valid after `connect`."""
         return self._links[cluster].metrics
 
-    def followed_pod(self, cluster: Key) -> Key | None:
-        link = self._links.get(cluster)
-        return link.route.pod if link and link.route else None
-
     def silent_at(self, cluster: Key) -> float:
         """When the scheduler will have been out of reach for long enough to count as silent, if it is out of reach.
 
@@ -113,6 +110,13 @@ class SchedulerMonitors:
             link.monitor.lose("the scheduler is no longer monitored", down=True)
             link.metrics.forget()
 
+    async def terminate(self, cluster: Cluster | None, pod: Pod) -> None:
+        """Asks the scheduler in a deleted pod to close, if it can be reached. No monitor follows such a pod."""
+        if route := _route_to(cluster, pod):
+            with suppress(NoCertificate):
+                async with self._reach(route) as endpoint:
+                    await terminate(endpoint)
+
     async def _stay_connected(self, monitor: Monitor, route: _Route, scope: anyio.CancelScope) -> None:
         self._connected += 1
         with scope:
@@ -130,6 +134,16 @@ class SchedulerMonitors:
 
     async def _follow(self, monitor: Monitor, route: _Route) -> None:
         """Returns if RPC over TLS stops working, so that the certificate is read again: it may have been rotated."""
+        async with self._reach(route) as endpoint, anyio.create_task_group() as tasks:
+            tasks.start_soon(monitor.follow, endpoint)
+            if endpoint.tls:
+                await anyio.sleep(CERTIFICATE_CHECK_INTERVAL)
+                while (snapshot := monitor.view.snapshot) and snapshot.transport is Transport.RPC:  # noqa: ASYNC110
+                    await anyio.sleep(CERTIFICATE_CHECK_INTERVAL)
+                tasks.cancel_scope.cancel()
+
+    @asynccontextmanager
+    async def _reach(self, route: _Route) -> AsyncIterator[Endpoint]:
         tls = await read_client_certificate(self._api, Key(route.pod.namespace, route.secret)) if route.secret else None
         host, comm, dashboard = route.ip, route.ports.comm, route.ports.dashboard
         async with AsyncExitStack() as stack:
@@ -137,13 +151,7 @@ class SchedulerMonitors:
                 host = LOOPBACK
                 comm = await stack.enter_async_context(forward_port(self._api, route.pod, comm))
                 dashboard = await stack.enter_async_context(forward_port(self._api, route.pod, dashboard))
-            tasks = await stack.enter_async_context(anyio.create_task_group())
-            tasks.start_soon(monitor.follow, Endpoint(host, comm, dashboard, route.ports.http_prefix, tls))
-            if tls:
-                await anyio.sleep(CERTIFICATE_CHECK_INTERVAL)
-                while (snapshot := monitor.view.snapshot) and snapshot.transport is Transport.RPC:  # noqa: ASYNC110
-                    await anyio.sleep(CERTIFICATE_CHECK_INTERVAL)
-                tasks.cancel_scope.cancel()
+            yield Endpoint(host, comm, dashboard, route.ports.http_prefix, tls)
 
     def _must_forward(self, route: _Route) -> bool:
         if self._access == "auto":
@@ -151,13 +159,13 @@ class SchedulerMonitors:
         return self._access == "port-forward"
 
 
-def _route_to(cluster: Cluster, pod: Pod | None) -> _Route | None:
-    """Ports come from the pod's spec, because the cluster's spec may already describe the next scheduler."""
+def _route_to(cluster: Cluster | None, pod: Pod | None) -> _Route | None:
+    """Ports come from the pod's spec, because the cluster may already describe the next scheduler, or be gone."""
     if pod is None or not pod.running or not pod.ips:
         return None
-    scheduler = cluster.spec.scheduler
-    secret = scheduler.tls.secret_name if scheduler.tls else ""
-    return _Route(pod.key, pod.ips[0], pod.status.host_ip, scheduler_ports(pod.spec, scheduler.service), secret)
+    tls, service = (cluster.spec.scheduler.tls, cluster.spec.scheduler.service) if cluster else (None, {})
+    secret = tls.secret_name if tls else ""
+    return _Route(pod.key, pod.ips[0], pod.status.host_ip, scheduler_ports(pod.spec, service), secret)
 
 
 class NoCertificate(Exception):

@@ -1,9 +1,14 @@
-"""Shortens the grace period of a terminating pod that has no worker left to drain.
+"""Sees that a terminating pod does not stay for a grace period that it has no use for.
 
-That is the long one which we set for a drain, or all of it on a node that is down. No kubelet would ever finish the
-deletion there, and the pod would keep its name and its quota, and hold up its Deployment's next rollout.
+- The long grace period that we set for a drain is shortened once the pod has no worker left.
+- On a node that is down, no kubelet would ever finish the deletion. The pod would keep its name and its quota, and hold
+  up its Deployment's next rollout, so it is deleted by force. Its scheduler is first told to close, or it would serve
+  beside the next.
+- A scheduler that is PID 1 misses SIGTERM while it starts, so it is told to close too. One that has ended by
+  `client.shutdown()` or its own `--idle-timeout` is being restarted by the kubelet just as we delete its pod.
 """
 
+import math
 from typing import NoReturn
 
 from dask_autoscaler.kube.objects import Key, Pod
@@ -22,6 +27,8 @@ from dask_operator.manifests.prestop import LONG_GRACE, USUAL_GRACE_PERIOD
 USUAL_EXIT = 5
 # Where the preStop hook could not run, a worker may join this long after its container started, and will need its time.
 _MAY_YET_JOIN = 60
+# A scheduler may take this long to install its handler for SIGTERM.
+_MAY_BE_STARTING = 30
 
 
 class GracePeriods:
@@ -39,7 +46,7 @@ class GracePeriods:
         await self._queue.run(self._reconcile)
 
     def _on_pod(self, pod: Pod) -> None:
-        if _has_long_grace(pod) or self._is_stranded(pod):
+        if _has_long_grace(pod) or self._is_stranded(pod) or _may_have_missed_sigterm(pod):
             self._queue.add(pod.key, 1)
 
     def _on_node(self, node: Node) -> None:
@@ -53,6 +60,9 @@ class GracePeriods:
     async def _reconcile(self, key: Key) -> Result:
         pod, now = self._pods.get(key), self._context.clock()
         since = self._empty_since.pop(key, now)
+        if pod and _may_have_missed_sigterm(pod) and not self._is_stranded(pod):
+            await self._terminate_scheduler(pod)
+            return Result(now + 1)
         if pod is None or not (_has_long_grace(pod) or self._is_stranded(pod)):
             self._had_workers.discard(key)
             return DONE
@@ -60,6 +70,9 @@ class GracePeriods:
             self._had_workers.add(key)
             return Result(now + 1)
         if self._is_stranded(pod):
+            # The address of a pod that was deleted long ago may be another cluster's by now.
+            if _is_scheduler(pod) and now < _deleted_at(pod) + USUAL_GRACE_PERIOD:
+                await self._terminate_scheduler(pod)
             return await self._shorten(pod, 0)
         is_new = key not in self._had_workers and now < (started_at(pod) or pod.created) + _MAY_YET_JOIN
         if is_new and self._has_a_scheduler(pod):
@@ -68,6 +81,10 @@ class GracePeriods:
             self._empty_since[key] = since
             return Result(since + USUAL_EXIT)
         return await self._shorten(pod, USUAL_GRACE_PERIOD - USUAL_EXIT)
+
+    async def _terminate_scheduler(self, pod: Pod) -> None:
+        with self._queue.slot_released():
+            await self._monitors.terminate(self._context.clusters.get(cluster_of(pod)), pod)
 
     async def _shorten(self, pod: Pod, seconds: int) -> Result:
         body = {"preconditions": {"uid": pod.uid}, "gracePeriodSeconds": seconds}
@@ -84,8 +101,24 @@ class GracePeriods:
 
     def _has_a_scheduler(self, pod: Pod) -> bool:
         neighbours = self._pods.under(cluster_of(pod))
-        schedulers = (other for other in neighbours if other.metadata.labels.get(COMPONENT_LABEL) == "scheduler")
-        return any(scheduler.running and not scheduler.deleting for scheduler in schedulers)
+        return any(_is_scheduler(other) and other.running and not other.deleting for other in neighbours)
+
+
+def _is_scheduler(pod: Pod) -> bool:
+    return pod.metadata.labels.get(COMPONENT_LABEL) == "scheduler"
+
+
+def _deleted_at(pod: Pod) -> float:
+    """Kubernetes stores the end of the grace period. A pod that has not been deleted gives infinity."""
+    deadline = pod.metadata.deletion_timestamp
+    return deadline.timestamp() - pod.metadata.deletion_grace_period_seconds if deadline else math.inf
+
+
+def _may_have_missed_sigterm(pod: Pod) -> bool:
+    """An older scheduler may be using its grace period. On the host network, the port may already be the next one's."""
+    if not (_is_scheduler(pod) and pod.own_ips):
+        return False
+    return _deleted_at(pod) < (started_at(pod) or -math.inf) + _MAY_BE_STARTING
 
 
 def _has_long_grace(pod: Pod) -> bool:
