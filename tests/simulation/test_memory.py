@@ -20,6 +20,10 @@ def submit_hungry(world, number, gigabytes):
     return tasks
 
 
+def seconds_until_ordinary(world, number):
+    return seconds_until(world, lambda: [each.memory for each in world.dask.workers.values()] == [GB] * number)
+
+
 @pytest.mark.parametrize("fallback_max_memory", [0, 4 * GB])
 def test_tasks_that_must_run_alone_fall_back_to_another_group(fallback_max_memory):
     world = cluster()
@@ -74,7 +78,7 @@ def test_a_busy_pod_makes_way_for_a_larger_one_under_a_quota(has_rival, seconds)
     (task,) = submit_hungry(world, 1, 1.5)
     assert seconds_until(world, lambda: task not in world.dask.unfinished, most=5000) < 5000
     assert task.state != "erred"
-    assert seconds_until(world, lambda: [each.memory for each in world.dask.workers.values()] == [GB] * 3) < 500
+    assert seconds_until_ordinary(world, 3) < 500
 
 
 def test_a_shuffle_that_keeps_every_pod_gets_the_larger_one_that_its_input_needs():
@@ -85,7 +89,7 @@ def test_a_shuffle_that_keeps_every_pod_gets_the_larger_one_that_its_input_needs
     assert seconds_until(world, lambda: workers(other, group) == [1, 2]) < 60
     (earlier,) = submit_hungry(world, 1, 1.5)  # so that the shuffle's input needs a larger pod with no death
     assert seconds_until(world, lambda: earlier not in world.dask.unfinished) < 200
-    assert seconds_until(world, lambda: [each.memory for each in world.dask.workers.values()] == [GB] * 3) < 500
+    assert seconds_until_ordinary(world, 3) < 500
 
     shuffle = SimShuffle()
     there = [pod.worker.address for pod in other.fleet.pods]
@@ -99,4 +103,21 @@ def test_a_shuffle_that_keeps_every_pod_gets_the_larger_one_that_its_input_needs
     world.dask.submit([hungry, second, barrier, *shuffle.outputs])
     assert seconds_to_finish(world) < 60
     assert (hungry.starts, first.starts) == (1, 1)
-    assert seconds_until(world, lambda: [each.memory for each in world.dask.workers.values()] == [GB] * 3) < 500
+    assert seconds_until_ordinary(world, 3) < 500
+
+
+def test_a_pod_whose_worker_is_unidentified_does_not_keep_a_larger_one_from_coming():
+    """That pod is asked to make way, and never can, although no worker has a task or a result."""
+    world = cluster()
+    group = autoscaled(world, "default", 2, 2, PODS)
+    group.fleet.max_memory = 2 * GB
+    assert seconds_until(world, lambda: [pod.shown.running for pod in group.fleet.pods] == [True, True]) < 60
+    known, hidden = group.fleet.pods
+    hidden.ip = "192.0.2.1"  # its worker joins under an address that the pod does not show
+    assert seconds_until_ordinary(world, 2) < 60
+
+    task = HungryTask("hungry", 3, appetite=int(1.5 * GB), wanted=False)
+    world.dask.submit([task])
+    assert task in known.worker.running
+    assert seconds_to_finish(world) < 100
+    assert task.state != "erred"

@@ -208,10 +208,7 @@ class LargerPods:
         existing = {pod.size for pod in observed.larger_pods if pod.staying}
         sizes = sorted(missing.elements(), key=lambda size: (size in existing, -size))
         fitting = sum(pods <= free.pods and memory <= free.memory for pods, memory in enumerate(accumulate(sizes), 1))
-        # The drain was blocked at the last reconcile, by work that may have been lost since. That work may be in
-        # any group: an idle and empty pod is kept by a shuffle, or to take another's results.
-        workers = observed.snapshot.workers if observed.snapshot else ()
-        none_can_go = pool.drain_is_blocked and any(worker.holds_results or worker.busy for worker in workers)
+        none_can_go = pool.drain_is_blocked and _block_may_last(observed)
         is_deadlocked = not fitting and min(free) >= 0 and none_can_go and not existing >= missing.keys()
         self._blocked_since = min(self._blocked_since, observed.now) if is_deadlocked else math.inf
         return sizes[: 1 if observed.now >= self._blocked_since + _DEADLOCK_AFTER else fitting]
@@ -286,6 +283,15 @@ def _spare_pods(pods: Sequence[WorkerPod], wanted: Mapping[int, int]) -> list[Wo
         else:
             places[pod.size] -= 1
     return spare
+
+
+def _block_may_last(observed: Observed) -> bool:
+    """Only work or an unidentified worker can block a drain for good, and either may have gone since the last plan.
+
+    The work may be in any group: an idle and empty pod is kept by a shuffle, or to take another's results.
+    """
+    workers = observed.snapshot.workers if observed.snapshot else ()
+    return any(each.holds_results or each.busy for each in workers) or any(pod.unidentified for pod in observed.pods)
 
 
 def _is_first(size: int, pods: Sequence[WorkerPod], needed: Mapping[int, int]) -> bool:
