@@ -257,6 +257,15 @@ async def a_second_copy_stays_though_no_review_has_yet_made_it_the_backup(cluste
     assert holders(cluster, result) == {"n1-a", "n2-b"}
 
 
+@story(**BY_HAND)
+async def a_second_copy_is_left_to_dask_where_no_worker_has_room_for_a_backup(cluster):
+    # This process takes more memory than either worker may.
+    workers = await cluster.worker("n1-a", memory="50MB"), await cluster.worker("n2-b", memory="50MB")
+    await preemptible(cluster, *workers)
+    result = await cluster.client.scatter(b"precious", broadcast=True)
+    await cluster.until(lambda: drop_spares(cluster) or len(holders(cluster, result)) == 1)
+
+
 async def keeps_both_copies_until_there_is_a_third(cluster, disturb):
     workers = source, backup = await cluster.worker("n1-a"), await cluster.worker("n2-b")
     result = await backed_up(cluster, source, backup)
