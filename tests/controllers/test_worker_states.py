@@ -164,18 +164,42 @@ def test_a_scheduler_that_ends_by_its_own_idle_timeout_has_shut_down(space):
     assert warnings(space) == set()
 
 
-def test_a_scheduler_that_starts_as_its_pod_is_deleted_does_not_sit_out_the_grace_period(space, tmp_path):
+def scheduler_deaf_to_sigterm(first=":"):
     """As PID 1, a process ignores SIGTERM until it has a handler. This shell stands in for that."""
+    script = f"trap '' TERM; {first}; dask scheduler --no-dashboard"
+    return {"spec": specs.pod("scheduler", ["sh", "-c", script]) | {"terminationGracePeriodSeconds": 3600}}
+
+
+def is_terminating(space):
+    return any("deletionTimestamp" in pod["metadata"] for pod in space.list("pods"))
+
+
+@pytest.mark.parametrize("action", ["suspend", in_soak("delete")])
+def test_a_scheduler_that_starts_as_its_pod_is_deleted_does_not_sit_out_the_grace_period(space, tmp_path, action):
     deaf, deleted = tmp_path / "deaf", tmp_path / "deleted"
-    script = f"trap '' TERM; touch {deaf}; until [ -e {deleted} ]; do sleep 0.1; done; dask scheduler --no-dashboard"
-    pod_spec = specs.pod("scheduler", ["sh", "-c", script]) | {"terminationGracePeriodSeconds": 3600}
-    space.cluster(workers(0), {"spec": pod_spec})
+    space.cluster(workers(0), scheduler_deaf_to_sigterm(f"touch {deaf}; until [ -e {deleted} ]; do sleep 0.1; done"))
     until("the container to start", deaf.exists)
-    space.edit(suspend=True)
-    until("the deletion", lambda: any("deletionTimestamp" in pod["metadata"] for pod in space.list("pods")))
+    until("the operator to see its pod", lambda: "nothing listens" in str(space.status()))
+    if action == "suspend":
+        space.edit(suspend=True)
+    else:
+        space.delete("daskclusters", "c")
+    until("the deletion", lambda: is_terminating(space))
     deleted.touch()
     until("no pod", lambda: not space.list("pods"))
     assert warnings(space) == set()
+
+
+@pytest.mark.soak
+def test_a_scheduler_that_started_long_ago_may_use_its_grace_period(space):
+    space.cluster(workers(0), scheduler_deaf_to_sigterm())
+    client = space.connect(0)
+    started = client.scheduler_info()["started"]
+    until("the scheduler to be old", lambda: time.time() > started + 31)
+    space.edit(suspend=True)
+    until("the deletion", lambda: is_terminating(space))
+    stays("the scheduler", lambda: client.run_on_scheduler(lambda: True), seconds=4)
+    client.shutdown()
 
 
 @pytest.mark.soak

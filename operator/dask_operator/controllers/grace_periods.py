@@ -60,9 +60,11 @@ class GracePeriods:
     async def _reconcile(self, key: Key) -> Result:
         pod, now = self._pods.get(key), self._context.clock()
         since = self._empty_since.pop(key, now)
-        if pod and _may_have_missed_sigterm(pod) and not self._is_stranded(pod):
-            await self._terminate_scheduler(pod)
-            return Result(now + 1)
+        if pod and self._must_be_told_to_close(pod, now):
+            with self._queue.slot_released():
+                await self._monitors.terminate(pod)
+            if not self._is_stranded(pod):
+                return Result(now + 1)
         if pod is None or not (_has_long_grace(pod) or self._is_stranded(pod)):
             self._had_workers.discard(key)
             return DONE
@@ -70,9 +72,6 @@ class GracePeriods:
             self._had_workers.add(key)
             return Result(now + 1)
         if self._is_stranded(pod):
-            # The address of a pod that was deleted long ago may be another cluster's by now.
-            if _is_scheduler(pod) and now < _deleted_at(pod) + USUAL_GRACE_PERIOD:
-                await self._terminate_scheduler(pod)
             return await self._shorten(pod, 0)
         is_new = key not in self._had_workers and now < (started_at(pod) or pod.created) + _MAY_YET_JOIN
         if is_new and self._has_a_scheduler(pod):
@@ -82,9 +81,10 @@ class GracePeriods:
             return Result(since + USUAL_EXIT)
         return await self._shorten(pod, USUAL_GRACE_PERIOD - USUAL_EXIT)
 
-    async def _terminate_scheduler(self, pod: Pod) -> None:
-        with self._queue.slot_released():
-            await self._monitors.terminate(self._context.clusters.get(cluster_of(pod)), pod)
+    def _must_be_told_to_close(self, pod: Pod, now: float) -> bool:
+        """The address of a pod that was deleted long ago may be another scheduler's by now."""
+        is_recent = now < _deleted_at(pod) + _MAY_BE_STARTING
+        return is_recent and (_may_have_missed_sigterm(pod) or (_is_scheduler(pod) and self._is_stranded(pod)))
 
     async def _shorten(self, pod: Pod, seconds: int) -> Result:
         body = {"preconditions": {"uid": pod.uid}, "gracePeriodSeconds": seconds}

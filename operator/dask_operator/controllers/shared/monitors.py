@@ -23,7 +23,7 @@ from dask_autoscaler.scheduler.snapshot import SILENT_AFTER, Transport
 from dask_autoscaler.scheduler.transport import Endpoint
 from dask_operator.controllers.shared.base import Context
 from dask_operator.manifests.scheduler import SchedulerPorts, scheduler_ports, trial_key
-from dask_operator.resources.cluster import Cluster
+from dask_operator.resources.cluster import Cluster, SchedulerSpec
 
 logger = logging.getLogger(__name__)
 
@@ -62,6 +62,10 @@ class SchedulerMonitors:
         self._links: dict[Key, _Link] = {}
         self._trials: dict[Key, _Link] = {}
         self._connected = 0
+        # For each pod that a cluster has owned, until the pod is gone. It may outlast its cluster.
+        self._specs: dict[Key, SchedulerSpec] = {}
+        self._pods = context.workloads.pods
+        self._pods.listen(self._on_pod)
 
     def get(self, cluster: Key) -> Monitor | None:
         """None until the cluster's first reconcile has called `connect`."""
@@ -92,7 +96,9 @@ class SchedulerMonitors:
             monitor = Monitor(metrics, self._clock, on_change, on_load, lambda: self._connected)
             link = links[key] = _Link(monitor, metrics)
             on_change()
-        route = _route_to(cluster, pod)
+        if pod and self._pods.get(pod.key):
+            self._specs[pod.key] = cluster.spec.scheduler
+        route = _route_to(cluster.spec.scheduler, pod)
         if route != link.route:
             link.connection.cancel()
             if link.route:
@@ -110,12 +116,16 @@ class SchedulerMonitors:
             link.monitor.lose("the scheduler is no longer monitored", down=True)
             link.metrics.forget()
 
-    async def terminate(self, cluster: Cluster | None, pod: Pod) -> None:
+    async def terminate(self, pod: Pod) -> None:
         """Asks the scheduler in a deleted pod to close, if it can be reached. No monitor follows such a pod."""
-        if route := _route_to(cluster, pod):
+        if (spec := self._specs.get(pod.key)) and (route := _route_to(spec, pod)):
             with suppress(NoCertificate):
                 async with self._reach(route) as endpoint:
                     await terminate(endpoint)
+
+    def _on_pod(self, pod: Pod) -> None:
+        if self._pods.get(pod.key) is None:
+            self._specs.pop(pod.key, None)
 
     async def _stay_connected(self, monitor: Monitor, route: _Route, scope: anyio.CancelScope) -> None:
         self._connected += 1
@@ -159,13 +169,12 @@ class SchedulerMonitors:
         return self._access == "port-forward"
 
 
-def _route_to(cluster: Cluster | None, pod: Pod | None) -> _Route | None:
-    """Ports come from the pod's spec, because the cluster may already describe the next scheduler, or be gone."""
+def _route_to(scheduler: SchedulerSpec, pod: Pod | None) -> _Route | None:
+    """Ports come from the pod's spec, because the cluster's spec may already describe the next scheduler."""
     if pod is None or not pod.running or not pod.ips:
         return None
-    tls, service = (cluster.spec.scheduler.tls, cluster.spec.scheduler.service) if cluster else (None, {})
-    secret = tls.secret_name if tls else ""
-    return _Route(pod.key, pod.ips[0], pod.status.host_ip, scheduler_ports(pod.spec, service), secret)
+    secret = scheduler.tls.secret_name if scheduler.tls else ""
+    return _Route(pod.key, pod.ips[0], pod.status.host_ip, scheduler_ports(pod.spec, scheduler.service), secret)
 
 
 class NoCertificate(Exception):
