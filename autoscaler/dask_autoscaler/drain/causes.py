@@ -335,9 +335,8 @@ def recorded_drain(holder: Object) -> Drain | None:
 
 def eviction_of(pod: Pod) -> Drain:
     """An eviction needs no annotation: the pod's deletion timestamp is its record."""
-    assert pod.metadata.deletion_timestamp
-    grace_period = pod.metadata.deletion_grace_period_seconds
-    return Drain(EVICTION, pod.metadata.deletion_timestamp.timestamp() - grace_period, grace_period)
+    assert pod.deleting
+    return Drain(EVICTION, pod.deletion_began, pod.metadata.deletion_grace_period_seconds)
 
 
 def seconds_to_move(held_bytes: int) -> float:

@@ -3,6 +3,7 @@
 A class with no docstring mirrors the Kubernetes type of that name.
 """
 
+import math
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
@@ -97,6 +98,12 @@ class Object(Model, frozen=True, kw_only=True):
     @property
     def deleting(self) -> bool:
         return self.metadata.deletion_timestamp is not None
+
+    @property
+    def deletion_began(self) -> float:
+        """Infinity unless the object is being deleted. The deletion timestamp itself is the end of the grace period."""
+        deadline = self.metadata.deletion_timestamp
+        return deadline.timestamp() - self.metadata.deletion_grace_period_seconds if deadline else math.inf
 
     @property
     def controller(self) -> OwnerReference | None:

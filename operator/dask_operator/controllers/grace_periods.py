@@ -83,7 +83,7 @@ class GracePeriods:
 
     def _must_be_told_to_close(self, pod: Pod, now: float) -> bool:
         """The address of a pod that was deleted long ago may be another scheduler's by now."""
-        is_recent = now < _deleted_at(pod) + _MAY_BE_STARTING
+        is_recent = now < pod.deletion_began + _MAY_BE_STARTING
         return is_recent and (_may_have_missed_sigterm(pod) or (_is_scheduler(pod) and self._is_stranded(pod)))
 
     async def _shorten(self, pod: Pod, seconds: int) -> Result:
@@ -108,17 +108,11 @@ def _is_scheduler(pod: Pod) -> bool:
     return pod.metadata.labels.get(COMPONENT_LABEL) == "scheduler"
 
 
-def _deleted_at(pod: Pod) -> float:
-    """Kubernetes stores the end of the grace period. A pod that has not been deleted gives infinity."""
-    deadline = pod.metadata.deletion_timestamp
-    return deadline.timestamp() - pod.metadata.deletion_grace_period_seconds if deadline else math.inf
-
-
 def _may_have_missed_sigterm(pod: Pod) -> bool:
     """An older scheduler may be using its grace period. On the host network, the port may already be the next one's."""
     if not (_is_scheduler(pod) and pod.own_ips):
         return False
-    return _deleted_at(pod) < (started_at(pod) or -math.inf) + _MAY_BE_STARTING
+    return pod.deletion_began < (started_at(pod) or -math.inf) + _MAY_BE_STARTING
 
 
 def _has_long_grace(pod: Pod) -> bool:

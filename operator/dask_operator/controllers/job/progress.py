@@ -91,13 +91,11 @@ def _has_just_failed(container: ContainerStatus) -> bool:
 
 
 def _succeeded(runner: Pod, main: ContainerStatus) -> bool:
-    ended, deleted = main.state.terminated, runner.metadata.deletion_timestamp
+    ended = main.state.terminated
     if ended is None or ended.exit_code:
         return False
-    if deleted is None or ended.finished_at is None:
-        return True
     # A program may exit 0 on SIGTERM without having done its work, so it must have ended before the deletion began.
-    return ended.finished_at.timestamp() < deleted.timestamp() - runner.metadata.deletion_grace_period_seconds
+    return ended.finished_at is None or ended.finished_at.timestamp() < runner.deletion_began
 
 
 def _lost_with_node(runner: Pod) -> _RunnerFailure:
