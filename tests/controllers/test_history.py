@@ -52,14 +52,16 @@ def test_a_deleted_cluster_stays_in_the_report_and_informs_the_next_of_its_name(
     reason = space.wait_for_reason("(as remembered from an earlier run)")["reason"]
     # 50s, and more on a busy machine, where naps run over.
     assert re.search(r"100 tasks would take one pod 5\ds \(as remembered from an earlier run\)", reason)
-    until("pods", space.pods)
+    # A pod's time counts from when the operator sees it, which is later than when the API server has it.
+    space.wait_for("daskworkergroups", "c-default", "PodsHealthy", False, "Unschedulable")
     end(client, records=2)
 
     found = report(space, "--by=team", "--price=cpu=1")
     (cluster,), (team,) = found["clusters"], found["labels"]
     assert (cluster["totals"]["runs"], round(cluster["totals"]["taskSeconds"]), len(tasks)) == (2, 2, 100)
     assert (team["key"], team["value"], team["totals"]) == ("team", "ocean", cluster["totals"])
-    assert min(cluster["totals"][each] for each in ("schedulerSeconds", "unscheduledSeconds")) > 0
+    assert cluster["totals"]["schedulerSeconds"] > 0
+    assert cluster["totals"]["unscheduledSeconds"] > 0
     assert 30e6 < cluster["groups"][0]["memory"]["peakBytes"] < 400e6
     for record in space.list("daskusagerecords"):
         assert not {"team", "app.kubernetes.io/instance"} & record["metadata"]["labels"].keys()
