@@ -112,6 +112,15 @@ def test_each_death_at_one_address_has_its_own_diagnosis():
     assert killers == [Killer.OTHER, Killer.NANNY]
 
 
+@pytest.mark.parametrize(("died_at", "is_reported"), [(NOW - 6, False), (NOW - 4, True)])
+def test_a_death_before_the_first_snapshot_is_reported_unless_it_came_before_we_started(died_at, is_reported):
+    planner, death = Planner(), replace(DEATH, time=died_at, killer=Killer.NANNY)
+    reconcile(planner, Observed.of(NOW - 5, GROUP, fleet_with(), SchedulerView()))
+    scheduler = SchedulerView(Snapshot(NOW, (), deaths=(death,)))
+    _, report = reconcile(planner, Observed.of(NOW, GROUP, fleet_with(), scheduler))
+    assert [event.reason for event in report.news.events] == ["WorkerDied"] * is_reported
+
+
 def test_a_worker_with_no_limit_of_its_own_is_said_to_have_had_its_containers():
     diagnosis = diagnosed(replace(DEATH, memory_limit=0), fleet_with(ended("OOMKilled")))
     assert "a limit of 1.0 GB" in death_event(diagnosis, "").message

@@ -80,7 +80,7 @@ class DeathTracker:
         # Both are by worker address, and cover only the workers and the deaths in the latest snapshot.
         self.diagnoses: dict[str, Diagnosis] = {}
         self._pods: dict[str, WorkerPod] = {}
-        # Deaths before the first snapshot may have been reported by an earlier process.
+        # When we first looked at the group. An earlier process may have reported the deaths before that.
         self._since = math.inf
         # Deaths that have their verdict, and are reported once it is known whether their node has failed.
         self._awaiting_node: list[Diagnosis] = []
@@ -89,10 +89,10 @@ class DeathTracker:
 
     def follow(self, observed: Observed) -> list[Diagnosis]:
         """Returns the diagnoses that are new."""
-        self.review_at = math.inf
-        if (snapshot := observed.snapshot) is None:
+        snapshot, self.review_at = observed.snapshot, math.inf
+        self._since = min(self._since, snapshot.taken_at if snapshot else observed.now)
+        if snapshot is None:
             return []
-        self._since = min(self._since, snapshot.taken_at)
         # A pod can vanish before the scheduler misses its worker, which is then in no pod of this reconcile.
         connected = {worker.address for worker in snapshot.workers}
         pods = {address: pod for address, pod in self._pods.items() if address in connected}
