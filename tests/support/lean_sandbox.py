@@ -28,6 +28,8 @@ API_SERVER_FLAGS = {
 }
 CONTROLLER_FLAGS = {
     "controllers": ",".join(f"{name}-controller" for name in CONTROLLERS),
+    # A recount that runs while a pod is being admitted misses that pod, and the quota then admits one too many.
+    "resource-quota-sync-period": "24h",
     # With more workers, these act on stale caches more often, and make a quarter more requests.
     **{f"concurrent-{controller}-syncs": 1 for controller in ("deployment", "replicaset", "gc")},
 }
