@@ -26,6 +26,14 @@ def dask_limits(client):
     return sorted(each["memory_limit"] // MB for each in client.scheduler_info()["workers"].values())
 
 
+def connect_once_protected(space):
+    """The condition can be True before the probe is installed, and a death before that is left to Dask."""
+    client = space.connect(1)
+    space.wait_for(*GROUP, "MemoryRecovery", True, "Ready")
+    wait_for_orders(client)
+    return client
+
+
 def test_with_nothing_set_crowded_tasks_and_bystanders_finish_and_only_a_hopeless_task_fails(space, gate):
     space.cluster(workers(1, "--memory-limit", "200MB", "--nthreads", "4", nanny=True))
     client = space.connect(1)
@@ -47,8 +55,7 @@ def test_like_tasks_follow_the_first_to_a_larger_pod_which_then_hands_over_and_g
     space.provide_node()
     space.cluster(bounded(1, maxMemory="1G", pod_fields=space.on_scarce_node))
     space.autoscale(1, 2, scaleDownDelay="1s")
-    client = space.connect(1)
-    space.wait_for(*GROUP, "MemoryRecovery", True, "Ready")
+    client = connect_once_protected(space)
     space.withdraw_node()  # a second pod that joined before the first death would begin a task too, and die of it
     tasks = hogs(client, gate, 180, count=3)
     space.wait_for_events("MemoryRaised")
@@ -67,8 +74,7 @@ def test_like_tasks_follow_the_first_to_a_larger_pod_which_then_hands_over_and_g
 
 def test_in_a_group_of_fixed_size_a_hopeless_task_fails_and_a_segfault_raises_nothing(space, gate, tmp_path):
     space.cluster(bounded(1, maxMemory="300M"))
-    client = space.connect(1)
-    space.wait_for(*GROUP, "MemoryRecovery", True, "Ready")
+    client = connect_once_protected(space)
     crashed = tmp_path / "crashed"
 
     def crash_once():
@@ -103,8 +109,7 @@ def test_a_task_whose_inputs_do_not_fit_gets_a_larger_pod_with_no_death(space):
             return 100 * MB
 
     space.cluster(bounded(1, maxMemory="1G"))
-    client = space.connect(1)
-    space.wait_for(*GROUP, "MemoryRecovery", True, "Ready")
+    client = connect_once_protected(space)
     until(
         "the probe's orders",
         lambda: client.run_on_scheduler(lambda dask_scheduler: "is_rootish" in vars(dask_scheduler)),
@@ -120,8 +125,7 @@ def test_a_task_fails_when_no_node_takes_its_larger_pod(space, gate):
     spec = bounded(1, maxMemory="1G", pendingTimeout="2s", pod_fields=space.on_scarce_node)
     space.provide_node()
     space.cluster(spec)
-    client = space.connect(1)
-    space.wait_for(*GROUP, "MemoryRecovery", True, "Ready")
+    client = connect_once_protected(space)
     space.withdraw_node()
 
     assert ended(hogs(client, gate, 180)) == {"error"}
@@ -142,8 +146,7 @@ def test_a_shuffle_whose_output_does_not_fit_fails_and_holds_up_no_later_one(spa
             return client.compute(array.map_blocks(hungry, meta=array._meta).sum())
 
     space.cluster(workers(1, "--memory-limit", "400MB", nanny=True, maxMemory="2G"))
-    client = space.connect(1)
-    space.wait_for(*GROUP, "MemoryRecovery", True, "Ready")
+    client = connect_once_protected(space)
     client.run_on_scheduler(lambda dask_scheduler: setattr(dask_scheduler, "allowed_failures", 1))
 
     assert ended([shuffled(400)]) == {"error"}
@@ -155,8 +158,7 @@ def test_a_remembered_need_whose_pod_gets_no_node_holds_up_no_task(space, gate):
     spec = bounded(1, maxMemory="1G", pod_fields=space.on_scarce_node)
     space.provide_node()
     space.cluster(spec)
-    client = space.connect(1)
-    space.wait_for(*GROUP, "MemoryRecovery", True, "Ready")
+    client = connect_once_protected(space)
     assert ended(hogs(client, gate, 180)) == {"finished"}
     client.close()
     space.delete("daskclusters", "c")
@@ -197,8 +199,7 @@ def test_a_kill_that_is_reported_as_an_error_gets_a_pod_above_the_limit_ranges_d
 
     add_limit_range(space, "300M", "100M")
     space.cluster(workers(1, "--memory-limit", "200MB", maxMemory="1G"))
-    client = space.connect(1)
-    space.wait_for(*GROUP, "MemoryRecovery", True, "Ready")
+    client = connect_once_protected(space)
 
     assert ended([client.submit(too_large_for_ordinary)]) == {"finished"}
     assert any("probably ran out of memory" in each for each in space.events("WorkerDied"))

@@ -79,6 +79,9 @@ def operator(start_operator):
 
 
 def test_with_sharing_off_a_group_keeps_its_pods_and_few_refused_deployments(space, operator, gate):
+    def first_has_its_size():
+        return space.status("daskautoscalers", "a")["desiredReplicas"] == 4
+
     add_quota(space, {"pods": "4"})
     first, second = two_clusters(space, workers(0))
     tasks = gate.submit(first, 20)
@@ -88,8 +91,9 @@ def test_with_sharing_off_a_group_keeps_its_pods_and_few_refused_deployments(spa
     second.set_metadata("dask-autoscaler", {"pods": 9})
     wait_until_limited(space, "b", "ResourceQuota q allows only 0")
     until("two refused Deployments", lambda: len(space.deployments("b-default")) == 2)
-    stays("the first group's size", lambda: space.status("daskautoscalers", "a")["desiredReplicas"] == 4, 2)
     wait_until_limited(space, "a", "ResourceQuota q allows only 2")
+    until("the first group's size", first_has_its_size)
+    stays("the first group's size", first_has_its_size, 2)
 
 
 def test_a_quota_is_shared_by_groups_that_were_there_before_it(space, gate):

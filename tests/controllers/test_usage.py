@@ -43,10 +43,13 @@ def test_the_totals_are_those_that_the_test_counts_through_a_stop_and_a_crash(sp
         until("the task-seconds", lambda: operator.metric("task_seconds_total") >= 0.95 * seconds)
 
     counted, flags = [], viewer(space, tmp_path)
-    worker = workers(2)
+    worker = workers(2, pod_fields=space.on_scarce_node)
     worker["spec"]["containers"][0]["resources"] = {"requests": {"cpu": "500m", "memory": "2Gi"}}
     with PodBill(space) as bill:
         space.cluster(worker)
+        # Or the pods could start between two reconciles, and none would see them starting.
+        space.wait_for("daskworkergroups", "c-default", "PodsHealthy", False, "Unschedulable")
+        space.provide_node()
         client = space.connect(2)
         space.wait_for("daskclusters", "c", "WorkersReady", True)
         metered(compute(8))
@@ -70,7 +73,8 @@ def test_the_totals_are_those_that_the_test_counts_through_a_stop_and_a_crash(sp
     assert totals["taskSeconds"] == pytest.approx(sum(counted), rel=0.03)
     assert totals["podSeconds"] == pytest.approx(bill.worker_seconds, rel=0.1, abs=5)
     assert totals["cost"] == pytest.approx(1.5 * (totals["podSeconds"] - totals["unscheduledSeconds"]), rel=0.01)
-    assert all(totals["podSecondsByState"][state] for state in ("starting", "busy", "idle", "unknown"))
+    states = {state for state, seconds in totals["podSecondsByState"].items() if seconds}
+    assert states >= {"starting", "busy", "idle", "unknown"}
     assert (group["decisions"][-1]["after"], group["decisions"][-1]["reason"]) == (0, "Idle")
     assert (
         len([each for each in space.requests(for_records=True) if each["verb"] in ("create", "patch")])
@@ -89,8 +93,8 @@ def test_the_totals_are_those_that_the_test_counts_through_a_stop_and_a_crash(sp
 def test_with_no_retention_a_jobs_record_lasts_as_long_as_it_does(space, operator, tmp_path):
     operator.kill()
     operator.start("--usage-retention=0")
-    script = "import time, distributed; c = distributed.Client(timeout=90); c.gather(c.map(time.sleep, [1, 2]))"
-    cluster = {"spec": {"worker": workers(1), "scheduler": scheduler()}}
+    script = "import time, distributed; c = distributed.Client(timeout=90); c.submit(time.sleep, 3).result()"
+    cluster = {"spec": {"worker": workers(2), "scheduler": scheduler()}}
     space.create("DaskJob", "j", {"job": {"spec": pod("job", ["python", "-c", script])}, "cluster": cluster})
     usage = until("its usage", lambda: space.status("daskjobs", "j").get("usage"))
     assert 3 == usage["taskSeconds"] < usage["workerPodSeconds"]

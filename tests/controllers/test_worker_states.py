@@ -130,6 +130,11 @@ def test_a_worker_that_ends_by_design_is_no_crash_has_its_losses_counted_and_sit
     assert not operator.metric("worker_deaths_total")
 
 
+def has_restarted(pod):
+    (container,) = pod["status"]["containerStatuses"]
+    return container["restartCount"] and container["ready"]
+
+
 EVICTED = {"phase": "Failed", "reason": "Evicted", "message": "Pod ephemeral local storage usage exceeds 100M."}
 
 
@@ -148,6 +153,8 @@ def test_an_eviction_for_disk_is_named_with_what_was_lost_and_spilling_has_a_lim
     # The sandbox's kubelet evicts nothing. A real one stops the worker, and only then says why.
     os.kill(process, signal.SIGTERM)
     printed(capfd, f"and {len(results)} results", lines)
+    # The sandbox's kubelet restarts the container, and its report of that would overwrite the status below.
+    until("the restart", lambda: has_restarted(*space.pods()))
     space.patch("pods", f"{pod['metadata']['name']}/status", {"status": status})
     printed(capfd, f"{cause}. Workers spill results to disk", lines)
 
