@@ -118,8 +118,7 @@ async def client(scheduler, caplog):
             stack.callback(logger.removeHandler, caplog.handler)
         with anyio.fail_after(PATIENCE):
             yield connected
-        # A worker that a restart closes in the middle of a heartbeat logs that itself.
-        assert [each for each in tracebacks(caplog.get_records("call")) if "during heartbeat" not in each] == []
+        assert tracebacks(caplog.get_records("call")) == []
 
 
 @pytest.fixture
@@ -153,7 +152,9 @@ def other(request):
 
 
 def tracebacks(records):
-    return [each.getMessage() for each in records if each.exc_info]
+    """Leaves out those that Dask logs when a worker closes with a heartbeat or a batch of messages on its way."""
+    messages = (each.getMessage() for each in records if each.exc_info)
+    return [each for each in messages if not ("during heartbeat" in each or "Batched Comm Closed" in each)]
 
 
 def state_of(scheduler):
