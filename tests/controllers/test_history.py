@@ -5,6 +5,7 @@ import re
 import time
 
 import msgspec
+from distributed import Event
 from msgspec.structs import replace
 
 from dask_autoscaler.usage.record import Use
@@ -14,6 +15,7 @@ from harness.program import run
 from harness.specs import pod, scheduler, unplaced_workers, workers
 from harness.waiting import until
 from tests.support.usage import short_run
+from tests.support.work import wait_for_orders
 
 
 def report(space, *flags):
@@ -89,9 +91,13 @@ def test_old_runs_are_folded_once_and_a_record_of_the_first_release_loses_its_ow
 def test_a_damaged_record_stays_and_holds_up_neither_a_jobs_end_nor_its_accounting(space):
     damaged = replace(short_run("j", time.time()), totals=Use(busy=1e30))
     store(space, "j", damaged)
-    script = "import time, distributed; c = distributed.Client(timeout=90); c.submit(time.sleep, 1).result()"
+    script = "import distributed; c = distributed.Client(timeout=90); distributed.Event('done').wait()"
     cluster = {"spec": {"worker": workers(1), "scheduler": scheduler()}}
     space.create("DaskJob", "j", {"job": {"spec": pod("job", ["python", "-c", script])}, "cluster": cluster})
+    with space.connect(1, cluster="j") as client:
+        wait_for_orders(client)  # a job that ends before the operator has reached its scheduler has no task time
+        client.submit(time.sleep, 1).result()
+        Event("done", client).set()
     assert until("its usage", lambda: space.status("daskjobs", "j").get("usage"))["taskSeconds"] == 1
     until("its cluster to go", lambda: not space.list("daskclusters") and not space.list("deployments"))
     assert "is damaged" in space.wait_for_events("UsageNotRecorded")[0]
