@@ -9,6 +9,7 @@ from distributed.core import Status
 from dask_autoscaler.scheduler.calls import ProbeConfig
 from dask_autoscaler.scheduler.isolation import Killer, Orders, Verdict
 from dask_autoscaler.scheduler.snapshot import SchedulerView
+from dask_sandbox.processes import free_port
 from tests.scheduler.stories.cluster import ERRORS, LOOPBACK, gated, main, story
 from tests.scheduler.versions import probe_in
 
@@ -28,9 +29,9 @@ async def order(cluster, verdicts=None):
     return await cluster.ours.snapshot(config=ProbeConfig(orders=(Orders("g", LARGER, verdicts=verdicts or {}),)))
 
 
-async def doomed_worker(cluster, nanny=None):
+async def doomed_worker(cluster, nanny=None, port=0):
     await order(cluster)
-    worker = await cluster.worker("doomed", 1)
+    worker = await cluster.worker("doomed", 1, port=port)
     cluster.scheduler.workers[worker.address].nanny = nanny and nanny.address
     return worker
 
@@ -60,7 +61,7 @@ async def a_new_nanny_on_the_same_port_knows_nothing_of_the_death(cluster):
 
 @story()
 async def a_second_death_on_a_fixed_port_does_not_inherit_the_cause_of_the_first(cluster):
-    worker = await doomed_worker(cluster)
+    worker = await doomed_worker(cluster, port=free_port())
     state = cluster.scheduler.workers[worker.address]
     cluster.scheduler.log_event("worker-restart-memory", {"worker": worker.address, "pid": state.pid, "rss": 10**9})
     first = await death_of(cluster, worker)
