@@ -93,9 +93,12 @@ def test_the_totals_are_those_that_the_test_counts_through_a_stop_and_a_crash(sp
 def test_with_no_retention_a_jobs_record_lasts_as_long_as_it_does(space, operator, tmp_path):
     operator.kill()
     operator.start("--usage-retention=0")
-    script = "import time, distributed; c = distributed.Client(timeout=90); c.submit(time.sleep, 3).result()"
-    cluster = {"spec": {"worker": workers(2), "scheduler": scheduler()}}
+    script = "import time, distributed; c = distributed.Client(timeout=90); c.gather(c.map(time.sleep, [1, 2]))"
+    cluster = {"spec": {"worker": workers(1, pod_fields=space.on_scarce_node), "scheduler": scheduler()}}
     space.create("DaskJob", "j", {"job": {"spec": pod("job", ["python", "-c", script])}, "cluster": cluster})
+    # The pod's time counts from when the operator sees it, which must be before its tasks begin.
+    space.wait_for("daskworkergroups", "j-default", "PodsHealthy", False, "Unschedulable")
+    space.provide_node()
     usage = until("its usage", lambda: space.status("daskjobs", "j").get("usage"))
     assert 3 == usage["taskSeconds"] < usage["workerPodSeconds"]
     until("its cluster to go", lambda: not space.list("daskclusters") and not space.list("deployments"))

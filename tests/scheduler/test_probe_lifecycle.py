@@ -118,7 +118,9 @@ async def client(scheduler, caplog):
             stack.callback(logger.removeHandler, caplog.handler)
         with anyio.fail_after(PATIENCE):
             yield connected
-        assert tracebacks(caplog.get_records("call")) == []
+        # Dask logs these itself when a worker closes with a heartbeat or a batch of messages on its way.
+        logged = tracebacks(caplog.get_records("call"))
+        assert [each for each in logged if not ("during heartbeat" in each or "Batched Comm Closed" in each)] == []
 
 
 @pytest.fixture
@@ -152,9 +154,7 @@ def other(request):
 
 
 def tracebacks(records):
-    """Leaves out those that Dask logs when a worker closes with a heartbeat or a batch of messages on its way."""
-    messages = (each.getMessage() for each in records if each.exc_info)
-    return [each for each in messages if not ("during heartbeat" in each or "Batched Comm Closed" in each)]
+    return [each.getMessage() for each in records if each.exc_info]
 
 
 def state_of(scheduler):
